@@ -1,0 +1,78 @@
+//! What a back end provides: a device, a model's weights on it, and plans that run steps there.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Graph, Limits, Profile, Result, Step};
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// As `ops -b` spells it: `CPU`, `CUDA0`, `reference`.
+    pub name: String,
+    pub description: String,
+}
+
+/// Bytes of a device's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MemoryNeeds {
+    pub weights: u64,
+    /// Keys, values and recurrent state.
+    pub caches: u64,
+    /// The arena that all plans share, logits included.
+    pub scratch: u64,
+}
+
+/// Running totals of an executor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub steps: u64,
+    pub plans_built: u64,
+    /// Replays of a device graph. Back ends without such graphs leave it at zero.
+    pub graph_launches: u64,
+}
+
+/// One entry of a plan: a kernel launch, or a piece of work for the CPU's threads.
+#[derive(Clone, Debug)]
+pub struct Task {
+    /// The [`Op::name`](crate::Op::name) of every operation that it covers.
+    pub ops: Vec<&'static str>,
+    /// The kernel and its sizes, for people.
+    pub detail: String,
+    /// What it has to read and write at least.
+    pub bytes: u64,
+    /// Its mean share of a step, if it was timed.
+    pub time: Option<Duration>,
+}
+
+pub trait Backend: Send + Sync {
+    fn device(&self) -> Device;
+
+    /// The bytes that can still be allocated, where that is known.
+    fn free_memory(&self) -> Option<u64>;
+
+    /// The micro-batch that this device runs such a model best at, if it has a preference.
+    fn preferred_micro_batch(&self, profile: Profile) -> Option<usize>;
+
+    /// A dry run of loading: nothing is allocated.
+    fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds>;
+
+    /// Puts the weights on the device, in the one layout that all plans use.
+    fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>>;
+}
+
+/// A model's weights on a device.
+pub trait Resident: Send + Sync {
+    /// Reserves caches and an arena, so that no step within `limits` can run out of memory.
+    fn executor(self: Arc<Self>, limits: Limits) -> Result<Box<dyn Executor>>;
+}
+
+/// Caches, and plans that are built on first use and then replayed.
+pub trait Executor: Send {
+    /// Runs a step to its end and returns its logits, `[step.outputs(), graph.output_width()]`.
+    fn run(&mut self, step: Step<'_>) -> Result<&[f32]>;
+
+    /// Lists the plan of a step, timed over `repeats` runs of it. With none, nothing runs.
+    fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>>;
+
+    fn counters(&self) -> Counters;
+}

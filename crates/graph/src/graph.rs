@@ -1,0 +1,170 @@
+use std::ops::Index;
+
+use crate::{Op, Weight};
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident indexes $field:ident: $item:ty) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub struct $name(pub usize);
+
+        impl Index<$name> for Graph {
+            type Output = $item;
+
+            fn index(&self, id: $name) -> &$item {
+                &self.$field[id.0]
+            }
+        }
+    };
+}
+
+id!(NodeId indexes nodes: Node);
+id!(WeightId indexes weights: Weight);
+id!(CacheId indexes caches: KvCache);
+id!(
+    /// A recurrent state. Indexing a graph gives the number of f32 values that one slot holds.
+    StateId indexes states: usize
+);
+
+/// Which rows of a step a value has. The count itself is data of the step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rows {
+    /// One for every token, span after span.
+    Tokens,
+    /// One for every token whose logits are wanted, in the same order.
+    Outputs,
+}
+
+/// The f32 values of one row, as `[heads, dim]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub heads: usize,
+    pub dim: usize,
+}
+
+impl Shape {
+    pub fn flat(dim: usize) -> Self {
+        Self { heads: 1, dim }
+    }
+
+    pub fn width(self) -> usize {
+        self.heads * self.dim
+    }
+}
+
+impl std::fmt::Display for Shape {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "[{}, {}]", self.heads, self.dim)
+    }
+}
+
+/// An operation and its result. Inputs have the node's own [`Rows`], with three exceptions: that
+/// of [`Op::SelectOutputs`], an [`Op::Append`], and an [`Op::Constant`], which fits any rows.
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<NodeId>,
+    pub shape: Shape,
+    pub rows: Rows,
+}
+
+/// How far back attention sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Window {
+    Full,
+    /// This many positions, the token's own included.
+    Last(usize),
+}
+
+impl Window {
+    /// The earliest position that a token at `position` sees.
+    pub fn first_seen(self, position: usize) -> usize {
+        match self {
+            Self::Full => 0,
+            Self::Last(count) => (position + 1).saturating_sub(count),
+        }
+    }
+}
+
+/// One layer's paged keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvCache {
+    pub kv_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// Values are the first `value_dim` entries of the keys, and are not stored apart.
+    pub latent: bool,
+    pub window: Window,
+    /// Caches with the same window share page numbers. This indexes [`Graph::pools`].
+    pub pool: usize,
+}
+
+impl KvCache {
+    /// The values stored for one token.
+    pub fn entry_len(&self) -> usize {
+        self.kv_heads * (self.key_dim + if self.latent { 0 } else { self.value_dim })
+    }
+}
+
+/// What kind of work a model is, for choosing a micro-batch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Profile {
+    pub experts: bool,
+    pub recurrent: bool,
+}
+
+/// A checked model. Every node follows its inputs, and the last one is the logits.
+#[derive(Clone, Default)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    /// Some may be unused, if only dead nodes read them.
+    pub weights: Vec<Weight>,
+    pub caches: Vec<KvCache>,
+    pub states: Vec<usize>,
+    /// The window of each pool of pages.
+    pub pools: Vec<Window>,
+}
+
+impl Graph {
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {
+        (0..self.nodes.len()).map(NodeId)
+    }
+
+    pub fn logits(&self) -> NodeId {
+        NodeId(self.nodes.len() - 1)
+    }
+
+    /// The values in a row of logits.
+    pub fn output_width(&self) -> usize {
+        self[self.logits()].shape.width()
+    }
+
+    /// Token ids must be below this.
+    pub fn token_limit(&self) -> usize {
+        let rows = |node: &Node| if let Op::Lookup(table) = node.op { Some(self[table].rows) } else { None };
+        self.nodes.iter().filter_map(rows).min().unwrap_or(usize::MAX)
+    }
+
+    /// For each node, the nodes that read it, in order.
+    pub fn users(&self) -> Vec<Vec<NodeId>> {
+        let mut users = vec![Vec::new(); self.nodes.len()];
+        for id in self.ids() {
+            for input in &self[id].inputs {
+                users[input.0].push(id);
+            }
+        }
+        users
+    }
+
+    pub fn profile(&self) -> Profile {
+        Profile {
+            experts: self.nodes.iter().any(|node| matches!(node.op, Op::ExpertMatMul(_))),
+            recurrent: !self.states.is_empty(),
+        }
+    }
+
+    pub(crate) fn push(&mut self, node: Node) -> NodeId {
+        self.nodes.push(node);
+        NodeId(self.nodes.len() - 1)
+    }
+}

@@ -1,0 +1,23 @@
+//! A model as a typed graph, and what a back end must do to run one. Internal to dacapo.
+//!
+//! A model file describes one token's computation through a [`Builder`]. The resulting [`Graph`]
+//! knows nothing of batch sizes, context lengths or devices: those arrive with each [`Step`].
+
+mod backend;
+mod builder;
+mod error;
+mod graph;
+mod op;
+mod passes;
+mod step;
+mod tensor;
+mod weight;
+
+pub use backend::{Backend, Counters, Device, Executor, MemoryNeeds, Resident, Task};
+pub use builder::Builder;
+pub use error::{Error, Result};
+pub use graph::{CacheId, Graph, KvCache, Node, NodeId, Profile, Rows, Shape, StateId, WeightId, Window};
+pub use op::{Binary, Op, Pairing, Rope, Unary};
+pub use step::{Limits, NO_PAGE, PAGE_TOKENS, Span, StateSlots, Step};
+pub use tensor::{Cached, Indices, Tensor};
+pub use weight::Weight;

@@ -1,0 +1,116 @@
+//! What changes from one replay of a plan to the next.
+
+use crate::{Error, Graph, Result};
+
+/// Positions in a page of a cache. It is also the grain at which a prefix can be shared.
+pub const PAGE_TOKENS: usize = 16;
+
+/// In a page table, a page that was released because no window reaches it any more.
+pub const NO_PAGE: u32 = u32::MAX;
+
+/// The most that an executor will be asked for. Its memory follows from this alone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Tokens in a step: the micro-batch.
+    pub tokens: usize,
+    /// Spans in a step.
+    pub sequences: usize,
+    /// Rows of logits from a step.
+    pub outputs: usize,
+    /// Positions in a sequence.
+    pub context: usize,
+    /// Pages in each of [`Graph::pools`].
+    pub pages: Vec<usize>,
+    /// Slots of recurrent state.
+    pub state_slots: usize,
+}
+
+/// Where a span's recurrent state comes from and goes to. The two may be the same slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateSlots {
+    /// `None` starts from zeros.
+    pub from: Option<u32>,
+    /// No other span of the step may read or write this slot.
+    pub to: u32,
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    pub tokens: &'a [u32],
+    /// The position of the first token.
+    pub position: usize,
+    /// Logits are wanted for this many tokens at the span's end.
+    pub outputs: usize,
+    /// For each pool, the sequence's pages: position `p` lives in entry `p / PAGE_TOKENS`.
+    pub pages: &'a [Vec<u32>],
+    /// Ignored if the graph has no state.
+    pub state: StateSlots,
+}
+
+impl Span<'_> {
+    /// The position after the last token.
+    pub fn end(&self) -> usize {
+        self.position + self.tokens.len()
+    }
+}
+
+/// The tokens of several sequences, packed. No sequence has two spans.
+#[derive(Clone, Copy, Debug)]
+pub struct Step<'a> {
+    pub spans: &'a [Span<'a>],
+}
+
+impl Step<'_> {
+    pub fn tokens(&self) -> usize {
+        self.spans.iter().map(|span| span.tokens.len()).sum()
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.spans.iter().map(|span| span.outputs).sum()
+    }
+
+    /// Refuses a step that would make a kernel leave its buffers. Every executor calls this first.
+    pub fn validate(&self, graph: &Graph, limits: &Limits) -> Result<()> {
+        let counts = [
+            ("tokens", self.tokens(), limits.tokens),
+            ("sequences", self.spans.len(), limits.sequences),
+            ("outputs", self.outputs(), limits.outputs),
+        ];
+        for (what, count, limit) in counts {
+            require(count <= limit, || format!("{count} {what} exceed the limit of {limit}"))?;
+        }
+        require(!self.spans.is_empty(), || "it has no tokens".into())?;
+        let token_limit = graph.token_limit();
+        for span in self.spans {
+            require(!span.tokens.is_empty() && span.outputs <= span.tokens.len(), || {
+                format!("a span of {} tokens has {} outputs", span.tokens.len(), span.outputs)
+            })?;
+            require(span.end() <= limits.context, || {
+                format!("position {} is past the context of {}", span.end() - 1, limits.context)
+            })?;
+            for &token in span.tokens {
+                require((token as usize) < token_limit, || {
+                    format!("token {token} is outside the vocabulary of {token_limit}")
+                })?;
+            }
+            for (pool, (window, &count)) in graph.pools.iter().zip(&limits.pages).enumerate() {
+                let seen = window.first_seen(span.position) / PAGE_TOKENS..span.end().div_ceil(PAGE_TOKENS);
+                let pages = span.pages.get(pool).and_then(|table| table.get(seen));
+                require(
+                    pages.is_some_and(|pages| pages.iter().all(|&page| (page as usize) < count)),
+                    || format!("a span lacks a page of pool {pool}"),
+                )?;
+            }
+            let last_slot = span.state.to.max(span.state.from.unwrap_or(0)) as usize;
+            require(graph.states.is_empty() || last_slot < limits.state_slots, || {
+                format!("state slot {last_slot} does not exist")
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn require(holds: bool, mistake: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Step(mistake())) }
+}

@@ -1,0 +1,93 @@
+use std::ops::Range;
+
+use dacapo_gguf::{BlockType, Bytes};
+
+/// A view of stored weights as `[groups, rows, columns]`, still in the file's block type.
+///
+/// A group is one expert's or one head's matrix. A vector is one group of one row.
+#[derive(Clone)]
+pub struct Weight {
+    /// For messages only: no decision depends on it.
+    pub name: String,
+    pub block_type: BlockType,
+    pub groups: usize,
+    pub rows: usize,
+    pub columns: usize,
+    data: Bytes,
+    group_stride: usize,
+}
+
+impl Weight {
+    pub fn new(tensor: &dacapo_gguf::Tensor) -> Self {
+        let mut axes = tensor.shape.iter().rev().copied();
+        let (columns, rows) = (axes.next().unwrap_or(1), axes.next().unwrap_or(1));
+        Self {
+            name: tensor.name.clone(),
+            block_type: tensor.block_type,
+            groups: axes.product(),
+            rows,
+            columns,
+            data: tensor.data.clone(),
+            group_stride: rows * tensor.block_type.bytes_for(columns),
+        }
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.block_type.bytes_for(self.columns)
+    }
+
+    pub fn len(&self) -> usize {
+        self.groups * self.rows * self.columns
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.groups * self.rows * self.row_bytes()
+    }
+
+    /// The blocks of all rows of one group, end to end.
+    pub fn group_data(&self, group: usize) -> &[u8] {
+        &self.data[group * self.group_stride..][..self.rows * self.row_bytes()]
+    }
+
+    pub fn row_data(&self, group: usize, row: usize) -> &[u8] {
+        &self.group_data(group)[row * self.row_bytes()..][..self.row_bytes()]
+    }
+
+    pub fn decode_row(&self, group: usize, row: usize, out: &mut [f32]) {
+        self.block_type.decode(self.row_data(group, row), out);
+    }
+
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.len()];
+        for (group, out) in values.chunks_mut((self.rows * self.columns).max(1)).enumerate() {
+            self.block_type.decode(self.group_data(group), out);
+        }
+        values
+    }
+
+    /// One group as a matrix of its own, if there is such a group.
+    pub fn group(&self, group: usize) -> Option<Self> {
+        (group < self.groups).then(|| Self { groups: 1, ..self.advanced(group * self.group_stride) })
+    }
+
+    /// The same rows of every group, if there are such rows.
+    pub fn row_range(&self, rows: Range<usize>) -> Option<Self> {
+        (rows.start < rows.end && rows.end <= self.rows)
+            .then(|| Self { rows: rows.len(), ..self.advanced(rows.start * self.row_bytes()) })
+    }
+
+    /// Whether both are views of the very same bytes, as a tied embedding and head are.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        let identity =
+            |w: &Self| (w.data.as_ptr(), w.block_type, w.groups, w.rows, w.columns, w.group_stride);
+        identity(self) == identity(other)
+    }
+
+    fn advanced(&self, bytes: usize) -> Self {
+        Self { data: self.data.slice(bytes..self.data.len()), ..self.clone() }
+    }
+}
