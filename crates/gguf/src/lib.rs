@@ -1,1 +1,28 @@
 //! The GGUF file format and its block types. Internal to dacapo.
+//!
+//! [`Gguf`] maps a model into memory and [`Writer`] streams one to disk. Shapes are outermost
+//! first on both sides; only the bytes of the file have them the other way round.
+
+mod block;
+mod bytes;
+mod error;
+mod file;
+mod foreign;
+mod header;
+pub mod limits;
+mod metadata;
+mod reader;
+mod split;
+mod tensor;
+mod value;
+mod writer;
+
+pub use block::BlockType;
+pub use bytes::Bytes;
+pub use error::{Error, Problem, Result};
+pub use file::Gguf;
+pub use metadata::{FromValue, Metadata};
+pub use split::SplitName;
+pub use tensor::{Tensor, TensorInfo};
+pub use value::{Array, Value, ValueType};
+pub use writer::{Writer, write};
