@@ -1,0 +1,139 @@
+//! Values printed as Python prints them, since templates are written against Python's Jinja.
+
+use std::fmt::Write;
+
+use minijinja::value::{Kwargs, ValueKind, from_args};
+use minijinja::{Error, ErrorKind, Value};
+
+/// Deeper than any request may nest, and shallow enough for the stack. A namespace can hold itself.
+const MAX_DEPTH: usize = 200;
+
+/// Python's `str`.
+pub(super) fn string(value: &Value) -> Result<String, Error> {
+    match value.kind() {
+        ValueKind::String | ValueKind::Undefined => Ok(value.to_string()),
+        _ => Style::default().print(value),
+    }
+}
+
+/// Python's `str.strip`, whose whitespace includes the four ASCII separators.
+pub(super) fn trim(value: &Value, characters: Option<&str>) -> Result<String, Error> {
+    let stripped = |c: char| {
+        characters.map_or(c.is_whitespace() || ('\x1c'..='\x1f').contains(&c), |set| set.contains(c))
+    };
+    Ok(string(value)?.trim_matches(stripped).to_owned())
+}
+
+/// transformers' `tojson`: `json.dumps` that by default escapes neither HTML nor other scripts.
+pub(super) fn tojson(value: &Value, arguments: &[Value]) -> Result<String, Error> {
+    let (ascii_only, options): (Option<bool>, Kwargs) = from_args(arguments)?;
+    let separators: Option<Vec<String>> = options.get("separators")?;
+    let style = Style {
+        json: true,
+        ascii_only: options.get::<Option<bool>>("ensure_ascii")?.or(ascii_only).unwrap_or(false),
+        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+        indent: options.get::<Option<u8>>("indent")?.map(usize::from),
+        separators: separators.and_then(|pair| pair.try_into().ok()),
+    };
+    options.assert_all_used()?;
+    style.print(value)
+}
+
+/// Python's `repr` by default, or `json.dumps` with its options.
+#[derive(Default)]
+struct Style {
+    json: bool,
+    ascii_only: bool,
+    sort_keys: bool,
+    indent: Option<usize>,
+    separators: Option<[String; 2]>,
+}
+
+impl Style {
+    fn print(&self, value: &Value) -> Result<String, Error> {
+        let mut out = String::new();
+        self.value(value, 0, &mut out)?;
+        Ok(out)
+    }
+
+    fn value(&self, value: &Value, depth: usize, out: &mut String) -> Result<(), Error> {
+        let word = |json, python| if self.json { json } else { python };
+        match value.kind() {
+            _ if depth > MAX_DEPTH => {
+                return Err(Error::new(ErrorKind::InvalidOperation, "a value nests too deeply"));
+            }
+            ValueKind::None | ValueKind::Undefined => out.push_str(word("null", "None")),
+            ValueKind::Bool if value.is_true() => out.push_str(word("true", "True")),
+            ValueKind::Bool => out.push_str(word("false", "False")),
+            ValueKind::Number if value.is_integer() => write!(out, "{value}")?,
+            ValueKind::Number => float(f64::try_from(value.clone())?, out)?,
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.container(value, depth, out)?,
+            _ => self.quoted(&value.to_string(), out)?,
+        }
+        Ok(())
+    }
+
+    fn container(&self, value: &Value, depth: usize, out: &mut String) -> Result<(), Error> {
+        let is_map = value.kind() == ValueKind::Map;
+        let mut items: Vec<Value> = value.try_iter()?.collect();
+        if is_map && self.sort_keys {
+            items.sort();
+        }
+        let (comma, colon) = match &self.separators {
+            Some([comma, colon]) => (comma.as_str(), colon.as_str()),
+            None => (if self.indent.is_some() { "," } else { ", " }, ": "),
+        };
+        let new_line = |depth: usize, out: &mut String| match self.indent {
+            Some(width) if !items.is_empty() => write!(out, "\n{:1$}", "", width * depth),
+            _ => Ok(()),
+        };
+
+        out.push(if is_map { '{' } else { '[' });
+        for (index, item) in items.iter().enumerate() {
+            out.push_str(if index > 0 { comma } else { "" });
+            new_line(depth + 1, out)?;
+            if is_map && self.json {
+                self.quoted(&item.to_string(), out)?;
+            } else {
+                self.value(item, depth + 1, out)?;
+            }
+            if is_map {
+                out.push_str(colon);
+                self.value(&value.get_item(item)?, depth + 1, out)?;
+            }
+        }
+        new_line(depth, out)?;
+        out.push(if is_map { '}' } else { ']' });
+        Ok(())
+    }
+
+    fn quoted(&self, text: &str, out: &mut String) -> std::fmt::Result {
+        let quote = if self.json || text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+        out.push(quote);
+        for c in text.chars() {
+            match c {
+                '\n' => out.push_str("\\n"),
+                '\r' => out.push_str("\\r"),
+                '\t' => out.push_str("\\t"),
+                '\x08' if self.json => out.push_str("\\b"),
+                '\x0c' if self.json => out.push_str("\\f"),
+                _ if c == quote || c == '\\' => write!(out, "\\{c}")?,
+                _ if self.json && (c < ' ' || self.ascii_only && c > '~') => {
+                    c.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(out, "\\u{unit:04x}"))?
+                }
+                _ if !self.json && (c.is_control() || c == '\u{a0}') => write!(out, "\\x{:02x}", c as u32)?,
+                _ => out.push(c),
+            }
+        }
+        out.write_char(quote)
+    }
+}
+
+/// Rust and Python switch to exponents at the same sizes, but Python signs and pads them.
+fn float(number: f64, out: &mut String) -> std::fmt::Result {
+    let text = format!("{number:?}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => write!(out, "{digits}e{exponent:+03}"),
+        _ => out.write_str(&text),
+    }
+}

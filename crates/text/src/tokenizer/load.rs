@@ -1,0 +1,141 @@
+//! Reading a tokenizer from GGUF metadata.
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use dacapo_gguf::{Gguf, Metadata};
+
+use super::merge::Order;
+use super::split::{PreTokenizer, Seams};
+use super::vocab::{Kind, Spelling, Vocab};
+use super::{Literals, Scheme, Tokenizer};
+use crate::{Error, Result};
+
+/// A file names one EOS, often not the token that ends a turn, and old files call these normal tokens.
+const TURN_ENDS: [&str; 11] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|user|>",
+    "<|observation|>",
+    "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+];
+
+impl Tokenizer {
+    pub fn from_gguf(file: &Gguf) -> Result<Self> {
+        Self::from_metadata(file.metadata())
+    }
+
+    pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
+        let model: &str = metadata.require("tokenizer.ggml.model")?;
+        let spelling = match model {
+            "gpt2" => Spelling::ByteLevel,
+            "llama" | "gemma4" => Spelling::SpaceMarks,
+            _ => {
+                return Err(Error::Vocabulary(format!(
+                    "tokenizer.ggml.model is {model:?}; use a file whose tokenizer is gpt2, llama or gemma4"
+                )));
+            }
+        };
+        let tokens: Vec<&str> = metadata.require("tokenizer.ggml.tokens")?;
+        if tokens.is_empty() {
+            return Err(damaged("tokenizer.ggml.tokens is empty"));
+        }
+        let codes =
+            per_token("tokenizer.ggml.token_type", metadata.get("tokenizer.ggml.token_type")?, tokens.len())?;
+        let mut kinds: Vec<Kind> = codes.into_iter().map(Kind::from_code).collect();
+
+        let id = |name: &str| token_id(metadata, name, tokens.len());
+        // SentencePiece numbers these three alike unless it is told otherwise.
+        let conventional = |id: u32| Some(id).filter(|_| model == "llama" && tokens.len() > 2);
+        let unknown = id("unknown")?.or(conventional(0));
+        let bos = id("bos")?.or(conventional(1));
+        let eos = id("eos")?.or(conventional(2));
+        let mut end_of_generation: Vec<u32> = [eos, id("eot")?, id("eom")?].into_iter().flatten().collect();
+        for (id, _) in
+            (0..).zip(&tokens).filter(|(_, token)| token.ends_with('>') && TURN_ENDS.contains(token))
+        {
+            kinds[id as usize] = Kind::Control;
+            if !end_of_generation.contains(&id) {
+                end_of_generation.push(id);
+            }
+        }
+
+        let vocab = Vocab::new(&tokens, kinds, spelling);
+        let order = if model == "llama" {
+            Order::Scores(per_token(
+                "tokenizer.ggml.scores",
+                metadata.get("tokenizer.ggml.scores")?,
+                tokens.len(),
+            )?)
+        } else {
+            let merges: Vec<&str> = metadata.require("tokenizer.ggml.merges")?;
+            Order::from_merges(&merges, &vocab, spelling)
+        };
+        let (scheme, usually_adds_bos) = match spelling {
+            Spelling::ByteLevel => {
+                let pre = PreTokenizer::named(metadata.get("tokenizer.ggml.pre")?.unwrap_or("default"))?;
+                let adds_bos = pre.adds_bos;
+                (Scheme::Bytes(pre), adds_bos)
+            }
+            Spelling::SpaceMarks => {
+                let space_prefix =
+                    metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(model == "llama");
+                (Scheme::Characters { seams: Seams::new(&vocab), space_prefix }, true)
+            }
+        };
+        // Early files of the `gemma4` kind say false, though no such model works without BOS.
+        let adds_bos =
+            metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos) || model == "gemma4";
+
+        Ok(Self {
+            user_defined: literals(&vocab, &[Kind::UserDefined])?,
+            user_defined_and_control: literals(&vocab, &[Kind::UserDefined, Kind::Control])?,
+            adds_bos: adds_bos && bos.is_some(),
+            adds_eos: metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false) && eos.is_some(),
+            vocab,
+            scheme,
+            order,
+            bos,
+            eos,
+            unknown,
+            end_of_generation,
+        })
+    }
+}
+
+fn damaged(cause: &str) -> Error {
+    Error::Vocabulary(format!("{cause}; the file's tokenizer is damaged, so download or convert it again"))
+}
+
+/// An optional list with one entry for each token.
+fn per_token<T: Clone + Default>(key: &str, values: Option<Vec<T>>, count: usize) -> Result<Vec<T>> {
+    match values {
+        Some(values) if values.len() == count => Ok(values),
+        Some(values) => Err(damaged(&format!("{key} has {} entries for {count} tokens", values.len()))),
+        None => Ok(vec![T::default(); count]),
+    }
+}
+
+/// Converters write -1 for a token that the model lacks, so an id outside the vocabulary means none.
+fn token_id(metadata: &Metadata, name: &str, count: usize) -> Result<Option<u32>> {
+    let id: Option<i64> = metadata.get(&format!("tokenizer.ggml.{name}_token_id"))?;
+    Ok(id.and_then(|id| u32::try_from(id).ok()).filter(|&id| (id as usize) < count))
+}
+
+fn literals(vocab: &Vocab, kinds: &[Kind]) -> Result<Literals> {
+    let (ids, pieces): (Vec<u32>, Vec<&str>) = vocab
+        .iter()
+        .filter(|(_, kind, piece)| kinds.contains(kind) && !piece.is_empty())
+        .filter_map(|(id, _, piece)| Some((id, str::from_utf8(piece).ok()?)))
+        .unzip();
+    let finder = AhoCorasick::builder()
+        .match_kind(MatchKind::LeftmostLongest)
+        .kind(Some(AhoCorasickKind::ContiguousNFA))
+        .build(pieces)
+        .map_err(|error| damaged(&format!("the special tokens cannot be indexed ({error})")))?;
+    Ok(Literals { finder, ids })
+}

@@ -1,0 +1,187 @@
+//! Text to token ids and back: byte-level BPE, SentencePiece, and ranked merges on characters.
+
+mod load;
+mod merge;
+mod split;
+mod stream;
+mod vocab;
+
+use std::borrow::Cow;
+use std::iter::repeat_n;
+
+use aho_corasick::AhoCorasick;
+use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
+
+use merge::{Merger, Order};
+use split::{PreTokenizer, Seams};
+pub use stream::StreamDecoder;
+use vocab::{Kind, SPACE_MARK, Vocab};
+
+enum Scheme {
+    /// Merges start from bytes, within the words of a pattern.
+    Bytes(PreTokenizer),
+    /// Merges start from characters; those without a token fall back to bytes.
+    Characters { seams: Seams, space_prefix: bool },
+}
+
+/// Tokens that are found in the text whole.
+struct Literals {
+    finder: AhoCorasick,
+    ids: Vec<u32>,
+}
+
+/// A model's vocabulary and its rules for cutting text.
+pub struct Tokenizer {
+    vocab: Vocab,
+    scheme: Scheme,
+    order: Order,
+    user_defined: Literals,
+    user_defined_and_control: Literals,
+    bos: Option<u32>,
+    eos: Option<u32>,
+    unknown: Option<u32>,
+    end_of_generation: Vec<u32>,
+    adds_bos: bool,
+    adds_eos: bool,
+}
+
+impl Tokenizer {
+    /// `add_bos` starts with BOS if the model wants one. `parse_special` reads text such as
+    /// `<|im_end|>` as the control token that it names.
+    pub fn encode(&self, text: &str, add_bos: bool, parse_special: bool) -> Vec<u32> {
+        self.encode_bytes(text.as_bytes(), add_bos, parse_special)
+    }
+
+    /// As [`encode`](Self::encode); each byte that is not part of a character becomes its own token.
+    pub fn encode_bytes(&self, bytes: &[u8], add_bos: bool, parse_special: bool) -> Vec<u32> {
+        let mut ids = Vec::from_iter(self.bos.filter(|_| add_bos && self.adds_bos));
+        let mut merger = Merger::new(&self.vocab, &self.order);
+        let literals = if parse_special { &self.user_defined_and_control } else { &self.user_defined };
+        for (index, chunk) in bytes.utf8_chunks().enumerate() {
+            let text = match self.scheme {
+                // Pieces hold plain spaces, and SentencePiece cannot tell its mark from one.
+                Scheme::Characters { .. } => Cow::Owned(chunk.valid().replace(SPACE_MARK, " ")),
+                Scheme::Bytes(_) => Cow::Borrowed(chunk.valid()),
+            };
+            let mut start = 0;
+            for found in literals.finder.find_iter(text.as_ref()) {
+                self.encode_plain(
+                    &text[start..found.start()],
+                    index == 0 || start > 0,
+                    &mut merger,
+                    &mut ids,
+                );
+                ids.push(literals.ids[found.pattern()]);
+                start = found.end();
+            }
+            self.encode_plain(&text[start..], index == 0 || start > 0, &mut merger, &mut ids);
+            self.spell(chunk.invalid(), &mut ids);
+        }
+        ids
+    }
+
+    /// Encodes text without literals. `opens` says that it starts the text or follows a literal.
+    fn encode_plain(&self, text: &str, opens: bool, merger: &mut Merger, ids: &mut Vec<u32>) {
+        if text.is_empty() {
+            return;
+        }
+        match &self.scheme {
+            Scheme::Bytes(pre) => {
+                let composes = pre.composes && is_nfc_quick(text.chars()) != IsNormalized::Yes;
+                let text = if composes { Cow::Owned(text.nfc().collect()) } else { Cow::Borrowed(text) };
+                pre.split(&text, |word| {
+                    if pre.keeps_whole_words
+                        && let Some(id) = self.vocab.find(word.as_bytes())
+                    {
+                        ids.push(id);
+                    } else {
+                        self.encode_word(word, repeat_n(1, word.len()), merger, ids);
+                    }
+                });
+            }
+            Scheme::Characters { seams, space_prefix } => {
+                let text =
+                    if *space_prefix && opens { format!(" {text}").into() } else { Cow::Borrowed(text) };
+                seams.split(&text, |word| {
+                    self.encode_word(word, word.chars().map(char::len_utf8), merger, ids)
+                });
+            }
+        }
+    }
+
+    fn encode_word(
+        &self,
+        word: &str,
+        lengths: impl Iterator<Item = usize>,
+        merger: &mut Merger,
+        ids: &mut Vec<u32>,
+    ) {
+        for symbol in merger.merge(word.as_bytes(), lengths) {
+            let symbol = &word.as_bytes()[symbol];
+            match self.vocab.find(symbol) {
+                Some(id) => ids.push(id),
+                None => self.spell(symbol, ids),
+            }
+        }
+    }
+
+    /// One token for each byte, or the unknown token where the vocabulary lacks one of them.
+    fn spell(&self, bytes: &[u8], ids: &mut Vec<u32>) {
+        let tokens = bytes.iter().map(|&byte| self.vocab.find_byte(byte));
+        match self.unknown {
+            Some(unknown) if tokens.clone().any(|token| token.is_none()) => ids.push(unknown),
+            _ => ids.extend(tokens.flatten()),
+        }
+    }
+
+    /// A token's bytes, which need not be whole characters. A control token gives its name, and an id
+    /// outside the vocabulary nothing.
+    pub fn piece(&self, id: u32) -> &[u8] {
+        self.vocab.piece(id)
+    }
+
+    /// The joined pieces, control tokens included, with U+FFFD for broken characters.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.piece(id)).copied().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// Whether the token ends the text or the model's turn.
+    pub fn is_end_of_generation(&self, id: u32) -> bool {
+        self.end_of_generation.contains(&id)
+    }
+
+    /// Every token that ends the text or the model's turn, EOS first.
+    pub fn end_of_generation(&self) -> &[u32] {
+        &self.end_of_generation
+    }
+
+    /// Whether the token is markup or padding, which a reader should not see.
+    pub fn is_control(&self, id: u32) -> bool {
+        matches!(self.vocab.kind(id), Some(Kind::Control | Kind::Unused))
+    }
+
+    pub fn bos(&self) -> Option<u32> {
+        self.bos
+    }
+
+    pub fn eos(&self) -> Option<u32> {
+        self.eos
+    }
+
+    /// Whether the model expects a text to start with BOS.
+    pub fn adds_bos(&self) -> bool {
+        self.adds_bos
+    }
+
+    /// Whether the model expects a whole text, such as one to embed, to end with EOS.
+    pub fn adds_eos(&self) -> bool {
+        self.adds_eos
+    }
+
+    /// The number of tokens, which is never zero.
+    #[expect(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.vocab.len()
+    }
+}
