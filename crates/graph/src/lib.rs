@@ -5,10 +5,12 @@
 
 mod backend;
 mod builder;
+pub mod check;
 mod error;
 mod graph;
 mod op;
 mod passes;
+mod reference;
 mod step;
 mod tensor;
 mod weight;
@@ -18,6 +20,7 @@ pub use builder::Builder;
 pub use error::{Error, Result};
 pub use graph::{CacheId, Graph, KvCache, Node, NodeId, Profile, Rows, Shape, StateId, WeightId, Window};
 pub use op::{Binary, Op, Pairing, Rope, Unary};
+pub use reference::Reference;
 pub use step::{Limits, NO_PAGE, PAGE_TOKENS, Span, StateSlots, Step};
 pub use tensor::{Cached, Indices, Tensor};
 pub use weight::Weight;

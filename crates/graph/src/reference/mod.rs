@@ -1,0 +1,199 @@
+//! The plain definition of every operation, in f32 throughout. Other back ends are compared with it.
+
+mod attention;
+mod product;
+mod recurrent;
+mod rowwise;
+mod value;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use self::attention::Cache;
+use self::recurrent::State;
+use self::value::{Row, Value};
+use crate::{
+    Backend, Counters, Device, Error, Executor, Graph, Limits, MemoryNeeds, Node, NodeId, Op, PAGE_TOKENS,
+    Profile, Resident, Result, Rows, Step, Task,
+};
+
+/// The back end that fuses nothing and rounds nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reference;
+
+impl Backend for Reference {
+    fn device(&self) -> Device {
+        Device { name: "reference".into(), description: "plain f32 definitions of the operations".into() }
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        None
+    }
+
+    fn preferred_micro_batch(&self, _: Profile) -> Option<usize> {
+        None
+    }
+
+    fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds> {
+        check_pools(graph, limits)?;
+        let pages =
+            graph.caches.iter().map(|cache| limits.pages[cache.pool] * PAGE_TOKENS * cache.entry_len());
+        let states = graph.states.iter().map(|len| len * limits.state_slots);
+        let len = |id: NodeId| value_len(&graph[id], limits.tokens, limits.outputs);
+        let (mut live, mut peak) = (0, 0);
+        for (id, dying) in graph.ids().zip(last_reads(graph)) {
+            live += len(id);
+            peak = peak.max(live);
+            live -= dying.into_iter().map(len).sum::<usize>();
+        }
+        Ok(MemoryNeeds {
+            weights: graph.weights.iter().map(|weight| weight.bytes() as u64).sum(),
+            caches: f32_bytes(pages.chain(states).sum()),
+            scratch: f32_bytes(peak),
+        })
+    }
+
+    fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>> {
+        Ok(Arc::new(Loaded(graph)))
+    }
+}
+
+/// Weights are read where the file has them.
+struct Loaded(Arc<Graph>);
+
+impl Resident for Loaded {
+    fn executor(self: Arc<Self>, limits: Limits) -> Result<Box<dyn Executor>> {
+        let graph = self.0.clone();
+        check_pools(&graph, &limits)?;
+        Ok(Box::new(Interpreter {
+            caches: graph.caches.iter().map(|&cache| Cache::new(cache, limits.pages[cache.pool])).collect(),
+            states: graph.states.iter().map(|&len| State::new(len, limits.state_slots)).collect(),
+            last_reads: last_reads(&graph),
+            logits: Value::default(),
+            steps: 0,
+            graph,
+            limits,
+        }))
+    }
+}
+
+struct Interpreter {
+    graph: Arc<Graph>,
+    limits: Limits,
+    caches: Vec<Cache>,
+    states: Vec<State>,
+    last_reads: Vec<Vec<NodeId>>,
+    logits: Value,
+    steps: u64,
+}
+
+impl Executor for Interpreter {
+    fn run(&mut self, step: Step<'_>) -> Result<&[f32]> {
+        step.validate(&self.graph, &self.limits)?;
+        self.interpret(step, |_, _| {});
+        Ok(self.logits.data())
+    }
+
+    fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>> {
+        step.validate(&self.graph, &self.limits)?;
+        let mut tasks: Vec<_> = self.graph.nodes.iter().map(|node| task(&self.graph, node, step)).collect();
+        for _ in 0..repeats {
+            self.interpret(step, |id, time| {
+                *tasks[id.0].time.get_or_insert_default() += time.div_f64(repeats as f64);
+            });
+        }
+        Ok(tasks)
+    }
+
+    fn counters(&self) -> Counters {
+        Counters { steps: self.steps, ..Counters::default() }
+    }
+}
+
+impl Interpreter {
+    fn interpret(&mut self, step: Step<'_>, mut timed: impl FnMut(NodeId, Duration)) {
+        let graph = self.graph.clone();
+        let (tokens, outputs) = Row::list(step);
+        let mut values = vec![Value::default(); graph.nodes.len()];
+        for id in graph.ids() {
+            let (node, start) = (&graph[id], Instant::now());
+            let rows = if node.rows == Rows::Tokens { &tokens } else { &outputs };
+            let inputs: Vec<_> = node.inputs.iter().map(|input| &values[input.0]).collect();
+            values[id.0] = self.evaluate(node, &inputs, rows, step);
+            self.last_reads[id.0].iter().for_each(|dead| values[dead.0] = Value::default());
+            timed(id, start.elapsed());
+        }
+        self.logits = values.swap_remove(graph.logits().0).repeated(outputs.len());
+        self.steps += 1;
+    }
+
+    fn evaluate(&mut self, node: &Node, inputs: &[&Value], rows: &[Row], step: Step<'_>) -> Value {
+        let (graph, shape) = (&*self.graph, node.shape);
+        match node.op {
+            Op::Constant(weight) => Value::constant(graph[weight].to_f32()),
+            Op::MatMul(weight) => {
+                product::multiply(&graph[weight], inputs[0], shape, rows.len(), |_, head| head)
+            }
+            Op::ExpertMatMul(weight) => {
+                let expert = |row, slot| inputs[1].row(row)[slot] as usize;
+                product::multiply(&graph[weight], inputs[0], shape, rows.len(), expert)
+            }
+            Op::Append(cache) => {
+                self.caches[cache.0].append(inputs, rows, step);
+                Value::default()
+            }
+            Op::Attention { cache, scale, cap } => {
+                self.caches[cache.0].attend(inputs[0], scale, cap, rows, step)
+            }
+            Op::Convolution { taps, state } => self.states[state.0].convolve(&graph[taps], inputs[0], step),
+            Op::DeltaNet { state } => self.states[state.0].delta_net(inputs, step),
+            _ => Value::by_rows(shape, rows.len(), |index, out| {
+                let source = if node.op == Op::SelectOutputs { rows[index].index } else { index };
+                let inputs: Vec<_> = inputs.iter().map(|input| input.row(source)).collect();
+                rowwise::evaluate(graph, node, rows[index], &inputs, out);
+            }),
+        }
+    }
+}
+
+fn check_pools(graph: &Graph, limits: &Limits) -> Result<()> {
+    let (found, needed) = (limits.pages.len(), graph.pools.len());
+    if found < needed { Err(Error::Step(format!("{found} of {needed} pools have pages"))) } else { Ok(()) }
+}
+
+/// For each node, the values that nothing reads after it.
+fn last_reads(graph: &Graph) -> Vec<Vec<NodeId>> {
+    let mut dying = vec![Vec::new(); graph.nodes.len()];
+    for (id, users) in graph.ids().zip(graph.users()) {
+        if let Some(last) = users.last() {
+            dying[last.0].push(id);
+        }
+    }
+    dying
+}
+
+fn value_len(node: &Node, tokens: usize, outputs: usize) -> usize {
+    let rows = match (&node.op, node.rows) {
+        (Op::Constant(_), _) => 1,
+        (_, Rows::Tokens) => tokens,
+        (_, Rows::Outputs) => outputs,
+    };
+    rows * node.shape.width()
+}
+
+fn f32_bytes(count: usize) -> u64 {
+    (count * size_of::<f32>()) as u64
+}
+
+fn task(graph: &Graph, node: &Node, step: Step<'_>) -> Task {
+    let len = |node| value_len(node, step.tokens(), step.outputs());
+    let values = len(node) + node.inputs.iter().map(|&input| len(&graph[input])).sum::<usize>();
+    let weights = match node.op {
+        Op::MatMul(weight) | Op::ExpertMatMul(weight) => {
+            node.shape.heads * graph[weight].rows * graph[weight].row_bytes()
+        }
+        _ => 0,
+    };
+    let bytes = f32_bytes(values) + weights as u64;
+    Task { ops: vec![node.op.name()], detail: node.shape.to_string(), bytes, time: None }
+}

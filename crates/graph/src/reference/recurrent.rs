@@ -1,0 +1,88 @@
+//! The operations that carry a state from token to token.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::value::{Value, add_scaled};
+use crate::{Shape, Step, Weight};
+
+pub struct State {
+    len: usize,
+    /// `None` until it is written.
+    slots: Vec<Option<Vec<f32>>>,
+}
+
+impl State {
+    pub fn new(len: usize, slots: usize) -> Self {
+        Self { len, slots: vec![None; slots] }
+    }
+
+    /// Gives `advance` each span's state, its rows, and their part of the result.
+    fn scan(
+        &mut self,
+        shape: Shape,
+        step: Step<'_>,
+        advance: impl Fn(&mut [f32], Range<usize>, &mut [f32]),
+    ) -> Value {
+        let mut out = vec![0.0; step.tokens() * shape.width()];
+        let mut rows = 0..0;
+        for span in step.spans {
+            rows = rows.end..rows.end + span.tokens.len();
+            let carried = span.state.from.and_then(|slot| self.slots[slot as usize].clone());
+            let mut state = carried.unwrap_or_else(|| vec![0.0; self.len]);
+            advance(&mut state, rows.clone(), &mut out[rows.start * shape.width()..rows.end * shape.width()]);
+            self.slots[span.state.to as usize] = Some(state);
+        }
+        Value::new(shape, out)
+    }
+
+    /// The state is the earlier inputs, `[taps - 1, channels]`, oldest first.
+    pub fn convolve(&mut self, taps: &Weight, x: &Value, step: Step<'_>) -> Value {
+        let (channels, weights) = (x.shape.dim, taps.to_f32());
+        self.scan(x.shape, step, |state, rows, out| {
+            let mut history = state.to_vec();
+            rows.for_each(|row| history.extend(x.row(row)));
+            out.par_chunks_mut(channels).enumerate().for_each(|(token, out)| {
+                for (channel, taps) in weights.chunks(taps.columns).enumerate() {
+                    let inputs = history[token * channels + channel..].iter().step_by(channels);
+                    out[channel] = taps.iter().zip(inputs).map(|(tap, input)| tap * input).sum();
+                }
+            });
+            state.copy_from_slice(&history[out.len()..]);
+        })
+    }
+
+    /// The state is `[value heads, key dim, value dim]`.
+    pub fn delta_net(&mut self, inputs: &[&Value], step: Step<'_>) -> Value {
+        let &[queries, keys, values, log_decays, betas] = inputs else { unreachable!("it has five inputs") };
+        let Shape { heads, dim } = values.shape;
+        self.scan(values.shape, step, |state, rows, out| {
+            let scan_head = |(head, state): (usize, &mut [f32])| {
+                let advance = |row| {
+                    let (key, decay) = (keys.head(row, head), log_decays.row(row)[head].exp());
+                    state.iter_mut().for_each(|entry| *entry *= decay);
+                    let mut error = values.head(row, head).to_vec();
+                    add_scaled(&mut error, -1.0, &read(state, key));
+                    for (line, key) in state.chunks_mut(dim).zip(key) {
+                        add_scaled(line, betas.row(row)[head] * key, &error);
+                    }
+                    read(state, queries.head(row, head))
+                };
+                rows.clone().map(advance).collect()
+            };
+            let by_head: Vec<Vec<_>> =
+                state.par_chunks_mut(keys.shape.dim * dim).enumerate().map(scan_head).collect();
+            for (index, out) in out.chunks_mut(dim).enumerate() {
+                out.copy_from_slice(&by_head[index % heads][index / heads]);
+            }
+        })
+    }
+}
+
+/// `S'x`.
+fn read(state: &[f32], x: &[f32]) -> Vec<f32> {
+    let mut out = vec![0.0; state.len() / x.len()];
+    state.chunks(out.len()).zip(x).for_each(|(line, &x)| add_scaled(&mut out, x, line));
+    out
+}

@@ -1,0 +1,104 @@
+//! The operations that see one token at a time.
+
+use std::f32::consts::FRAC_2_PI;
+
+use super::value::{Row, add_scaled, dot};
+use crate::{Binary, Graph, Node, Op, Pairing, Rope, Unary};
+
+/// `out` starts as zeros.
+pub fn evaluate(graph: &Graph, node: &Node, row: Row, inputs: &[&[f32]], out: &mut [f32]) {
+    match node.op {
+        Op::Lookup(table) => graph[table].decode_row(0, row.token as usize, out),
+        Op::SelectOutputs | Op::Reshape => out.copy_from_slice(inputs[0]),
+        Op::Mix => {
+            inputs[0].chunks(out.len()).zip(inputs[1]).for_each(|(x, &weight)| add_scaled(out, weight, x))
+        }
+        _ => {
+            for (head, out) in out.chunks_mut(node.shape.dim).enumerate() {
+                let operand = |number: usize| {
+                    let shape = graph[node.inputs[number]].shape;
+                    &inputs[number][head % shape.heads * shape.dim..][..shape.dim]
+                };
+                evaluate_head(&node.op, row.position, operand(0), operand(inputs.len() - 1), out);
+            }
+        }
+    }
+}
+
+/// `y` is the second operand, for the operations that have one.
+fn evaluate_head(op: &Op, position: usize, x: &[f32], y: &[f32], out: &mut [f32]) {
+    match op {
+        Op::Slice { start } => fill(out, x[*start..].iter().copied()),
+        Op::Concat => fill(out, x.iter().chain(y).copied()),
+        Op::Unary(function) => fill(out, x.iter().map(|&x| unary(*function, x))),
+        Op::Binary(function) => {
+            fill(out, x.iter().zip(y.iter().cycle()).map(|(&x, &y)| binary(*function, x, y)));
+        }
+        Op::Sum => out[0] = x.iter().sum(),
+        Op::RmsNorm { epsilon } => {
+            let root_mean_square = (dot(x, x) / x.len() as f32 + epsilon).sqrt();
+            fill(out, x.iter().map(|x| x / root_mean_square));
+        }
+        Op::Softmax => {
+            out.copy_from_slice(x);
+            softmax(out);
+        }
+        Op::Rope(rope) => turn(rope, position, x, out),
+        Op::TopK => {
+            let mut places: Vec<_> = (0..x.len()).collect();
+            // Adding zero makes the two zeros equal.
+            places.sort_by(|&a, &b| (x[b] + 0.0).total_cmp(&(x[a] + 0.0)));
+            fill(out, places.into_iter().map(|place| place as f32));
+        }
+        Op::Take => fill(out, y.iter().map(|&place| x[place as usize])),
+        _ => unreachable!("{} does not work head by head", op.name()),
+    }
+}
+
+fn fill(out: &mut [f32], values: impl Iterator<Item = f32>) {
+    out.iter_mut().zip(values).for_each(|(out, value)| *out = value);
+}
+
+pub fn unary(function: Unary, x: f32) -> f32 {
+    match function {
+        Unary::Affine { scale, offset } => x * scale + offset,
+        // Unlike `max`, this does not hide a NaN.
+        Unary::AtLeast(floor) => x.clamp(floor, f32::INFINITY),
+        Unary::Cap(cap) => cap * (x / cap).tanh(),
+        Unary::Gelu => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
+        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Unary::Silu => x / (1.0 + (-x).exp()),
+        Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
+        Unary::Sqrt => x.sqrt(),
+    }
+}
+
+fn binary(function: Binary, x: f32, y: f32) -> f32 {
+    match function {
+        Binary::Add => x + y,
+        Binary::Sub => x - y,
+        Binary::Mul => x * y,
+        Binary::Div => x / y,
+    }
+}
+
+pub fn softmax(values: &mut [f32]) {
+    let largest = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    values.iter_mut().for_each(|value| *value = (*value - largest).exp());
+    let total: f32 = values.iter().sum();
+    values.iter_mut().for_each(|value| *value /= total);
+}
+
+fn turn(rope: &Rope, position: usize, x: &[f32], out: &mut [f32]) {
+    out.copy_from_slice(x);
+    let (x, out) = (&x[rope.start..], &mut out[rope.start..]);
+    for (pair, frequency) in rope.frequencies.iter().enumerate() {
+        let (first, second) = match rope.pairing {
+            Pairing::Adjacent => (2 * pair, 2 * pair + 1),
+            Pairing::Halves => (pair, pair + rope.frequencies.len()),
+        };
+        let (sin, cos) = (position as f32 * frequency).sin_cos();
+        out[first] = rope.magnitude * (x[first] * cos - x[second] * sin);
+        out[second] = rope.magnitude * (x[first] * sin + x[second] * cos);
+    }
+}
