@@ -1,0 +1,157 @@
+//! The text model's tensors in a checkpoint's safetensors files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use dacapo_gguf::{BlockType, Bytes};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+
+use crate::folder::Folder;
+use crate::weight::Weight;
+use crate::{Error, Result};
+
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+const SINGLE_FILE: &str = "model.safetensors";
+
+pub const EMBEDDING: &str = "embed_tokens.weight";
+pub const HEAD: &str = "lm_head.weight";
+
+/// Where multimodal wrappers, past and present, and plain models put the text model.
+const PREFIXES: &[&str] =
+    &["model.language_model.", "language_model.model.", "language_model.", "model.", ""];
+
+/// Of the files named in `present`, those that hold the weights. Reads the index in `folder` if it is needed.
+pub fn weight_files(folder: &Path, present: &[String]) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    let folder = Folder::open(folder)?;
+    if present.iter().any(|name| name == SINGLE_FILE) {
+        return Ok(vec![SINGLE_FILE.into()]);
+    }
+    let files: BTreeSet<_> = match folder.json::<Index>(INDEX_FILE)? {
+        Some(index) => index.weight_map.into_values().collect(),
+        None => {
+            let is_shard = |name: &&String| name.starts_with("model") && name.ends_with(".safetensors");
+            present.iter().filter(is_shard).cloned().collect()
+        }
+    };
+    match files.iter().find(|name| !present.contains(name)) {
+        Some(name) => Err(Error::Inconsistent(format!("{INDEX_FILE} lists {name:?}, which is missing"))),
+        None if files.is_empty() => Err(folder.incomplete("has no weights in safetensors files")),
+        None => Ok(files.into_iter().collect()),
+    }
+}
+
+struct Stored {
+    full_name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    data: Bytes,
+}
+
+/// The tensors not yet taken, by their names within the text model.
+pub struct Checkpoint {
+    prefix: &'static str,
+    tensors: BTreeMap<String, Stored>,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Folder) -> Result<Self> {
+        let mut all = Vec::new();
+        for file in weight_files(&folder.path(""), &folder.list()?)? {
+            let bytes = folder.map(&file)?.unwrap_or_else(|| Vec::new().into());
+            all.extend(parse(&bytes).map_err(|cause| Error::unreadable(&folder.path(&file), cause))?);
+        }
+        let holds_text = |prefix| all.iter().any(|stored| stored.full_name == format!("{prefix}{EMBEDDING}"));
+        let prefix = PREFIXES.iter().copied().find(|&prefix| holds_text(prefix)).unwrap_or("model.");
+
+        let mut tensors = BTreeMap::new();
+        for stored in all {
+            let name = match stored.full_name.as_str() {
+                HEAD | "language_model.lm_head.weight" => HEAD,
+                // Old checkpoints store the rope frequencies, which follow from the configuration.
+                name if name.ends_with("rotary_emb.inv_freq") => continue,
+                name if name.starts_with(prefix) => &name[prefix.len()..],
+                _ => continue,
+            };
+            if let Some(twin) = tensors.insert(name.to_owned(), stored) {
+                return Err(Error::Inconsistent(format!("tensor {} is in two files", twin.full_name)));
+            }
+        }
+        Ok(Self { prefix, tensors })
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// Whether both tensors are there, with the same bytes.
+    pub fn same(&self, a: &str, b: &str) -> bool {
+        self.tensors.get(a).zip(self.tensors.get(b)).is_some_and(|(a, b)| a.data == b.data)
+    }
+
+    pub fn peek(&self, name: &str) -> Result<Weight> {
+        let missing = || Error::Inconsistent(format!("the checkpoint has no tensor {}{name}", self.prefix));
+        let Stored { full_name, dtype, shape, data } = self.tensors.get(name).ok_or_else(missing)?;
+        let float = match dtype {
+            Dtype::F32 => BlockType::F32,
+            Dtype::F16 => BlockType::F16,
+            Dtype::BF16 => BlockType::BF16,
+            _ => {
+                let what = format!("tensor {full_name}, whose type is {dtype}");
+                return Err(Error::Unsupported {
+                    what,
+                    remedy: "use a checkpoint in F32, F16 or BF16".into(),
+                });
+            }
+        };
+        if data.is_empty() || shape.len() > 3 {
+            return Err(Error::Inconsistent(format!(
+                "tensor {full_name} has the impossible shape {shape:?}"
+            )));
+        }
+        Ok(Weight::stored(full_name, if shape.is_empty() { &[1] } else { shape }, float, data.clone()))
+    }
+
+    pub fn take(&mut self, name: &str) -> Result<Weight> {
+        let weight = self.peek(name)?;
+        self.tensors.remove(name);
+        Ok(weight)
+    }
+
+    pub fn discard(&mut self, prefix: &str) {
+        self.tensors.retain(|name, _| !name.starts_with(prefix));
+    }
+
+    /// A tensor that nothing has asked for would be a part of the model silently left out.
+    pub fn finish(self) -> Result<()> {
+        match self.tensors.into_values().next() {
+            Some(stored) => Err(Error::Inconsistent(format!(
+                "tensor {} has no place in the model that config.json describes",
+                stored.full_name.escape_debug()
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn parse(bytes: &Bytes) -> Result<Vec<Stored>, String> {
+    let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(|cause| match cause {
+        SafeTensorError::MetadataIncompleteBuffer
+        | SafeTensorError::InvalidHeaderLength
+        | SafeTensorError::HeaderTooSmall => "it is truncated, or otherwise not of the size it states".into(),
+        cause => format!("it is not a safetensors file ({cause})"),
+    })?;
+    let start = size_of::<u64>() + header_len;
+    let tensors = header.tensors().into_iter().map(|(full_name, info)| Stored {
+        full_name,
+        dtype: info.dtype,
+        shape: info.shape.clone(),
+        data: bytes.slice(start + info.data_offsets.0..start + info.data_offsets.1),
+    });
+    Ok(tensors.collect())
+}

@@ -1,0 +1,120 @@
+//! Latent attention with sigmoid-routed experts, as GLM-4.7-Flash has them.
+
+use serde_json::json;
+
+use super::common::{self, MLP, O, OUTPUT_NORM, PRE_NORMS, Q};
+use crate::Result;
+use crate::converter::{Converter, Scope};
+use crate::rope::{Rope, adjacent_pair_source};
+use crate::vocabulary::Vocabulary;
+use crate::weight::Weight;
+
+/// The value of `expert_gating_func` for a sigmoid.
+const SIGMOID: u32 = 2;
+
+pub fn convert(model: &mut Converter) -> Result<()> {
+    model.config.set_defaults(json!({"rope_interleave": true, "norm_topk_prob": true}));
+    let blocks = common::silu_transformer(model)?;
+    let config = model.config.clone();
+    model.set_size("vocab_size", model.vocabulary_size);
+    attention_keys(model)?;
+
+    // Choosing groups of experts first changes nothing only if all of them are chosen.
+    config.expect("topk_group", &[json!(config.size_or("n_group", 1)?)])?;
+    config.expect("scoring_func", &[json!("sigmoid")])?;
+    let experts = common::expert_keys(model)?;
+    let dense = (0..blocks).take_while(|&index| model.block(index).has("mlp.up_proj.weight")).count();
+    model.set_size("leading_dense_block_count", dense);
+    model.copy_sizes(&[("n_shared_experts", "expert_shared_count")])?;
+    model.set_size("expert_group_count", 1);
+    model.set_size("expert_group_used_count", 1);
+    model.set("expert_gating_func", SIGMOID);
+    model.set("expert_weights_scale", config.require::<f32>("routed_scaling_factor")?);
+    model.set("expert_weights_norm", config.flag("norm_topk_prob")?);
+
+    for index in 0..blocks {
+        let mut block = model.block(index);
+        block.copy(PRE_NORMS)?;
+        attention(&mut block)?;
+        if index < dense {
+            block.copy(MLP)?;
+        } else {
+            common::routed_experts(&mut block, experts)?;
+            common::shared_expert(&mut block, "mlp.shared_experts")?;
+            block.rename(&[("mlp.gate.e_score_correction_bias", "exp_probs_b.bias")])?;
+        }
+    }
+    // One more block may follow, which predicts a second token and is no part of the model proper.
+    model.block(blocks).discard("");
+    model.root().copy(OUTPUT_NORM)?;
+
+    let mut vocabulary = Vocabulary::read(model)?;
+    vocabulary.assign("bos", "[gMASK]");
+    vocabulary.assign("unknown", "<|endoftext|>");
+    vocabulary.assign("eot", "<|user|>");
+    vocabulary.assign("eom", "<|observation|>");
+    vocabulary.write(model)
+}
+
+/// The plain keys describe the cache, as one wide head; those ending in `_mla` describe the heads.
+fn attention_keys(model: &mut Converter) -> Result<()> {
+    let config = model.config.clone();
+    let rope = Rope::read(&config)?;
+    if rope.kind != "default" {
+        return Err(rope.unsupported());
+    }
+    rope.write_base(model);
+    let turned = config.size("qk_rope_head_dim")?;
+    model.set_size("attention.head_count_kv", 1);
+    model.set_size("attention.key_length", config.size("kv_lora_rank")? + turned);
+    model.set_size("attention.key_length_mla", config.size("qk_nope_head_dim")? + turned);
+    if config.has("q_lora_rank") {
+        model.copy_sizes(&[("q_lora_rank", "attention.q_lora_rank")])?;
+    }
+    model.copy_sizes(&[
+        ("kv_lora_rank", "attention.value_length"),
+        ("kv_lora_rank", "attention.kv_lora_rank"),
+        ("v_head_dim", "attention.value_length_mla"),
+        ("qk_rope_head_dim", "rope.dimension_count"),
+    ])
+}
+
+fn attention(block: &mut Scope) -> Result<()> {
+    let config = block.config;
+    let (heads, latent) = (config.heads()?, config.size("kv_lora_rank")?);
+    let (still, turned) = (config.size("qk_nope_head_dim")?, config.size("qk_rope_head_dim")?);
+    let (value, adjacent) = (config.size("v_head_dim")?, config.flag("rope_interleave")?);
+
+    // Each head has `still` rows and then the turned ones, which GGUF wants in adjacent pairs.
+    let pair_up = |weight: Weight, heads: usize, still: usize| {
+        weight.permute_rows(heads * (still + turned), move |row| {
+            match (row % (still + turned)).checked_sub(still) {
+                Some(index) if !adjacent => row - index + adjacent_pair_source(index, turned),
+                _ => row,
+            }
+        })
+    };
+    let query = if config.has("q_lora_rank") {
+        block.copy(&[("self_attn.q_a_proj", "attn_q_a"), ("self_attn.q_a_layernorm", "attn_q_a_norm")])?;
+        ("self_attn.q_b_proj", "attn_q_b")
+    } else {
+        Q
+    };
+    block.copy_with(&[query], |query| pair_up(query, heads, still))?;
+    block.copy_with(&[("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa")], |kv| pair_up(kv, 1, latent))?;
+    block.copy(&[("self_attn.kv_a_layernorm", "attn_kv_a_norm"), O])?;
+
+    // The expansion of the latent is split, and its key part transposed to act on the queries.
+    let expand = block.take("self_attn.kv_b_proj.weight")?;
+    let rows = still + value;
+    expand.expect(&[heads * rows, latent])?;
+    let to_latent = expand.clone().gather(&[heads, latent, still], 1, move |index| {
+        let (head, column, row) = (index / (latent * still), index / still % latent, index % still);
+        (head * rows + row) * latent + column
+    });
+    let to_value =
+        expand.gather(&[heads, value, latent], latent, move |row| row / value * rows + still + row % value);
+    block.put("attn_k_b.weight", to_latent);
+    block.put("attn_v_b.weight", to_value);
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! Converts safetensors checkpoints to GGUF. Internal to dacapo.
+//!
+//! A family's file says which keys and tensors the GGUF file gets. Tensors are lazy views of the
+//! mapped checkpoint, so that every problem of layout shows before the first byte is written and
+//! no tensor is ever whole in memory.
+
+mod checkpoint;
+mod config;
+mod converter;
+mod error;
+mod families;
+mod folder;
+mod output;
+mod rope;
+mod vocabulary;
+mod weight;
+
+use std::path::Path;
+
+pub use checkpoint::{INDEX_FILE, weight_files};
+pub use error::Error;
+pub use output::OutType;
+
+use config::Config;
+use converter::Converter;
+use error::Result;
+use families::Family;
+use folder::Folder;
+
+/// The files other than weights that a conversion reads, where a checkpoint has them.
+pub const SMALL_FILES: &[&str] = &[
+    "config.json",
+    "generation_config.json",
+    INDEX_FILE,
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub out_type: OutType,
+    /// The model's name; by default that of its folder.
+    pub name: Option<String>,
+}
+
+/// Fails if the `config.json` in `folder` is of a model that cannot be converted. Reads no weights.
+pub fn check(folder: &Path) -> Result<()> {
+    Family::of(&Config::read(&Folder::open(folder)?)?).map(drop)
+}
+
+/// Writes the checkpoint in `folder` to `out`, whole or not at all. `progress` is told the bytes
+/// of tensor data written so far and their total.
+pub fn convert(
+    folder: &Path,
+    out: &Path,
+    options: &Options,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Result<()> {
+    let folder = Folder::open(folder)?;
+    let config = Config::read(&folder)?;
+    let family = Family::of(&config)?;
+    let mut converter = Converter::new(&folder, config, family.architecture)?;
+    converter.describe(&options.name.clone().unwrap_or_else(|| folder.name()), options.out_type)?;
+    (family.convert)(&mut converter)?;
+    let (metadata, tensors) = converter.finish()?;
+    output::write(out, &metadata, &tensors, options.out_type, progress)
+}

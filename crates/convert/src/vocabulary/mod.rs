@@ -1,0 +1,190 @@
+//! The tokenizer's files, as `tokenizer.*` keys.
+
+mod sentencepiece;
+mod settings;
+mod splitting;
+mod tokenizer_json;
+
+use std::collections::BTreeMap;
+
+use crate::converter::Converter;
+use crate::{Error, Result};
+use settings::Settings;
+use tokenizer_json::{AddedToken, TokenizerJson};
+
+const MAX_TOKENS: usize = 1 << 22;
+/// What SentencePiece writes for a space.
+const SPACE_MARK: char = '▁';
+const NO_SCORE: f32 = -1000.0;
+
+/// The numbers are those of GGUF and of SentencePiece alike.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
+}
+
+#[derive(Clone)]
+struct Token {
+    text: String,
+    score: f32,
+    kind: Kind,
+}
+
+/// How text becomes tokens.
+enum Algorithm {
+    /// Ranked merges of bytes, within the words that the named pre-tokenizer makes.
+    ByteLevel { pre: &'static str, merges: Vec<String> },
+    /// Merges of characters by score, as SentencePiece does them.
+    Scored { space_prefix: bool },
+    /// Ranked merges of characters, under a name of the family's own.
+    Ranked { name: &'static str, merges: Vec<String> },
+}
+
+pub struct Vocabulary {
+    algorithm: Algorithm,
+    tokens: Vec<Token>,
+    /// Token ids by the GGUF name of their role, such as `bos`.
+    roles: BTreeMap<&'static str, usize>,
+    settings: Settings,
+}
+
+impl Vocabulary {
+    pub fn read(model: &Converter) -> Result<Self> {
+        let json = TokenizerJson::read(model.folder)?;
+        if let Some(json) = json.as_ref().filter(|json| json.is_byte_level()) {
+            let algorithm = Algorithm::ByteLevel { pre: splitting::name(json)?, merges: json.merges() };
+            return Self::new(model, algorithm, json.tokens(), Some(json));
+        }
+        let (tokens, space_prefix) =
+            match (model.folder.parse("tokenizer.model", sentencepiece::parse)?, &json) {
+                (Some(parsed), _) => parsed,
+                (None, Some(json)) => (json.scored_tokens(), json.adds_space_prefix()),
+                (None, None) => {
+                    return Err(model.folder.incomplete("has no tokenizer.json or tokenizer.model"));
+                }
+            };
+        Self::new(model, Algorithm::Scored { space_prefix }, tokens, json.as_ref())
+    }
+
+    /// For a family whose tokenizer merges characters by rank, and which GGUF knows by `name`.
+    pub fn read_ranked(model: &Converter, name: &'static str) -> Result<Self> {
+        match TokenizerJson::read(model.folder)? {
+            Some(json) if !json.is_byte_level() => Self::new(
+                model,
+                Algorithm::Ranked { name, merges: json.merges() },
+                json.tokens(),
+                Some(&json),
+            ),
+            _ => Self::read(model),
+        }
+    }
+
+    fn new(
+        model: &Converter,
+        algorithm: Algorithm,
+        base: Vec<(usize, Token)>,
+        json: Option<&TokenizerJson>,
+    ) -> Result<Self> {
+        let size = model.vocabulary_size;
+        if size > MAX_TOKENS {
+            return Err(Error::unsupported(format!(
+                "a vocabulary of {size} tokens, the limit being {MAX_TOKENS}"
+            )));
+        }
+        let padding = |id| Token { text: format!("[PAD{id}]"), score: NO_SCORE, kind: Kind::Unused };
+        let mut tokens: Vec<_> = (0..size).map(padding).collect();
+        for (id, token) in base {
+            let beyond =
+                || Error::Inconsistent(format!("the tokenizer has more tokens than the model's {size}"));
+            *tokens.get_mut(id).ok_or_else(beyond)? = token;
+        }
+
+        let settings = Settings::read(model, json)?;
+        // Added tokens past the table's end are for the images and sounds of a multimodal sibling.
+        for added in settings.added_tokens.iter().filter(|added| added.id < size) {
+            tokens[added.id].overlay(added);
+        }
+        if !matches!(algorithm, Algorithm::ByteLevel { .. }) {
+            // A user-defined token is matched against the text before its spaces are marked.
+            for token in tokens.iter_mut().filter(|token| token.kind == Kind::UserDefined) {
+                token.text = token.text.replace(SPACE_MARK, " ");
+            }
+        }
+        let roles = settings.roles(|text| find(&tokens, text), size);
+        Ok(Self { algorithm, tokens, roles, settings })
+    }
+
+    /// Gives a role to the token with this text, if there is one.
+    pub fn assign(&mut self, role: &'static str, text: &str) {
+        self.roles.extend(find(&self.tokens, text).map(|id| (role, id)));
+    }
+
+    /// Makes special tokens appear in decoded text.
+    pub fn make_visible(&mut self, texts: &[&str]) {
+        for token in self.tokens.iter_mut().filter(|token| texts.contains(&token.text.as_str())) {
+            token.kind = Kind::UserDefined;
+        }
+    }
+
+    pub fn write(self, model: &mut Converter) -> Result<()> {
+        let Self { algorithm, tokens, roles, settings } = self;
+        let mut set = |key: &str, value: dacapo_gguf::Value| {
+            model.metadata.insert(format!("tokenizer.ggml.{key}"), value);
+        };
+        let by_characters = !matches!(algorithm, Algorithm::ByteLevel { .. });
+        match algorithm {
+            Algorithm::ByteLevel { pre, merges } => {
+                set("model", "gpt2".into());
+                set("pre", pre.into());
+                set("merges", merges.into());
+            }
+            Algorithm::Scored { space_prefix } => {
+                set("model", "llama".into());
+                set("pre", "default".into());
+                set("add_space_prefix", settings.space_prefix.unwrap_or(space_prefix).into());
+            }
+            Algorithm::Ranked { name, merges } => {
+                set("model", name.into());
+                set("merges", merges.into());
+                set("add_space_prefix", false.into());
+            }
+        }
+        set("tokens", tokens.iter().map(|token| token.text.as_str()).collect::<Vec<_>>().into());
+        set("token_type", tokens.iter().map(|token| token.kind as i32).collect::<Vec<_>>().into());
+        if by_characters {
+            set("scores", tokens.iter().map(|token| token.score).collect::<Vec<_>>().into());
+        }
+        for (role, &id) in &roles {
+            set(&format!("{role}_token_id"), (id as u32).into());
+        }
+        set("add_bos_token", (settings.add_bos.unwrap_or(by_characters) && roles.contains_key("bos")).into());
+        if let Some(add_eos) = settings.add_eos {
+            set("add_eos_token", add_eos.into());
+        }
+        settings.write_templates(&mut model.metadata);
+        Ok(())
+    }
+}
+
+impl Token {
+    fn overlay(&mut self, added: &AddedToken) {
+        let text = added.content.as_str();
+        let between = |start, end| text.starts_with(start) && text.ends_with(end);
+        // Publishers often forget to mark these as special.
+        let looks_special = between("<|", "|>")
+            || between("<｜", "｜>")
+            || between("<unused", ">")
+            || ["<pad>", "<mask>", "<2mass>", "[@BOS@]"].contains(&text);
+        let kind = if added.special || looks_special { Kind::Control } else { Kind::UserDefined };
+        *self = Self { text: text.into(), score: NO_SCORE, kind };
+    }
+}
+
+fn find(tokens: &[Token], text: &str) -> Option<usize> {
+    tokens.iter().position(|token| token.text == text)
+}

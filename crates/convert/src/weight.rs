@@ -1,0 +1,167 @@
+//! Lazy tensors: a shape, and a way to compute any range of the values.
+
+use std::sync::Arc;
+
+use dacapo_gguf::{BlockType, Bytes};
+
+use crate::{Error, Result};
+
+/// Fills a slice with the values from an index on.
+type Read = dyn Fn(usize, &mut [f32]) + Send + Sync;
+
+#[derive(Clone)]
+pub struct Weight {
+    /// The checkpoint's name for what this was made from.
+    origin: String,
+    shape: Vec<usize>,
+    read: Arc<Read>,
+    precise: bool,
+}
+
+impl Weight {
+    fn new(origin: &str, shape: &[usize], read: impl Fn(usize, &mut [f32]) + Send + Sync + 'static) -> Self {
+        Self { origin: origin.into(), shape: shape.into(), read: Arc::new(read), precise: false }
+    }
+
+    /// `data` holds plain floats.
+    pub fn stored(name: &str, shape: &[usize], float: BlockType, data: Bytes) -> Self {
+        Self::new(name, shape, move |start, out| {
+            float.decode(&data[float.bytes_for(start)..float.bytes_for(start + out.len())], out);
+        })
+    }
+
+    pub fn vector(values: Vec<f32>) -> Self {
+        Self::new("", &[values.len()], move |start, out| out.copy_from_slice(&values[start..][..out.len()]))
+    }
+
+    pub fn filled(shape: &[usize], value: f32) -> Self {
+        Self::new("", shape, move |_, out| out.fill(value))
+    }
+
+    /// Joins weights of one shape along a new outermost axis. There must be at least one.
+    pub fn stack(parts: Vec<Self>) -> Result<Self> {
+        let first = parts[0].clone();
+        parts.iter().try_for_each(|part| part.expect(&first.shape))?;
+        let (shape, len) = ([&[parts.len()], first.shape()].concat(), first.len());
+        Ok(Self::new(&first.origin, &shape, move |start, out| {
+            for_each_run(start, out, len, |part, offset, out| parts[part].read(offset, out));
+        }))
+    }
+
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    /// Outermost first, and never empty.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The size of the outermost axis.
+    pub fn rows(&self) -> usize {
+        self.shape[0]
+    }
+
+    pub fn read(&self, start: usize, out: &mut [f32]) {
+        (self.read)(start, out);
+    }
+
+    /// Keeps a small, sensitive matrix in f32 whatever the output type.
+    pub fn precise(self) -> Self {
+        Self { precise: true, ..self }
+    }
+
+    pub fn is_precise(&self) -> bool {
+        self.precise || self.shape.len() == 1
+    }
+
+    pub fn expect(&self, shape: &[usize]) -> Result<()> {
+        if self.shape == shape {
+            return Ok(());
+        }
+        let Self { origin, shape: found, .. } = self;
+        Err(Error::Inconsistent(format!(
+            "tensor {origin} has the shape {found:?}, but should have {shape:?}"
+        )))
+    }
+
+    pub fn expect_rows(&self, rows: usize) -> Result<()> {
+        self.expect(&self.with_rows(rows))
+    }
+
+    /// Drops the axes of size 1.
+    pub fn squeeze(mut self) -> Self {
+        self.shape.retain(|&size| size != 1);
+        self.shape.resize(self.shape.len().max(1), 1);
+        self
+    }
+
+    pub fn map(self, function: impl Fn(f32) -> f32 + Send + Sync + 'static) -> Self {
+        let source = self.read.clone();
+        let read = move |start, out: &mut [f32]| {
+            source(start, out);
+            out.iter_mut().for_each(|value| *value = function(*value));
+        };
+        Self { read: Arc::new(read), ..self }
+    }
+
+    /// Seen as runs of `run` values, run `i` of the result is run `source(i)` of `self`.
+    pub fn gather(
+        self,
+        shape: &[usize],
+        run: usize,
+        source: impl Fn(usize) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(&self.origin, shape, move |start, out| {
+            for_each_run(start, out, run, |index, offset, out| {
+                (self.read)(source(index) * run + offset, out)
+            });
+        })
+    }
+
+    /// Row `i` of the result is row `source(i)` of `self`, which must have `rows` of them.
+    pub fn permute_rows(
+        self,
+        rows: usize,
+        source: impl Fn(usize) -> usize + Send + Sync + 'static,
+    ) -> Result<Self> {
+        self.expect_rows(rows)?;
+        let (shape, run) = (self.shape.clone(), self.len() / rows);
+        Ok(self.gather(&shape, run, source))
+    }
+
+    /// Cuts rows off the end, or adds rows of zeros.
+    pub fn resize_rows(self, rows: usize) -> Self {
+        let (shape, len) = (self.with_rows(rows), self.len());
+        Self::new(&self.origin, &shape, move |start, out| {
+            for_each_run(start, out, len, |run, offset, out| match run {
+                0 => (self.read)(offset, out),
+                _ => out.fill(0.0),
+            });
+        })
+    }
+
+    fn with_rows(&self, rows: usize) -> Vec<usize> {
+        [&[rows], &self.shape[1..]].concat()
+    }
+}
+
+/// Cuts `out`, which stands for the values from `start` on, at every multiple of `run`, and visits
+/// each piece with the index of its run and its offset in it.
+fn for_each_run(
+    mut start: usize,
+    mut out: &mut [f32],
+    run: usize,
+    mut visit: impl FnMut(usize, usize, &mut [f32]),
+) {
+    while !out.is_empty() {
+        let piece;
+        (piece, out) = out.split_at_mut(out.len().min(run - start % run));
+        visit(start / run, start % run, piece);
+        start += piece.len();
+    }
+}
