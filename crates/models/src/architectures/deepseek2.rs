@@ -1,0 +1,78 @@
+//! DeepSeek-V2, as GLM-4.7-Flash uses it: latent attention, and experts beside a shared one.
+
+use dacapo_graph::{Pairing, Rope, Tensor, Window};
+
+use super::llama;
+use crate::layers::rope::{self, Scaling};
+use crate::layers::{self, Routing};
+use crate::scope::Scope;
+use crate::{Error, Result};
+
+pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
+    if model.keys.count_or("expert_group_count", 1)? > 1 {
+        return Err(Error::Unsupported("experts in groups (expert_group_count is above 1)".into()));
+    }
+    if model.keys.switch("attention.temperature_scale", None)?.is_some() {
+        return Err(Error::Unsupported("an attention temperature that varies with position".into()));
+    }
+    let dense = model.keys.count_or("leading_dense_block_count", 0)?;
+    let mlp = |block: Scope<'_>| if block.index() < dense { llama::swiglu } else { experts };
+    llama::transformer(model, latent_attention, |block, x| mlp(block)(block, x))
+}
+
+/// Keys and values are both linear in one small latent. So only that is cached: queries are mapped
+/// into its space, and what they read is mapped back.
+fn latent_attention<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    let keys = block.keys;
+    let (heads, rank) = (keys.size("attention.head_count")?, keys.size("attention.kv_lora_rank")?);
+    let (key_dim, turned) = (keys.size("attention.key_length_mla")?, keys.size("rope.dimension_count")?);
+    let (value_dim, plain) = (keys.size("attention.value_length_mla")?, key_dim.saturating_sub(turned));
+    // Some files also keep the matrix that these two were split from.
+    block.ignore(&["attn_kv_b"]);
+    let to_latent = block.weight("attn_k_b.weight", &[heads, rank, plain])?;
+    let from_latent = block.weight("attn_v_b.weight", &[heads, value_dim, rank])?;
+
+    let kv = block.linear("attn_kv_a_mqa", x, rank + turned)?;
+    let q = match keys.count_or("attention.q_lora_rank", 0)? {
+        0 => block.linear("attn_q", x, heads * key_dim)?,
+        low_rank => {
+            let q = block.rms_norm("attn_q_a_norm", block.linear("attn_q_a", x, low_rank)?)?;
+            block.linear("attn_q_b", q, heads * key_dim)?
+        }
+    };
+    let q = q.split_heads(heads);
+
+    let (mut rope, mut gain) = (rope::global(block, turned, Pairing::Adjacent)?, 1.0);
+    if let Scaling::Yarn(factor) = Scaling::read(keys)?
+        && let Some(slope) = keys.switch("rope.scaling.yarn_log_multiplier", None)?
+    {
+        // YaRN's gain then applies to whole heads, not only to the part that turns.
+        rope = block.share(Rope { magnitude: 1.0, ..Rope::clone(&rope) });
+        gain = rope::yarn_gain(factor, slope);
+    }
+
+    let q = q.slice(0..plain).matmul(&to_latent).concat(q.slice(plain..key_dim).rope(&rope));
+    let latent = block.rms_norm("attn_kv_a_norm", kv.slice(0..rank))?;
+    let cache = latent.concat(kv.slice(rank..rank + turned).rope(&rope)).cache_latent(rank, Window::Full);
+    let read = cache.attend(q, gain * gain / (key_dim as f32).sqrt(), None);
+    layers::attention_output(block, read.matmul(&from_latent))
+}
+
+fn experts<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    const BIAS: &str = "exp_probs_b.bias";
+    let logits = Routing::logits(block, x)?;
+    let scores = match block.keys.count_or("expert_gating_func", 0)? {
+        // Early files name no function. Of those, only the sigmoid-routed ones have a bias.
+        0 if block.has(BIAS) => logits.sigmoid(),
+        0 | 1 => logits.softmax(),
+        2 => logits.sigmoid(),
+        other => return Err(Error::Unsupported(format!("the expert_gating_func {other}"))),
+    };
+    // The bias balances the load: it picks experts but does not weight them.
+    let ranks = if block.has(BIAS) { scores + block.vector(BIAS, scores.width())? } else { scores };
+    let routed = Routing::top(block, ranks, scores, false)?.mlp(block, x, Tensor::silu)?;
+    match block.keys.count_or("expert_shared_count", 1)? {
+        0 => Ok(routed),
+        _ => Ok(routed + layers::shared_expert(block, x)?),
+    }
+}

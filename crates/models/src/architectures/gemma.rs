@@ -1,0 +1,25 @@
+//! Gemma: Llama with scaled embeddings and a GeGLU MLP. The file's norm gains already include the 1.
+
+use dacapo_graph::{Pairing, Tensor};
+
+use super::llama;
+use crate::scope::Scope;
+use crate::{Result, layers};
+
+pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
+    let mut x = embed(model)?;
+    for block in model.blocks() {
+        x = x + llama::attention(block, block.rms_norm("attn_norm", x)?, Pairing::Halves)?;
+        x = x + geglu(block, x)?;
+    }
+    layers::head(model, x)
+}
+
+pub fn embed(model: Scope<'_>) -> Result<Tensor<'_>> {
+    Ok(layers::embed(model)? * (model.width() as f32).sqrt())
+}
+
+/// The MLP with the norm before it.
+pub fn geglu<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    layers::mlp(block, block.rms_norm("ffn_norm", x)?, Tensor::gelu)
+}

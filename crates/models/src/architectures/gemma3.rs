@@ -1,0 +1,34 @@
+//! Gemma 3: Gemma 2 with normalised query and key heads for caps, and five sliding blocks in six.
+
+use std::sync::Arc;
+
+use dacapo_graph::{Pairing, Rope, Tensor, Window};
+
+use super::gemma2;
+use crate::Result;
+use crate::layers::{self, Heads, rope};
+use crate::scope::Scope;
+
+const BLOCKS_OF_27B: usize = 62;
+
+pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
+    layers::capped_head(model, gemma2::stack(model, attention)?, None)
+}
+
+fn attention<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    let (heads, window) = (Heads::read(block)?, layers::window(block, 6, Some(0))?);
+    let [q, k, v] = heads.project(block, x)?;
+    let rope = rope_for(block, heads, window)?;
+
+    let q = block.rms_norm("attn_q_norm", q)?.rope(&rope);
+    let k = block.rms_norm("attn_k_norm", k)?.rope(&rope);
+    let scale = gemma2::scale(block, heads, BLOCKS_OF_27B)?;
+    layers::attention_output(block, k.cache_with(v, window).attend(q, scale, None))
+}
+
+pub fn rope_for(block: Scope<'_>, heads: Heads, window: Window) -> Result<Arc<Rope>> {
+    match window {
+        Window::Full => rope::global(block, heads.key_dim, Pairing::Halves),
+        Window::Last(_) => rope::local(block, heads.key_dim, Pairing::Halves),
+    }
+}

@@ -1,0 +1,24 @@
+//! Qwen3: Llama with RMS-normalised query and key heads.
+
+use dacapo_graph::{Pairing, Tensor, Window};
+
+use super::llama;
+use crate::Result;
+use crate::layers::{self, Heads, rope};
+use crate::scope::Scope;
+
+pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
+    llama::transformer(model, attention, llama::swiglu)
+}
+
+pub fn attention<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    let heads = Heads::read(block)?;
+    layers::attention_output(block, attend(block, heads, heads.project(block, x)?)?)
+}
+
+pub fn attend<'g>(block: Scope<'g>, heads: Heads, [q, k, v]: [Tensor<'g>; 3]) -> Result<Tensor<'g>> {
+    let rope = rope::global(block, heads.key_dim, Pairing::Halves)?;
+    let q = block.rms_norm("attn_q_norm", q)?.rope(&rope);
+    let k = block.rms_norm("attn_k_norm", k)?.rope(&rope);
+    Ok(k.cache_with(v, Window::Full).attend(q, heads.scale(block)?, None))
+}

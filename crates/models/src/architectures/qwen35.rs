@@ -1,0 +1,70 @@
+//! Qwen3.5: gated delta nets, with gated attention in every few blocks.
+
+use dacapo_graph::Tensor;
+
+use super::{llama, qwen3};
+use crate::Result;
+use crate::layers::{self, Heads};
+use crate::scope::Scope;
+
+pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
+    hybrid(model, llama::swiglu)
+}
+
+pub fn hybrid<'g>(
+    model: Scope<'g>,
+    mlp: impl Fn(Scope<'g>, Tensor<'g>) -> Result<Tensor<'g>>,
+) -> Result<Tensor<'g>> {
+    let interval = model.keys.size_or("full_attention_interval", 4)?;
+    let mut x = layers::embed(model)?;
+    for block in model.blocks() {
+        let usually = !(block.index() + 1).is_multiple_of(interval);
+        let recurrent = block.keys.get("attention.recurrent_layers")?.unwrap_or(usually);
+        let mixer = if recurrent { delta_net } else { gated_attention };
+        x = x + mixer(block, block.rms_norm("attn_norm", x)?)?;
+        x = x + mlp(block, block.rms_norm("post_attention_norm", x)?)?;
+    }
+    layers::head(model, x)
+}
+
+/// For text, the sections of the multimodal rope all have the same position, so it is a plain one.
+fn gated_attention<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    let heads = Heads::read(block)?;
+    let dim = heads.key_dim;
+    let query_and_gate = Heads { key_dim: 2 * dim, ..heads }.query(block, x)?;
+    let (k, v) = (heads.key(block, x)?, heads.value(block, x)?);
+
+    let attended = qwen3::attend(block, heads, [query_and_gate.slice(0..dim), k, v])?;
+    layers::attention_output(block, attended * query_and_gate.slice(dim..2 * dim).sigmoid())
+}
+
+fn delta_net<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    let (key_heads, key_dim) = (block.keys.size("ssm.group_count")?, block.keys.size("ssm.state_size")?);
+    let (value_heads, values) = (block.keys.size("ssm.time_step_rank")?, block.keys.size("ssm.inner_size")?);
+    let keys = key_heads * key_dim;
+    let channels = 2 * keys + values;
+
+    let qkv = block.linear("attn_qkv", x, channels)?;
+    let gate = block.linear("attn_gate", x, values)?;
+    let alpha = block.linear("ssm_alpha", x, value_heads)?;
+    let beta = block.linear("ssm_beta", x, value_heads)?;
+
+    let taps = block.weight("ssm_conv1d.weight", &[channels, block.keys.size("ssm.conv_kernel")?])?;
+    let qkv = qkv.convolve(&taps).silu();
+    let q = with_length(qkv.slice(0..keys).split_heads(key_heads), (key_dim as f32).sqrt().recip());
+    let k = with_length(qkv.slice(keys..2 * keys).split_heads(key_heads), 1.0);
+    let v = qkv.slice(2 * keys..channels).split_heads(value_heads);
+
+    // The file's `ssm_a` is already -exp(A).
+    let step = (alpha + block.vector("ssm_dt.bias", value_heads)?).softplus();
+    let log_decay = step * block.vector("ssm_a", value_heads)?;
+
+    let read = block.rms_norm("ssm_norm", q.delta_net(k, v, log_decay, beta.sigmoid()))?;
+    block.linear("ssm_out", (read * gate.split_heads(value_heads).silu()).merge_heads(), block.width())
+}
+
+/// `length * x / sqrt(sum(x^2) + 1e-6)` within each head.
+fn with_length(x: Tensor<'_>, length: f32) -> Tensor<'_> {
+    let dim = x.shape().dim as f32;
+    x.rms_norm(1e-6 / dim) * (length / dim.sqrt())
+}

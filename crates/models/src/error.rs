@@ -1,0 +1,31 @@
+/// Why a file does not describe a model that dacapo can run.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] dacapo_gguf::Error),
+    #[error(transparent)]
+    Graph(#[from] dacapo_graph::Error),
+    #[error("the file is {0}, not a language model; give the model's own .gguf file")]
+    NotAModel(&'static str),
+    #[error(
+        "the architecture {0:?} is not supported; use a model of one of these: {known}",
+        known = crate::architectures().collect::<Vec<_>>().join(", ")
+    )]
+    Architecture(String),
+    #[error("this model has {0}, which dacapo does not support; use another model")]
+    Unsupported(String),
+    #[error("the model file lacks the tensor {0}; convert or download the model again")]
+    MissingTensor(String),
+    #[error(
+        "the tensor {name} has the shape {found:?} where the model's sizes call for {expected:?}; \
+         convert or download the model again"
+    )]
+    TensorShape { name: String, expected: Vec<usize>, found: Vec<usize> },
+    #[error(
+        "the tensor {0:?} has no place in the model that the file's keys describe; the file is damaged or \
+         holds a variant that dacapo does not support, so download it again or use another model"
+    )]
+    UnusedTensor(String),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

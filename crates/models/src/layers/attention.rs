@@ -1,0 +1,109 @@
+//! The parts of an attention layer.
+
+use std::collections::HashMap;
+
+use dacapo_graph::{Cached, Tensor, Window};
+
+use crate::Result;
+use crate::scope::Scope;
+
+/// How many heads a block has, and how large they are.
+#[derive(Clone, Copy)]
+pub struct Heads {
+    pub queries: usize,
+    pub kv: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+}
+
+impl Heads {
+    pub fn read(block: Scope<'_>) -> Result<Self> {
+        const KV: &str = "attention.head_count_kv";
+        let queries = block.keys.size("attention.head_count")?;
+        let kv = block.keys.checked(KV, |&kv| queries.is_multiple_of(kv), "a divisor of head_count")?;
+        Ok(Self {
+            queries,
+            kv: kv.unwrap_or(queries),
+            key_dim: block.keys.size_or("attention.key_length", block.width() / queries)?,
+            value_dim: block.keys.size_or("attention.value_length", block.width() / queries)?,
+        })
+    }
+
+    /// Queries, keys and values, each as `[heads, dim]`.
+    pub fn project<'g>(self, block: Scope<'g>, x: Tensor<'g>) -> Result<[Tensor<'g>; 3]> {
+        Ok([self.query(block, x)?, self.key(block, x)?, self.value(block, x)?])
+    }
+
+    pub fn query<'g>(self, block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        Ok(block.linear("attn_q", x, self.queries * self.key_dim)?.split_heads(self.queries))
+    }
+
+    pub fn key<'g>(self, block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        Ok(block.linear("attn_k", x, self.kv * self.key_dim)?.split_heads(self.kv))
+    }
+
+    pub fn value<'g>(self, block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        Ok(block.linear("attn_v", x, self.kv * self.value_dim)?.split_heads(self.kv))
+    }
+
+    /// The factor of the scores: one over the root of the head size, unless the file names another.
+    pub fn scale(self, block: Scope<'_>) -> Result<f32> {
+        Ok(block.keys.switch("attention.scale", None)?.unwrap_or((self.key_dim as f32).sqrt().recip()))
+    }
+}
+
+/// From the heads back to the residual stream.
+pub fn attention_output<'g>(block: Scope<'g>, heads: Tensor<'g>) -> Result<Tensor<'g>> {
+    block.linear("attn_output", heads.merge_heads(), block.width())
+}
+
+/// How far back a block sees. The file says so block by block, or gives a period whose last block
+/// sees everything. A window of zero means that all blocks do.
+pub fn window(block: Scope<'_>, default_period: usize, default_size: Option<usize>) -> Result<Window> {
+    const PATTERN: &str = "attention.sliding_window_pattern";
+    const SIZE: &str = "attention.sliding_window";
+    let keys = block.keys;
+    let slides = if keys.is_array(PATTERN) {
+        keys.get(PATTERN)? == Some(true)
+    } else {
+        !(block.index() + 1).is_multiple_of(keys.count_or(PATTERN, default_period)?)
+    };
+    let size = match default_size {
+        Some(default) => keys.count_or(SIZE, default)?,
+        None => keys.size(SIZE)?,
+    };
+    Ok(if slides && size > 0 { Window::Last(size) } else { Window::Full })
+}
+
+/// The last blocks of some models make no keys or values. Each reads the latest cache of its window.
+pub struct SharedCaches<'g> {
+    owners: usize,
+    latest: HashMap<Window, Cached<'g>>,
+}
+
+impl<'g> SharedCaches<'g> {
+    const BORROWERS: &'static str = "attention.shared_kv_layers";
+
+    pub fn read(model: Scope<'_>, default_borrowers: usize) -> Result<Self> {
+        let borrowers = model.keys.count_or(Self::BORROWERS, default_borrowers)?;
+        Ok(Self { owners: model.block_count().saturating_sub(borrowers), latest: HashMap::new() })
+    }
+
+    /// The block's cache. `keys_and_values` is called only if it has its own.
+    pub fn of(
+        &mut self,
+        block: Scope<'g>,
+        window: Window,
+        keys_and_values: impl FnOnce() -> Result<(Tensor<'g>, Tensor<'g>)>,
+    ) -> Result<Cached<'g>> {
+        if block.index() < self.owners {
+            let (keys, values) = keys_and_values()?;
+            self.latest.insert(window, keys.cache_with(values, window));
+        } else {
+            block.ignore(&["attn_k", "attn_k_norm", "attn_v"]);
+        }
+        let unowned =
+            || block.keys.wrong(Self::BORROWERS, "small enough to leave each kind of block a cache");
+        self.latest.get(&window).copied().ok_or_else(unowned)
+    }
+}

@@ -1,0 +1,77 @@
+//! Mixtures of experts.
+
+use dacapo_graph::{Indices, Tensor, Weight};
+
+use crate::Result;
+use crate::scope::Scope;
+
+/// Each token's experts, and how much each of them counts.
+#[derive(Clone, Copy)]
+pub struct Routing<'g> {
+    pub experts: Indices<'g>,
+    pub weights: Tensor<'g>,
+}
+
+impl<'g> Routing<'g> {
+    /// One number for each expert.
+    pub fn logits(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        block.linear("ffn_gate_inp", x, block.keys.size("expert_count")?)
+    }
+
+    /// The likeliest experts, with weights that sum to one.
+    pub fn softmax(block: Scope<'g>, logits: Tensor<'g>) -> Result<Self> {
+        let scores = logits.softmax();
+        Self::top(block, scores, scores, true)
+    }
+
+    /// The experts that lead in `ranks`, weighted by their `scores`.
+    pub fn top(
+        block: Scope<'g>,
+        ranks: Tensor<'g>,
+        scores: Tensor<'g>,
+        usually_normalised: bool,
+    ) -> Result<Self> {
+        let (keys, used) = (block.keys, block.keys.size("expert_used_count")?);
+        if used > ranks.width() {
+            return Err(keys.wrong("expert_used_count", "at most expert_count"));
+        }
+        let experts = ranks.top_k(used);
+        let mut weights = scores.take(experts);
+        if keys.get("expert_weights_norm")?.unwrap_or(usually_normalised) {
+            weights = weights / weights.sum();
+        }
+        if let Some(scale) = keys.switch("expert_weights_scale", None)? {
+            weights = weights * scale;
+        }
+        Ok(Self { experts, weights })
+    }
+
+    /// The weighted sum of the chosen experts' gated MLPs.
+    pub fn mlp(
+        self,
+        block: Scope<'g>,
+        x: Tensor<'g>,
+        activation: impl Fn(Tensor<'g>) -> Tensor<'g>,
+    ) -> Result<Tensor<'g>> {
+        let [gate, up] = gate_and_up(block)?;
+        let down = block.weight("ffn_down_exps.weight", &[gate.groups, block.width(), gate.rows])?;
+        let (gate, up) = (x.expert_matmul(&gate, self.experts), x.expert_matmul(&up, self.experts));
+        Ok((activation(gate) * up).expert_matmul(&down, self.experts).mix(self.weights))
+    }
+}
+
+/// They are two tensors, or one with the gate's rows first.
+fn gate_and_up(block: Scope<'_>) -> Result<[Weight; 2]> {
+    const FUSED: &str = "ffn_gate_up_exps.weight";
+    const GATE: &str = "ffn_gate_exps.weight";
+    let (count, width) = (block.keys.size("expert_count")?, block.width());
+    let stored = if block.has(FUSED) { block.rows(FUSED)?.div_ceil(2) } else { block.rows(GATE)? };
+    let hidden = block.keys.size_or("expert_feed_forward_length", stored)?;
+    if block.has(FUSED) {
+        let fused = block.weight(FUSED, &[count, 2 * hidden, width])?;
+        Ok([0..hidden, hidden..2 * hidden].map(|rows| fused.row_range(rows).expect("its shape was checked")))
+    } else {
+        let shape = [count, hidden, width];
+        Ok([block.weight(GATE, &shape)?, block.weight("ffn_up_exps.weight", &shape)?])
+    }
+}

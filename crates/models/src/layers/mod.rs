@@ -1,0 +1,54 @@
+//! The layers that architectures share. An unusual one lives in its architecture's file instead.
+
+mod attention;
+mod experts;
+pub mod rope;
+
+use dacapo_graph::Tensor;
+
+pub use self::attention::{Heads, SharedCaches, attention_output, window};
+pub use self::experts::Routing;
+use crate::Result;
+use crate::scope::Scope;
+
+pub fn embed(model: Scope<'_>) -> Result<Tensor<'_>> {
+    model.lookup("token_embd", model.width())
+}
+
+/// The final norm and the output head, which is the embedding table unless the file has its own.
+pub fn head<'g>(model: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    let layer = if model.has("output.weight") { "output" } else { "token_embd" };
+    model.linear(layer, model.rms_norm("output_norm", x)?, model.rows("token_embd.weight")?)
+}
+
+/// The head, followed by the file's cap on logits or else by `default_cap`.
+pub fn capped_head<'g>(model: Scope<'g>, x: Tensor<'g>, default_cap: Option<f32>) -> Result<Tensor<'g>> {
+    let logits = head(model, x)?;
+    Ok(model.keys.switch("final_logit_softcapping", default_cap)?.map_or(logits, |cap| logits.cap(cap)))
+}
+
+/// `down(activation(gate x) * up x)`.
+pub fn mlp<'g>(
+    block: Scope<'g>,
+    x: Tensor<'g>,
+    activation: impl Fn(Tensor<'g>) -> Tensor<'g>,
+) -> Result<Tensor<'g>> {
+    gated(block, ["ffn_gate", "ffn_up", "ffn_down"], block.keys.size("feed_forward_length")?, x, activation)
+}
+
+/// The expert that every token uses.
+pub fn shared_expert<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    let hidden = block.rows("ffn_gate_shexp.weight")?;
+    gated(block, ["ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"], hidden, x, Tensor::silu)
+}
+
+fn gated<'g>(
+    block: Scope<'g>,
+    [gate, up, down]: [&str; 3],
+    hidden: usize,
+    x: Tensor<'g>,
+    activation: impl Fn(Tensor<'g>) -> Tensor<'g>,
+) -> Result<Tensor<'g>> {
+    let (gate, up) = (block.linear(gate, x, hidden)?, block.linear(up, x, hidden)?);
+    block.linear(down, activation(gate) * up, x.width())
+}

@@ -1,0 +1,117 @@
+//! Rotary embeddings, with the file's scaling folded into their frequencies.
+
+use std::f64::consts::TAU;
+use std::sync::Arc;
+
+use dacapo_graph::{Pairing, Rope};
+
+use crate::keys::Keys;
+use crate::scope::Scope;
+use crate::{Error, Result};
+
+const TURNED: &str = "rope.dimension_count";
+
+/// The rope of a block that sees the whole context.
+pub fn global(block: Scope<'_>, head_dim: usize, pairing: Pairing) -> Result<Arc<Rope>> {
+    let (keys, model) = (block.keys, block.model());
+    let (base, pairs) = (base(keys, "rope.freq_base")?, pairs(keys, TURNED, head_dim, head_dim)?);
+    let mut frequencies = geometric(base, pairs);
+    let mut magnitude = keys.positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
+
+    if model.has("rope_freqs.weight") {
+        let divisors = model.weight("rope_freqs.weight", &[pairs])?.to_f32();
+        if !divisors.iter().all(|&divisor| divisor >= f32::MIN_POSITIVE) {
+            return Err(Error::Unsupported("factors in rope_freqs.weight that are not above zero".into()));
+        }
+        frequencies
+            .iter_mut()
+            .zip(divisors)
+            .for_each(|(frequency, divisor)| *frequency /= f64::from(divisor));
+    }
+    match Scaling::read(keys)? {
+        Scaling::Linear(factor) => {
+            frequencies.iter_mut().for_each(|frequency| *frequency /= f64::from(factor))
+        }
+        Scaling::Yarn(factor) => {
+            yarn(keys, base, factor.into(), &mut frequencies)?;
+            magnitude *= yarn_gain(factor, 0.1);
+        }
+    }
+    Ok(block.share(rope(frequencies, pairing, magnitude)))
+}
+
+/// The rope of a sliding block, which has its own base and needs no scaling.
+pub fn local(block: Scope<'_>, head_dim: usize, pairing: Pairing) -> Result<Arc<Rope>> {
+    let keys = block.keys;
+    let default = keys.size_or(TURNED, head_dim)?.min(head_dim);
+    let pairs = pairs(keys, "rope.dimension_count_swa", default, head_dim)?;
+    Ok(block.share(rope(geometric(base(keys, "rope.freq_base_swa")?, pairs), pairing, 1.0)))
+}
+
+/// By what factor the context was stretched, and how.
+#[derive(Clone, Copy)]
+pub enum Scaling {
+    Linear(f32),
+    Yarn(f32),
+}
+
+impl Scaling {
+    pub fn read(keys: Keys<'_>) -> Result<Self> {
+        let older = keys.switch("rope.scale_linear", None)?;
+        let factor = keys.switch("rope.scaling.factor", older)?.unwrap_or(1.0);
+        match keys.get::<String>("rope.scaling.type")?.as_deref() {
+            Some("none") => Ok(Self::Linear(1.0)),
+            Some("linear") | None => Ok(Self::Linear(factor)),
+            Some("yarn") => Ok(Self::Yarn(factor)),
+            Some(other) => Err(Error::Unsupported(format!(
+                "the rope scaling \"{:.40}\"",
+                other.escape_debug().to_string()
+            ))),
+        }
+    }
+}
+
+/// How much YaRN enlarges queries and keys, to keep attention as sharp over a longer context.
+pub fn yarn_gain(factor: f32, slope: f32) -> f32 {
+    1.0 + slope * factor.max(1.0).ln()
+}
+
+/// Pairs that turn many times within the original context keep their frequency. Those that hardly
+/// turn once are slowed by the whole factor, and a ramp joins the two.
+fn yarn(keys: Keys<'_>, base: f64, factor: f64, frequencies: &mut [f64]) -> Result<()> {
+    let original = match keys.count_or("rope.scaling.original_context_length", 0)? {
+        0 => keys.size("context_length")?,
+        stated => stated,
+    };
+    let pairs = frequencies.len() as f64;
+    let pair_that_turns = |times: f32| pairs * (original as f64 / (f64::from(times) * TAU)).log(base);
+    let first = pair_that_turns(keys.positive("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0));
+    let last = pair_that_turns(keys.positive("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0));
+    let (first, last) = (first.floor().max(0.0), last.ceil().min(2.0 * pairs - 1.0));
+    for (pair, frequency) in frequencies.iter_mut().enumerate() {
+        let slowed = ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
+        *frequency *= 1.0 - slowed + slowed / factor;
+    }
+    Ok(())
+}
+
+fn base(keys: Keys<'_>, key: &str) -> Result<f64> {
+    let base = keys.checked(key, |base: &f32| base.is_finite() && *base > 1.0, "a number above 1")?;
+    Ok(base.map_or(10000.0, f64::from))
+}
+
+fn pairs(keys: Keys<'_>, key: &str, default: usize, head_dim: usize) -> Result<usize> {
+    match keys.size_or(key, default)? {
+        turned if turned.is_multiple_of(2) && turned <= head_dim => Ok(turned / 2),
+        _ => Err(keys.wrong(key, format!("an even number up to the head size of {head_dim}"))),
+    }
+}
+
+fn geometric(base: f64, pairs: usize) -> Vec<f64> {
+    (0..pairs).map(|pair| base.powf(-(pair as f64) / pairs as f64)).collect()
+}
+
+fn rope(frequencies: Vec<f64>, pairing: Pairing, magnitude: f32) -> Rope {
+    let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
+    Rope { frequencies, pairing, start: 0, magnitude }
+}

@@ -1,0 +1,168 @@
+//! Weights by the names that the file gives them, checked as they are looked up.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use dacapo_gguf::Gguf;
+use dacapo_graph::{Builder, Graph, Rope, Tensor, Weight};
+
+use crate::{Error, Keys, Result};
+
+/// A file and the graph that is being made of it.
+pub struct Source<'f> {
+    file: &'f Gguf,
+    keys: Keys<'f>,
+    builder: Builder,
+    pub blocks: usize,
+    pub width: usize,
+    /// Appended blocks that predict further tokens. They do not run.
+    extra_blocks: usize,
+    epsilon: f32,
+    used: RefCell<HashSet<String>>,
+    ropes: RefCell<Vec<Arc<Rope>>>,
+}
+
+impl<'f> Source<'f> {
+    pub fn new(file: &'f Gguf, keys: Keys<'f>) -> Result<Self> {
+        const EXTRA: &str = "nextn_predict_layers";
+        const EPSILON: &str = "attention.layer_norm_rms_epsilon";
+        let stored = keys.size("block_count")?;
+        let extra_blocks = keys.checked(EXTRA, |&extra| extra < stored, "below block_count")?.unwrap_or(0);
+        let epsilon =
+            keys.checked(EPSILON, |epsilon| (0.0..1.0).contains(epsilon), "a number from 0 to 1")?;
+        Ok(Self {
+            file,
+            keys,
+            builder: Builder::default(),
+            blocks: stored - extra_blocks,
+            width: keys.size("embedding_length")?,
+            extra_blocks,
+            epsilon: epsilon.ok_or_else(|| keys.missing(EPSILON))?,
+            used: RefCell::default(),
+            ropes: RefCell::default(),
+        })
+    }
+
+    pub fn model(&self) -> Scope<'_> {
+        Scope { source: self, keys: self.keys, block: None }
+    }
+
+    /// Refuses a block's tensor that nothing asked for: running without it would be silently wrong.
+    pub fn finish(&self, logits: Tensor<'_>) -> Result<Graph> {
+        let graph = self.builder.finish(logits)?;
+        let (used, extra) = (self.used.borrow(), self.blocks..self.blocks + self.extra_blocks);
+        let block_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+        let mut names = self.file.tensors().iter().map(|tensor| &tensor.name);
+        match names
+            .find(|name| block_of(name).is_some_and(|at| !extra.contains(&at)) && !used.contains(*name))
+        {
+            Some(name) => Err(Error::UnusedTensor(name.clone())),
+            None => Ok(graph),
+        }
+    }
+}
+
+/// The whole model or one of its blocks. Shapes are outermost first.
+#[derive(Clone, Copy)]
+pub struct Scope<'g> {
+    source: &'g Source<'g>,
+    pub keys: Keys<'g>,
+    block: Option<usize>,
+}
+
+impl<'g> Scope<'g> {
+    pub fn model(self) -> Self {
+        self.source.model()
+    }
+
+    pub fn blocks(self) -> impl Iterator<Item = Self> {
+        (0..self.block_count()).map(move |at| Self { keys: self.keys.of_block(at), block: Some(at), ..self })
+    }
+
+    pub fn block_count(self) -> usize {
+        self.source.blocks
+    }
+
+    /// The block's number.
+    pub fn index(self) -> usize {
+        self.block.expect("only blocks have numbers")
+    }
+
+    /// The width of the residual stream.
+    pub fn width(self) -> usize {
+        self.source.width
+    }
+
+    pub fn epsilon(self) -> f32 {
+        self.source.epsilon
+    }
+
+    pub fn has(self, name: &str) -> bool {
+        self.source.file.tensor(&self.full(name)).is_some()
+    }
+
+    /// Allows the file to hold layers that do not run.
+    pub fn ignore(self, layers: &[&str]) {
+        let names = layers.iter().flat_map(|layer| [format!("{layer}.weight"), format!("{layer}.bias")]);
+        self.source.used.borrow_mut().extend(names.map(|name| self.full(&name)));
+    }
+
+    /// The rows of a matrix, for sizes that no key has to state.
+    pub fn rows(self, name: &str) -> Result<usize> {
+        Ok(Weight::new(self.stored(name)?).rows.max(1))
+    }
+
+    pub fn weight(self, name: &str, shape: &[usize]) -> Result<Weight> {
+        let tensor = self.stored(name)?;
+        // Writers disagree about leading axes of length one.
+        let axes = |shape: &[usize]| shape.iter().copied().skip_while(|&len| len == 1).collect::<Vec<_>>();
+        if axes(&tensor.shape) != axes(shape) {
+            let (name, found) = (tensor.name.clone(), tensor.shape.clone());
+            return Err(Error::TensorShape { name, expected: shape.into(), found });
+        }
+        self.source.used.borrow_mut().insert(tensor.name.clone());
+        Ok(Weight::new(tensor))
+    }
+
+    pub fn vector(self, name: &str, len: usize) -> Result<Tensor<'g>> {
+        Ok(self.source.builder.constant(&self.weight(name, &[len])?))
+    }
+
+    /// Each token's row of a table.
+    pub fn lookup(self, layer: &str, width: usize) -> Result<Tensor<'g>> {
+        let name = format!("{layer}.weight");
+        Ok(self.source.builder.lookup(&self.weight(&name, &[self.rows(&name)?, width])?))
+    }
+
+    /// The product with `layer.weight`, plus `layer.bias` if there is one.
+    pub fn linear(self, layer: &str, x: Tensor<'g>, outputs: usize) -> Result<Tensor<'g>> {
+        let product = x.matmul(&self.weight(&format!("{layer}.weight"), &[outputs, x.width()])?);
+        let bias = format!("{layer}.bias");
+        Ok(if self.has(&bias) { product + self.vector(&bias, outputs)? } else { product })
+    }
+
+    /// Normalises each head, then applies the gain `layer.weight`.
+    pub fn rms_norm(self, layer: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        Ok(x.rms_norm(self.epsilon()) * self.vector(&format!("{layer}.weight"), x.shape().dim)?)
+    }
+
+    /// Equal ropes become one, so that a back end makes one table for them.
+    pub fn share(self, rope: Rope) -> Arc<Rope> {
+        let ropes = &mut *self.source.ropes.borrow_mut();
+        ropes
+            .iter()
+            .find(|known| ***known == rope)
+            .cloned()
+            .unwrap_or_else(|| ropes.push_mut(rope.into()).clone())
+    }
+
+    fn stored(self, name: &str) -> Result<&'g dacapo_gguf::Tensor> {
+        let name = self.full(name);
+        self.source.file.tensor(&name).ok_or(Error::MissingTensor(name))
+    }
+
+    fn full(self, name: &str) -> String {
+        self.block.map_or_else(|| name.into(), |block| format!("blk.{block}.{name}"))
+    }
+}
