@@ -35,6 +35,17 @@ impl Bytes {
         let (start, len) = (self.range.start + range.start, self[range].len());
         Self { storage: self.storage.clone(), range: start..start + len }
     }
+
+    /// Takes these bytes of a mapped file out of the resident set, until they are next read.
+    #[allow(unsafe_code)]
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Storage::Mapped(map) = &*self.storage {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the mapping is read-only and shared, so a later read finds the same bytes in the file.
+            let _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.range.len()) };
+        }
+    }
 }
 
 impl From<Vec<u8>> for Bytes {

@@ -69,6 +69,12 @@ impl Weight {
         values
     }
 
+    /// Says that these rows have been copied, so that a mapped file's pages need not stay resident.
+    pub fn release(&self, group: usize, rows: Range<usize>) {
+        let byte = |row: usize| group * self.group_stride + row * self.row_bytes();
+        self.data.slice(byte(rows.start)..byte(rows.end)).release();
+    }
+
     /// One group as a matrix of its own, if there is such a group.
     pub fn group(&self, group: usize) -> Option<Self> {
         (group < self.groups).then(|| Self { groups: 1, ..self.advanced(group * self.group_stride) })
