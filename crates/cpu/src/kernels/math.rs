@@ -1,0 +1,125 @@
+//! Functions of vectors and sums over slices.
+
+use std::f32::consts::{FRAC_2_PI, LOG2_E};
+
+use crate::simd::{LANES, Simd};
+
+/// `(p, q)` with `exp(x) = p * (1 + q)`. Below -88, `p` is exactly zero.
+#[inline(always)]
+fn exp_parts<S: Simd>(s: S, x: S::Floats) -> (S::Floats, S::Floats) {
+    // Adding this rounds to a whole number, and leaves it in the low bits as a biased exponent.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let x = s.min(s.splat(88.0), s.max(s.splat(-88.0), x));
+    let rounded = s.mul_add(x, s.splat(LOG2_E), s.splat(ROUNDER));
+    let whole = s.sub(rounded, s.splat(ROUNDER));
+    let rest = s.mul_add(whole, s.splat(-LN_2_PARTS[1]), s.mul_add(whole, s.splat(-LN_2_PARTS[0]), x));
+    let mut series = s.splat(1.0 / 720.0);
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0] {
+        series = s.mul_add(series, rest, s.splat(coefficient));
+    }
+    (bytemuck::cast(s.shift_left(bytemuck::cast(rounded), 23)), s.mul(series, rest))
+}
+
+#[inline(always)]
+pub fn exp<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    let (power, fraction) = exp_parts(s, x);
+    s.mul_add(power, fraction, power)
+}
+
+/// `cap * tanh(x / cap)`, by way of `exp(x) - 1`, which keeps small values precise.
+#[inline(always)]
+pub fn soft_cap<S: Simd>(s: S, x: S::Floats, cap: f32) -> S::Floats {
+    let (power, fraction) = exp_parts(s, s.mul(x, s.splat(2.0 / cap)));
+    let grown = s.mul_add(power, fraction, s.sub(power, s.splat(1.0)));
+    s.mul(s.splat(cap), s.div(grown, s.add(grown, s.splat(2.0))))
+}
+
+/// `value * sigmoid(gate)`.
+#[inline(always)]
+pub fn gated<S: Simd>(s: S, value: S::Floats, gate: S::Floats) -> S::Floats {
+    s.div(value, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), gate))))
+}
+
+#[inline(always)]
+pub fn gelu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    let slope = 2.0 * FRAC_2_PI.sqrt();
+    gated(s, x, s.mul(x, s.mul_add(s.mul(x, x), s.splat(0.044715 * slope), s.splat(slope))))
+}
+
+/// Up to eight values, and `filler` in the other lanes.
+#[inline(always)]
+pub fn load_partial<S: Simd>(s: S, values: &[f32], filler: f32) -> S::Floats {
+    let mut lanes = [filler; LANES];
+    lanes[..values.len()].copy_from_slice(values);
+    s.load(&lanes)
+}
+
+#[inline(always)]
+pub fn map<S: Simd>(s: S, x: &[f32], out: &mut [f32], function: impl Fn(S::Floats) -> S::Floats) {
+    let ((x, x_tail), (out, out_tail)) = (x.as_chunks(), out.as_chunks_mut());
+    for (x, out) in x.iter().zip(out) {
+        *out = s.lanes(function(s.load(x)));
+    }
+    if !x_tail.is_empty() {
+        out_tail.copy_from_slice(&s.lanes(function(load_partial(s, x_tail, 0.0)))[..x_tail.len()]);
+    }
+}
+
+/// Folds `x` into one vector, for which `neutral` must change nothing.
+#[inline(always)]
+fn fold<S: Simd>(
+    s: S,
+    x: &[f32],
+    neutral: f32,
+    step: impl Fn(S::Floats, S::Floats) -> S::Floats,
+) -> S::Floats {
+    let (x, tail) = x.as_chunks();
+    let mut folded = s.splat(neutral);
+    for x in x {
+        folded = step(folded, s.load(x));
+    }
+    if tail.is_empty() { folded } else { step(folded, load_partial(s, tail, neutral)) }
+}
+
+#[inline(always)]
+pub fn sum_lanes<S: Simd>(s: S, mut lanes: S::Floats) -> f32 {
+    for distance in [4, 2, 1] {
+        lanes = s.add(lanes, s.swap(lanes, distance));
+    }
+    s.lanes(lanes)[0]
+}
+
+#[inline(always)]
+pub fn max_lanes<S: Simd>(s: S, mut lanes: S::Floats) -> f32 {
+    for distance in [4, 2, 1] {
+        lanes = s.max(lanes, s.swap(lanes, distance));
+    }
+    s.lanes(lanes)[0]
+}
+
+/// A closure that is compiled with the instruction set of the kernel that it is written in.
+macro_rules! inlined {
+    ($closure:expr) => {
+        std::convert::identity(
+            #[inline(always)]
+            $closure,
+        )
+    };
+}
+pub(super) use inlined;
+
+#[inline(always)]
+pub fn sum<S: Simd>(s: S, x: &[f32]) -> f32 {
+    sum_lanes(s, fold(s, x, 0.0, inlined!(|sum, x| s.add(sum, x))))
+}
+
+#[inline(always)]
+pub fn sum_of_squares<S: Simd>(s: S, x: &[f32]) -> f32 {
+    sum_lanes(s, fold(s, x, 0.0, inlined!(|sum, x| s.mul_add(x, x, sum))))
+}
+
+#[inline(always)]
+pub fn max<S: Simd>(s: S, x: &[f32]) -> f32 {
+    max_lanes(s, fold(s, x, f32::NEG_INFINITY, inlined!(|most, x| s.max(most, x))))
+}

@@ -1,0 +1,181 @@
+//! Shares out a stage's products. Plain, per-head and expert products differ only in which heads of
+//! which rows meet each group of a weight, so all become batches of such slots.
+
+use std::ops::Range;
+
+use dacapo_gguf::BlockType;
+use dacapo_graph::{Graph, Limits, Node, Op, WeightId};
+
+use super::float::{self, Column};
+use super::formats::with_format;
+use super::integer;
+use super::quantize::Levels;
+use crate::caches::FloatLine;
+use crate::frame::Frame;
+use crate::plan::{Action, Instruction, Kind, Plan, Stage};
+use crate::simd::Simd;
+use crate::tile::TILE_ROWS;
+use crate::weights::{tile_bytes, tiles};
+
+/// The most inputs that pass by a tile at once.
+pub const BATCH: usize = 64;
+
+/// Slots that meet one group of one weight. Each tile of the group is an item of work.
+struct Batch {
+    instruction: usize,
+    group: usize,
+    slots: Range<usize>,
+    items: Range<usize>,
+}
+
+pub struct Batches {
+    batches: Vec<Batch>,
+    /// `(group, row * heads + head)`, for each head of each row of each product's output.
+    slots: Vec<(u32, u32)>,
+}
+
+fn weight_of(node: &Node) -> WeightId {
+    let (Op::MatMul(id) | Op::ExpertMatMul(id)) = node.op else { unreachable!("not a product") };
+    id
+}
+
+impl Batches {
+    pub fn new(graph: &Graph, plan: &Plan, limits: &Limits) -> Self {
+        let (mut most_slots, mut most_batches) = (0, 0);
+        for stage in plan.stages.iter().filter(|stage| stage.kind == Kind::Products) {
+            let (mut slots, mut groups) = (0, 0);
+            for instruction in &stage.instructions {
+                if let Action::Node(id) = instruction.action {
+                    slots += limits.tokens * graph[id].shape.heads;
+                    groups += graph[weight_of(&graph[id])].groups;
+                }
+            }
+            (most_slots, most_batches) = (most_slots.max(slots), most_batches.max(groups + slots / BATCH));
+        }
+        Self { batches: Vec::with_capacity(most_batches), slots: Vec::with_capacity(most_slots) }
+    }
+
+    /// Returns the number of items.
+    fn fill(&mut self, frame: &Frame<'_>, stage: &Stage) -> usize {
+        self.batches.clear();
+        self.slots.clear();
+        let mut items = 0;
+        for (index, instruction) in stage.instructions.iter().enumerate() {
+            let (node, mut start) = (frame.node(instruction), self.slots.len());
+            let (heads, tiles) = (node.shape.heads, tiles(&frame.graph[weight_of(node)]));
+            let experts = matches!(node.op, Op::ExpertMatMul(_)).then(|| frame.input(instruction, 1));
+            for row in 0..frame.origins(stage.rows).len() {
+                let group =
+                    |head| experts.map_or(head as u32, |experts| experts.part(row, head, 1)[0] as u32);
+                self.slots.extend((0..heads).map(|head| (group(head), (row * heads + head) as u32)));
+            }
+            self.slots[start..].sort_unstable();
+            for slots in self.slots[start..].chunk_by(|a, b| a.0 == b.0) {
+                for slots in slots.chunks(slots.len().div_ceil(slots.len().div_ceil(BATCH))) {
+                    let (group, slots) = (slots[0].0 as usize, start..start + slots.len());
+                    start = slots.end;
+                    self.batches.push(Batch {
+                        instruction: index,
+                        group,
+                        slots,
+                        items: items..items + tiles,
+                    });
+                    items += tiles;
+                }
+            }
+        }
+        items
+    }
+}
+
+pub fn run<S: Simd>(s: S, frame: &Frame<'_>, stage: &Stage, lists: &mut Batches) {
+    let items = lists.fill(frame, stage);
+    let Batches { batches, slots } = &*lists;
+    frame.pool.run(items, &|items, _| {
+        let first = batches.partition_point(|batch| batch.items.end <= items.start);
+        for batch in batches[first..].iter().take_while(|batch| batch.items.start < items.end) {
+            let Range { start, end } = batch.items;
+            let tiles = items.start.max(start) - start..items.end.min(end) - start;
+            multiply(
+                s,
+                frame,
+                &stage.instructions[batch.instruction],
+                batch.group,
+                &slots[batch.slots.clone()],
+                tiles,
+            );
+        }
+    });
+}
+
+fn multiply<S: Simd>(
+    s: S,
+    frame: &Frame<'_>,
+    instruction: &Instruction,
+    group: usize,
+    slots: &[(u32, u32)],
+    tiles: Range<usize>,
+) {
+    let node = frame.node(instruction);
+    let (id, heads) = (weight_of(node), node.shape.heads);
+    let (weight, x, x_heads) =
+        (&frame.graph[id], frame.input(instruction, 0), frame.graph[node.inputs[0]].shape.heads);
+    let blocks = weight.columns / weight.block_type.block_len();
+    let words = blocks * with_format!(weight.block_type, F => Levels::<F>::WORDS, _ => 1);
+    let mut inputs = [&[][..]; BATCH];
+    for (input, &(_, slot)) in inputs.iter_mut().zip(slots) {
+        let (row, head) = (slot as usize / heads, slot as usize % heads);
+        *input = x.part(row, head % x_heads * words, words);
+    }
+    let operands = Operands {
+        inputs: &inputs[..slots.len()],
+        tiles: frame.weights.tiles(frame.graph, id, group).expect("every product's weight has tiles"),
+        tile_bytes: tile_bytes(weight),
+        rows: weight.rows,
+        frame,
+        instruction,
+        slots,
+    };
+    with_format!(weight.block_type, F => integer::multiply::<S, F>(s, &operands, tiles), other => match other {
+        BlockType::F16 => float::multiply::<S, float::F16>(s, &operands, tiles),
+        BlockType::BF16 => float::multiply::<S, float::BF16>(s, &operands, tiles),
+        _ => float::multiply::<S, float::F32>(s, &operands, tiles),
+    })
+}
+
+/// A batch as a kernel sees it. A kernel stores only to the tiles that it was given.
+pub struct Operands<'a> {
+    /// f32 values, or the words of [`Levels`].
+    pub inputs: &'a [&'a [f32]],
+    tiles: &'a [u8],
+    tile_bytes: usize,
+    rows: usize,
+    frame: &'a Frame<'a>,
+    instruction: &'a Instruction,
+    slots: &'a [(u32, u32)],
+}
+
+impl<'a> Operands<'a> {
+    #[inline(always)]
+    pub fn tile(&self, index: usize) -> &'a [u8] {
+        &self.tiles[index * self.tile_bytes..][..self.tile_bytes]
+    }
+
+    #[inline(always)]
+    pub fn store<S: Simd>(&self, _: S, input: usize, tile: usize, sums: Column<S>) {
+        let (first, sums) = (tile * TILE_ROWS, bytemuck::cast::<_, FloatLine>(sums));
+        let start = self.slots[input].1 as usize * self.rows + first;
+        // SAFETY: a slot is in one batch, and each tile of a batch is given to one thread.
+        let out = unsafe { self.frame.output(self.instruction, start, TILE_ROWS.min(self.rows - first)) };
+        store_line(sums, out);
+    }
+}
+
+/// As much of `line` as fits.
+#[inline(always)]
+pub fn store_line(line: FloatLine, out: &mut [f32]) {
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = line,
+        None => out.copy_from_slice(&line[..out.len()]),
+    }
+}

@@ -1,0 +1,38 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use dacapo_graph::Backend;
+use dacapo_models::fixtures::{self, Fixture};
+
+use crate::{bits, each_instruction_set};
+
+#[test]
+fn fixtures_match_llama_cpp() {
+    for cpu in each_instruction_set(2) {
+        for name in fixtures::NAMES {
+            let error = fixtures::check(&cpu, name);
+            println!("{name} on {}: NMSE {error:.1e}", cpu.device().description);
+        }
+    }
+}
+
+#[test]
+fn logits_have_the_same_bits_under_any_schedule_and_threads() {
+    for name in fixtures::NAMES {
+        let fixture = Fixture::load(name);
+        let graph = Arc::new(dacapo_models::build(&fixture.file).unwrap().graph);
+        for (one, three) in each_instruction_set(1).zip(each_instruction_set(3)) {
+            let mut first_seen = HashMap::new();
+            for (cpu, (schedule, script)) in [one, three].iter().cycle().zip(fixture.schedules()) {
+                let logits = bits(&script.logits(cpu, &graph).unwrap());
+                for ((sequence, position), row) in
+                    script.rows().into_iter().zip(logits.chunks(graph.output_width()))
+                {
+                    let prefix = script.sequences[sequence][..=position].to_vec();
+                    let want = first_seen.entry(prefix).or_insert_with(|| row.to_vec());
+                    assert_eq!(row, want, "{name}, {schedule}, position {position}");
+                }
+            }
+        }
+    }
+}
