@@ -1,0 +1,138 @@
+//! One repository's folder in the cache, laid out as every Hugging Face tool expects:
+//!
+//! ```text
+//! blobs/HASH              a file's content; HASH.incomplete while it downloads
+//! snapshots/COMMIT/PATH   a link to the blob
+//! refs/main               the commit
+//! dacapo/COMMIT/          ours alone: the list of the commit's files, and conversions
+//! ```
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use dacapo_convert::OutType;
+
+use crate::client::{Listing, is_hash};
+use crate::{Error, Repo, Result};
+
+const LISTING: &str = "files.txt";
+
+pub struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+    name: String,
+}
+
+impl Cache {
+    pub fn new(root: &Path, repo: &Repo) -> Self {
+        let folder = repo.cache_folder();
+        Self { locks: root.join(".locks").join(&folder), folder: root.join(folder), name: repo.name().into() }
+    }
+
+    pub fn blob(&self, hash: &str) -> PathBuf {
+        self.folder.join("blobs").join(hash)
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    pub fn converted(&self, commit: &str, out_type: OutType) -> PathBuf {
+        self.own(commit).join(format!("{}-{out_type}.gguf", self.name))
+    }
+
+    fn own(&self, commit: &str) -> PathBuf {
+        self.folder.join("dacapo").join(commit)
+    }
+
+    /// The commits that the main branch is known to have been at, the latest first.
+    pub fn commits(&self) -> Vec<String> {
+        let main = fs::read_to_string(self.folder.join("refs/main")).map(|commit| commit.trim().to_owned());
+        let mut earlier: Vec<_> = entries(&self.folder.join("dacapo")).collect();
+        earlier
+            .sort_by_cached_key(|commit| self.own(commit).metadata().and_then(|found| found.modified()).ok());
+        main.into_iter().chain(earlier.into_iter().rev()).filter(|commit| is_hash(commit)).collect()
+    }
+
+    /// The paths of all the commit's files, unless another tool downloaded it.
+    pub fn listed(&self, commit: &str) -> Option<Vec<String>> {
+        Some(fs::read_to_string(self.own(commit).join(LISTING)).ok()?.lines().map(String::from).collect())
+    }
+
+    /// The paths of the commit's files that are in the cache.
+    pub fn present(&self, commit: &str) -> Vec<String> {
+        let snapshot = self.snapshot(commit);
+        let (mut files, mut pending) = (Vec::new(), entries(&snapshot).collect::<Vec<_>>());
+        while let Some(name) = pending.pop() {
+            let path = snapshot.join(&name);
+            if path.is_file() {
+                files.push(name);
+            } else if !path.is_symlink() {
+                pending.extend(entries(&path).map(|entry| format!("{name}/{entry}")));
+            }
+        }
+        files
+    }
+
+    /// Notes where the main branch is and what it holds.
+    pub fn record(&self, listing: &Listing) -> Result<()> {
+        let _lock = self.lock("refs", || ())?;
+        let snapshot = self.snapshot(&listing.commit);
+        fs::create_dir_all(&snapshot).map_err(Error::cache(&snapshot))?;
+        let paths: Vec<_> = listing.files.iter().map(|file| file.path.as_str()).collect();
+        let staging = self.own(&listing.commit).join("incomplete");
+        for (path, content) in [
+            (self.own(&listing.commit).join(LISTING), &paths.join("\n")),
+            (self.folder.join("refs/main"), &listing.commit),
+        ] {
+            let written = create_parent(&path).and_then(|()| fs::write(&staging, content));
+            written.and_then(|()| fs::rename(&staging, &path)).map_err(Error::cache(&path))?;
+        }
+        Ok(())
+    }
+
+    /// Makes a whole blob appear in a snapshot.
+    pub fn link(&self, commit: &str, path: &str, hash: &str) -> Result<()> {
+        let (link, blob) = (self.snapshot(commit).join(path), self.blob(hash));
+        let target = Path::new(&"../".repeat(path.split('/').count() + 1)).join("blobs").join(hash);
+        let create = || {
+            create_parent(&link)?;
+            if link.symlink_metadata().is_ok() {
+                fs::remove_file(&link)?;
+            }
+            // Where there are no links, the snapshot holds the file itself.
+            symlink(&target, &link).or_else(|_| fs::rename(&blob, &link))
+        };
+        create().map_err(Error::cache(&link))
+    }
+
+    /// Keeps other processes off `name` until the result is dropped. Calls `waiting` if one holds it.
+    pub fn lock(&self, name: &str, waiting: impl FnOnce()) -> Result<File> {
+        let path = self.locks.join(format!("{name}.lock"));
+        let acquire = || {
+            create_parent(&path)?;
+            let file = File::create(&path)?;
+            // On a file system without locks, the checksum still guards the result.
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                waiting();
+                file.lock()?;
+            }
+            Ok(file)
+        };
+        acquire().map_err(Error::cache(&path))
+    }
+}
+
+pub fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    fs::read_dir(folder).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+}
+
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;

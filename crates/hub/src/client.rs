@@ -1,0 +1,181 @@
+//! The hub's HTTP interface.
+
+use std::fmt::Display;
+use std::io::Read;
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::{Response, StatusCode};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use crate::{Error, Hub, Repo, Result};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+const MAX_JSON_BYTES: u64 = 32 << 20;
+/// A page lists 1,000 files.
+const MAX_PAGES: usize = 100;
+/// The pauses before each new attempt at something that failed.
+pub const PAUSES: [Duration; 4] =
+    [Duration::from_millis(100), Duration::from_millis(500), Duration::from_secs(2), Duration::from_secs(5)];
+
+/// The files of a repository's main branch.
+pub struct Listing {
+    pub commit: String,
+    pub files: Vec<RemoteFile>,
+}
+
+pub struct RemoteFile {
+    pub path: String,
+    pub size: u64,
+    /// In hexadecimal: the SHA-256 of a large file or Git's id of a small one. `None` if it was withheld.
+    pub hash: Option<String>,
+}
+
+pub struct Client<'a> {
+    hub: &'a Hub,
+    repo: &'a Repo,
+    agent: Agent,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(hub: &'a Hub, repo: &'a Repo) -> Self {
+        #[allow(deprecated, reason = "the post-quantum provider adds minutes of C to every first build")]
+        let cryptography = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(cryptography);
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .user_agent(concat!("dacapo/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            // Large files are redirected to storage that must not see the token.
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .timeout_resolve(Some(hub.timeout))
+            .timeout_connect(Some(hub.timeout))
+            .timeout_per_read(Some(hub.timeout));
+        Self { hub, repo, agent: config.build().new_agent() }
+    }
+
+    pub fn list(&self) -> Result<Listing> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        #[derive(Deserialize)]
+        struct Entry {
+            r#type: String,
+            path: String,
+            #[serde(flatten)]
+            git: Object,
+            lfs: Option<Object>,
+        }
+        #[derive(Deserialize)]
+        struct Object {
+            oid: String,
+            size: u64,
+        }
+
+        let api = format!("{}/api/models/{}", self.hub.endpoint, self.repo);
+        let commit = self.json::<Revision>(self.get(&format!("{api}/revision/main"), 0)?)?.sha;
+        if !is_hash(&commit) {
+            return Err(self.nonsense("the revision is not a commit"));
+        }
+        let (mut files, mut query) = (Vec::new(), "recursive=true".to_owned());
+        for _ in 0..MAX_PAGES {
+            let response = self.get(&format!("{api}/tree/{commit}?{query}"), 0)?;
+            let next = next_query(&response);
+            let entries = self.json::<Vec<Entry>>(response)?.into_iter();
+            files.extend(entries.filter(|entry| entry.r#type == "file" && is_plain(&entry.path)).map(
+                |entry| {
+                    let Object { oid, size } = entry.lfs.unwrap_or(entry.git);
+                    RemoteFile { path: entry.path, size, hash: is_hash(&oid).then_some(oid) }
+                },
+            ));
+            let Some(next) = next else { return Ok(Listing { commit, files }) };
+            query = next;
+        }
+        Err(self.nonsense(format!("the list of files has more than {MAX_PAGES} pages")))
+    }
+
+    /// The content of a file, and where it starts: at `offset`, or at 0 if the server cannot resume.
+    pub fn open(&self, commit: &str, path: &str, offset: u64) -> Result<(impl Read + use<>, u64)> {
+        let url = format!(
+            "{}/{}/resolve/{commit}/{}",
+            self.hub.endpoint,
+            self.repo,
+            utf8_percent_encode(path, ESCAPED)
+        );
+        let response = self.get(&url, offset)?;
+        let start = if response.status() == StatusCode::PARTIAL_CONTENT { offset } else { 0 };
+        Ok((response.into_body().into_reader(), start))
+    }
+
+    pub fn unreachable(&self, cause: impl Display) -> Error {
+        Error::Network { endpoint: self.hub.endpoint.clone(), cause: cause.to_string() }
+    }
+
+    pub fn gated(&self) -> Error {
+        Error::Gated { repo: self.repo.clone(), endpoint: self.hub.endpoint.clone() }
+    }
+
+    fn nonsense(&self, problem: impl Display) -> Error {
+        Error::Answer { endpoint: self.hub.endpoint.clone(), problem: problem.to_string() }
+    }
+
+    fn get(&self, url: &str, offset: u64) -> Result<Response<Body>> {
+        let mut pauses = PAUSES.into_iter();
+        loop {
+            let mut request = self.agent.get(url).header("Accept-Encoding", "identity");
+            if let Some(token) = &self.hub.token {
+                request = request.header("Authorization", format!("Bearer {token}"));
+            }
+            if offset > 0 {
+                request = request.header("Range", format!("bytes={offset}-"));
+            }
+            let response = request.call().map_err(|cause| self.unreachable(cause))?;
+            let status = response.status();
+            match status.as_u16() {
+                200 | 206 => return Ok(response),
+                401 | 403 if header(&response, "x-error-code") == Some("GatedRepo") => {
+                    return Err(self.gated());
+                }
+                401 | 403 | 404 => return Err(Error::NotFound(self.repo.clone())),
+                408 | 429 | 500.. => sleep(pauses.next().ok_or_else(|| self.unreachable(status))?),
+                _ => return Err(self.nonsense(status)),
+            }
+        }
+    }
+
+    fn json<T: DeserializeOwned>(&self, response: Response<Body>) -> Result<T> {
+        let body = response.into_body().into_with_config().limit(MAX_JSON_BYTES).read_to_vec();
+        serde_json::from_slice(&body.map_err(|cause| self.unreachable(cause))?)
+            .map_err(|cause| self.nonsense(cause))
+    }
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// Only the query of the next page's address is used, so that a mirror is never left for its source.
+fn next_query(response: &Response<Body>) -> Option<String> {
+    let link = header(response, "link")?.split(',').find(|link| link.contains("rel=\"next\""))?;
+    Some(link.split_once('?')?.1.split_once('>')?.0.into())
+}
+
+/// Hashes become the names of files, so nothing else may pass for one.
+pub fn is_hash(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Whether a path stays inside the folder that it is joined to, and can be printed.
+fn is_plain(path: &str) -> bool {
+    !path.contains(|c: char| c.is_control() || c == '\\' || c == ':')
+        && path.split('/').all(|part| !matches!(part, "" | "." | ".."))
+}

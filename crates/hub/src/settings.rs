@@ -1,0 +1,70 @@
+//! The environment variables that Hugging Face's own tools obey.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs};
+
+use crate::{Error, Hub, Result};
+
+const ENDPOINT: &str = "https://huggingface.co";
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+impl Hub {
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(|name| env::var_os(name))
+    }
+
+    /// As [`Self::from_env`], with `lookup` in place of the environment.
+    pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let lookup = |name: &str| lookup(name).filter(|value| !value.is_empty());
+        let text = |name: &str| lookup(name).map(|value| value.to_string_lossy().into_owned());
+        let flag = |name| {
+            text(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+        };
+        let user_home = lookup("HOME").or_else(|| lookup("USERPROFILE")).map(PathBuf::from);
+        let path = |name: &str| {
+            let path = PathBuf::from(lookup(name)?);
+            Some(
+                user_home
+                    .as_ref()
+                    .zip(path.strip_prefix("~").ok())
+                    .map_or(path.clone(), |(home, rest)| home.join(rest)),
+            )
+        };
+
+        let user_cache = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
+        let home = path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
+        let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
+        let cache = cache.or_else(|| Some(home.as_ref()?.join("hub"))).ok_or(Error::Variable {
+            name: "HOME",
+            problem: "it is not set; set HF_HOME to the folder that models should go in",
+        })?;
+
+        let saved_token =
+            || fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")))?).ok();
+        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token);
+        let token = token.map(|token| token.trim().to_owned());
+        let token = token.filter(|token| !token.is_empty() && !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+        if token.iter().any(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+            let problem = "it has characters that no access token has; copy the token again";
+            return Err(Error::Variable { name: "HF_TOKEN", problem });
+        }
+
+        let endpoint = text("HF_ENDPOINT").as_deref().unwrap_or(ENDPOINT).trim_end_matches('/').to_owned();
+        if !endpoint.starts_with("https://") && !endpoint.starts_with("http://") {
+            return Err(Error::Variable {
+                name: "HF_ENDPOINT",
+                problem: "it must start with https:// or http://",
+            });
+        }
+
+        let name = "HF_HUB_DOWNLOAD_TIMEOUT";
+        let timeout = match text(name).map(|seconds| seconds.parse::<u32>()) {
+            None => TIMEOUT,
+            Some(Ok(seconds @ 1..)) => Duration::from_secs(seconds.into()),
+            Some(_) => return Err(Error::Variable { name, problem: "it must be a whole number of seconds" }),
+        };
+        Ok(Self { cache, endpoint, token, timeout, offline: flag("HF_HUB_OFFLINE") })
+    }
+}

@@ -1,0 +1,7 @@
+//! The hub's client against a stand-in for the hub on loopback.
+
+mod checkpoints;
+mod choosing;
+mod downloading;
+mod mock;
+mod settings;
