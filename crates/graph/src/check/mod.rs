@@ -1,7 +1,9 @@
 //! What every back end is checked with.
 //!
-//! A [`Script`] feeds token sequences to an executor, and [`nmse`] judges the logits.
+//! A [`Script`] feeds token sequences to an executor, and [`nmse`] judges the logits. The cases in
+//! [`ops`] do both for one operation at a time.
 
+pub mod ops;
 mod placement;
 mod script;
 

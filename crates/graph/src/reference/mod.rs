@@ -90,7 +90,8 @@ struct Interpreter {
 impl Executor for Interpreter {
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]> {
         step.validate(&self.graph, &self.limits)?;
-        self.interpret(step, |_, _| {});
+        // From within the pool, an operation too small to share wakes no other thread.
+        rayon::scope(|_| self.interpret(step, |_, _| {}));
         Ok(self.logits.data())
     }
 

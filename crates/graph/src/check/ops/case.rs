@@ -1,0 +1,158 @@
+//! Running one case.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::feed::Feed;
+use super::inputs::Inputs;
+use crate::check::{Script, nmse};
+use crate::{Backend, Error, Graph, Op, Reference, Result, Tensor};
+
+/// The most multiply-adds of a small case.
+const SMALL_WORK: usize = 8_000_000;
+const MOST_RUNS: u128 = 8192;
+
+type Describe = dyn Fn(&Inputs) -> Tensor<'_> + Send + Sync;
+
+pub struct Case {
+    /// The [`Op::name`] of the operation under test.
+    pub op: &'static str,
+    /// Such as `type_a=q4_K,m=40,k=256,n=[1,2]`, where `n` counts the tokens of each step.
+    pub params: String,
+    /// The NMSE of every step must be below this.
+    pub limit: f64,
+    feed: Feed,
+    work: usize,
+    describe: Box<Describe>,
+}
+
+/// How a case went in its worst step.
+#[derive(Clone, Copy, Debug)]
+pub struct Verdict {
+    pub nmse: f64,
+    pub limit: f64,
+    /// The tokens of that step.
+    pub tokens: usize,
+}
+
+/// The cost of the tasks that cover a case's operation.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub runs: usize,
+    pub time: Duration,
+    pub bytes: u64,
+    /// Zero unless the operation is a product or attention.
+    pub flops: u64,
+}
+
+impl Verdict {
+    pub fn passed(&self) -> bool {
+        self.nmse < self.limit
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let relation = if self.passed() { '<' } else { '>' };
+        write!(
+            f,
+            "NMSE = {:.1e} {relation} {:.0e} in a step of {} tokens",
+            self.nmse, self.limit, self.tokens
+        )
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}({})", self.op, self.params)
+    }
+}
+
+impl Case {
+    /// `work` is roughly the multiply-adds for one token.
+    pub(super) fn new(
+        op: &'static str,
+        params: impl fmt::Display,
+        feed: Feed,
+        work: usize,
+        limit: f64,
+        describe: impl Fn(&Inputs) -> Tensor<'_> + Send + Sync + 'static,
+    ) -> Self {
+        let (params, work) = (format!("{params},{feed}"), work * feed.tokens());
+        Self { op, params, limit, feed, work, describe: Box::new(describe) }
+    }
+
+    /// Whether it is little enough work for a GPU's kernels emulated on the host.
+    pub fn is_small(&self) -> bool {
+        self.work <= SMALL_WORK
+    }
+
+    pub fn graph(&self) -> Result<Graph> {
+        let inputs = Inputs::new(self.feed.vocabulary());
+        inputs.builder.finish((self.describe)(&inputs))
+    }
+
+    pub fn script(&self) -> Script {
+        self.feed.script()
+    }
+
+    /// Compares each step's results with the reference's.
+    pub fn test(&self, backend: &dyn Backend) -> Result<Verdict> {
+        let (graph, script) = (Arc::new(self.graph()?), self.script());
+        let (got, want) = (script.logits(backend, &graph)?, script.logits(&Reference, &graph)?);
+        if got.len() != want.len() {
+            return Err(Error::Device(format!("{} results came back instead of {}", got.len(), want.len())));
+        }
+        let mut rows = 0..0;
+        let verdicts = script.steps.iter().filter_map(|pieces| {
+            rows = rows.end..rows.end + pieces.iter().map(|piece| piece.outputs).sum::<usize>();
+            let values = rows.start * graph.output_width()..rows.end * graph.output_width();
+            (!values.is_empty()).then(|| Verdict {
+                nmse: nmse(&got[values.clone()], &want[values]),
+                limit: self.limit,
+                tokens: pieces.iter().map(|piece| piece.tokens).sum(),
+            })
+        });
+        Ok(verdicts.max_by(|a, b| a.nmse.total_cmp(&b.nmse)).expect("every case has outputs"))
+    }
+
+    /// Repeats the last step for about `duration`, after a warm-up.
+    pub fn time(&self, backend: &dyn Backend, duration: Duration) -> Result<Timing> {
+        let (graph, script) = (Arc::new(self.graph()?), self.script());
+        let mut executor = backend.load(graph.clone())?.executor(script.limits(&graph))?;
+        script.run(&mut *executor, &graph)?;
+        // Profiling may have something of its own to prepare.
+        script.profile(&mut *executor, &graph, 1)?;
+        let start = Instant::now();
+        script.profile(&mut *executor, &graph, 1)?;
+        let runs = (duration.as_nanos() / start.elapsed().as_nanos().max(1)).clamp(1, MOST_RUNS) as usize;
+
+        let mut tasks = script.profile(&mut *executor, &graph, runs)?;
+        tasks.retain(|task| task.ops.contains(&self.op));
+        let time: Duration = tasks.iter().filter_map(|task| task.time).sum();
+        if time.is_zero() {
+            return Err(Error::Unsupported(format!("no timed task covers {}", self.op)));
+        }
+        let bytes = tasks.iter().map(|task| task.bytes).sum();
+        Ok(Timing { runs, time, bytes, flops: self.flops(&graph, &script) })
+    }
+
+    fn flops(&self, graph: &Graph, script: &Script) -> u64 {
+        let (rows, last_step) = (script.rows(), script.steps.last().into_iter().flatten());
+        let rows = &rows[rows.len() - last_step.map(|piece| piece.outputs).sum::<usize>()..];
+        let nodes = graph.nodes.iter().filter(|node| node.op.name() == self.op);
+        let multiply_adds = nodes.map(|node| match node.op {
+            Op::MatMul(weight) | Op::ExpertMatMul(weight) => {
+                rows.len() * node.shape.width() * graph[weight].columns
+            }
+            Op::Attention { cache, .. } => {
+                let cache = graph[cache];
+                let seen = rows.iter().map(|&(_, position)| position + 1 - cache.window.first_seen(position));
+                seen.sum::<usize>() * node.shape.heads * (cache.key_dim + cache.value_dim)
+            }
+            _ => 0,
+        });
+        2 * multiply_adds.sum::<usize>() as u64
+    }
+}
