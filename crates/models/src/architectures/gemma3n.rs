@@ -3,7 +3,7 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use dacapo_graph::{Tensor, Window};
+use dacapo_graph::{Tensor, Weight, Window};
 
 use super::{gemma, gemma3};
 use crate::layers::{self, Heads, SharedCaches};
@@ -100,10 +100,17 @@ fn project_streams<'g>(model: Scope<'g>, name: &str, streams: &[Tensor<'g>]) -> 
     let target = mean_square(streams[0]);
     let others =
         streams[1..].iter().zip((0..).map_while(|group| matrices.group(group))).map(|(x, matrix)| {
-            let x = x.matmul(&matrix);
+            let x = stream_product(*x, &matrix);
             x * (target / mean_square(x).at_least(1e-5)).sqrt()
         });
     Ok([streams[0]].into_iter().chain(others).collect())
+}
+
+/// The product of a stream that no norm has tamed. Streams can outgrow half precision, to which a
+/// product may round its operand.
+fn stream_product<'g>(x: Tensor<'g>, weight: &Weight) -> Tensor<'g> {
+    const HEADROOM: f32 = 64.0;
+    (x / HEADROOM).matmul(weight) * HEADROOM
 }
 
 /// Adds to each stream a mixture of all of them.
@@ -151,7 +158,8 @@ impl<'g> BlockInputs<'g> {
     /// The block's input, gated by `x` and brought to its width.
     pub fn gated(self, block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
         let input = self.all.slice(block.index() * self.size..(block.index() + 1) * self.size);
-        let gated = block.linear("inp_gate", x, self.size)?.gelu() * input;
+        let gated =
+            stream_product(x, &block.weight("inp_gate.weight", &[self.size, x.width()])?).gelu() * input;
         block.rms_norm("post_norm", block.linear("proj", gated, x.width())?)
     }
 }
