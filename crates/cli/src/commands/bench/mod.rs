@@ -1,0 +1,186 @@
+mod list;
+mod report;
+mod workload;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use dacapo::{Model, ModelOptions, SessionOptions};
+
+use list::{List, values};
+use report::{Format, Report, Subject};
+pub use workload::Workload;
+
+use crate::options::{self, DeviceArgs, Source};
+
+const MAX_TESTS: usize = 100_000;
+
+/// Flags that take N take lists (`1,2`) and ranges (`1-8`, `0-64+16`, `1-64*2`); every combination runs.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Prompt tokens; 0 drops the test
+    #[arg(short = 'p', long, value_name = "N", default_value = "512")]
+    n_prompt: Vec<List>,
+    /// Generated tokens; 0 drops the test
+    #[arg(short = 'n', long, value_name = "N", default_value = "128")]
+    n_gen: Vec<List>,
+    /// A prompt and a generation, timed together
+    #[arg(long, alias = "pg", value_name = "P,G", value_parser = pair)]
+    prompt_gen: Vec<(usize, usize)>,
+    /// Tokens in the cache before the timed part
+    #[arg(short = 'd', long, value_name = "N", default_value = "0")]
+    n_depth: Vec<List>,
+    /// Sequences at once; the rate is their sum
+    #[arg(long, alias = "np", value_name = "N", default_value = "1")]
+    parallel: Vec<List>,
+    /// Prompt tokens after which logits are computed
+    #[arg(short, long, value_name = "N", default_value = "all")]
+    batch_size: Vec<List>,
+    /// Tokens in a step
+    #[arg(long, alias = "ub", value_name = "N", default_value = "auto")]
+    ubatch_size: Vec<List>,
+    /// CPU threads
+    #[arg(short, long, value_name = "N", default_value = "auto")]
+    threads: Vec<List>,
+    /// Layers on the GPU: 0 or all
+    #[arg(long, alias = "ngl", value_name = "N", default_value = "all")]
+    n_gpu_layers: Vec<List>,
+    /// Timed runs of each test
+    #[arg(short, long, value_name = "COUNT", default_value_t = 5)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    repetitions: u32,
+    /// Skip the untimed run that builds the plans
+    #[arg(long)]
+    no_warmup: bool,
+    /// The form of the results
+    #[arg(short, long, value_name = "FORMAT", default_value = "md")]
+    output: Format,
+    #[command(flatten)]
+    source: Source,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+fn pair(text: &str) -> Result<(usize, usize), &'static str> {
+    let parse = |(prompt, generated): (&str, &str)| prompt.parse().ok().zip(generated.parse().ok());
+    text.split_once(',').and_then(parse).ok_or("expected two counts, such as 512,128")
+}
+
+#[derive(Clone, Copy, Default)]
+struct Test {
+    batch: Option<usize>,
+    micro_batch: Option<usize>,
+    depth: usize,
+    sequences: usize,
+    prompt: usize,
+    generated: usize,
+}
+
+struct Measurement {
+    test: Test,
+    micro_batch: usize,
+    samples: Vec<Duration>,
+    /// Both are sums over the timed runs.
+    graph_launches: u64,
+    plans_built: u64,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let (tests, paths) = (tests(&args)?, args.source.paths()?);
+    let mut report = Report::new(&args);
+    for path in &paths {
+        for gpu_layers in values(&args.n_gpu_layers) {
+            for threads in values(&args.threads) {
+                let model =
+                    args.device.open(path, gpu_layers, ModelOptions::new().threads(threads.nonzero()))?;
+                let subject = Subject { path, model: &model, gpu_layers };
+                for test in &tests {
+                    let measured = measure(&args, &model, *test).with_context(|| test.name())?;
+                    report.add(&subject, &measured)?;
+                }
+            }
+        }
+    }
+    report.finish()
+}
+
+/// Every combination, in llama-bench's order.
+fn tests(args: &Args) -> Result<Vec<Test>> {
+    let counts = |lists: &[List], flag: &str| -> Result<Vec<usize>> {
+        values(lists)
+            .into_iter()
+            .map(|value| value.0.with_context(|| format!("{flag} takes counts")))
+            .collect()
+    };
+    let prompts = counts(&args.n_prompt, "-p")?.into_iter().map(|prompt| (prompt, 0));
+    let generations = counts(&args.n_gen, "-n")?.into_iter().map(|generated| (0, generated));
+    let lengths = prompts.chain(generations).chain(args.prompt_gen.iter().copied());
+    let lengths: Vec<_> = lengths.filter(|&lengths| lengths != (0, 0)).collect();
+    ensure!(!lengths.is_empty(), "there is nothing to time; give -p, -n or -pg a count above 0");
+
+    let mut tests = vec![Test::default()];
+    vary(&mut tests, &values(&args.batch_size), |test, batch| Test { batch: batch.0, ..test })?;
+    vary(&mut tests, &values(&args.ubatch_size), |test, size| Test { micro_batch: size.nonzero(), ..test })?;
+    vary(&mut tests, &counts(&args.n_depth, "-d")?, |test, depth| Test { depth, ..test })?;
+    vary(&mut tests, &counts(&args.parallel, "-np")?, |test, sequences| Test { sequences, ..test })?;
+    vary(&mut tests, &lengths, |test, (prompt, generated)| Test { prompt, generated, ..test })?;
+    Ok(tests)
+}
+
+fn vary<T: Copy>(tests: &mut Vec<Test>, values: &[T], set: fn(Test, T) -> Test) -> Result<()> {
+    ensure!(
+        tests.len() * values.len() <= MAX_TESTS,
+        "that is more than {MAX_TESTS} tests; shorten the lists"
+    );
+    *tests = tests.iter().flat_map(|&test| values.iter().map(move |&value| set(test, value))).collect();
+    Ok(())
+}
+
+impl Test {
+    fn context(&self) -> usize {
+        self.prompt.saturating_add(self.generated).saturating_add(self.depth)
+    }
+
+    fn name(&self) -> String {
+        let parts = [("pp", self.prompt), ("tg", self.generated)].into_iter().filter(|&(_, count)| count > 0);
+        let name = parts.map(|(kind, count)| format!("{kind}{count}")).collect::<Vec<_>>().join("+");
+        if self.depth > 0 { format!("{name} @ d{}", self.depth) } else { name }
+    }
+
+    /// The tokens that each sequence is fed at a time.
+    fn batches(&self) -> Vec<usize> {
+        let size = self.batch.unwrap_or(usize::MAX);
+        let prompt = (0..self.prompt).step_by(size).map(|start| size.min(self.prompt - start));
+        prompt.chain(std::iter::repeat_n(1, self.generated)).collect()
+    }
+}
+
+fn measure(args: &Args, model: &Model, test: Test) -> Result<Measurement> {
+    let sizes =
+        (SessionOptions::new().context(test.context()).batch(test.batch).micro_batch(test.micro_batch))
+            .sequences(test.sequences)
+            .whole_contexts(test.sequences)
+            .prefix_cache(test.depth > 0);
+    let mut workload = Workload::new(model, options::start(model, &sizes)?, test.depth, test.sequences);
+    let batches = test.batches();
+    if !args.no_warmup {
+        // Plans depend on the size of a step alone, so one batch of each size builds them all.
+        let mut sizes = batches.clone();
+        sizes.dedup();
+        workload.fill()?;
+        workload.compute(&sizes)?;
+    }
+    let micro_batch = workload.session.layout().micro_batch;
+    let mut measured =
+        Measurement { test, micro_batch, samples: Vec::new(), graph_launches: 0, plans_built: 0 };
+    for _ in 0..args.repetitions {
+        workload.fill()?;
+        let (before, start) = (workload.session.stats(), Instant::now());
+        workload.compute(&batches)?;
+        measured.samples.push(start.elapsed());
+        let after = workload.session.stats();
+        measured.graph_launches += after.graph_launches - before.graph_launches;
+        measured.plans_built += after.plans_built - before.plans_built;
+    }
+    Ok(measured)
+}

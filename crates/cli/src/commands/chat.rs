@@ -1,0 +1,155 @@
+use std::io::{BufRead, IsTerminal};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use dacapo::{Error, Message, Model, ModelOptions, Session};
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
+
+use crate::files;
+use crate::generate::{self, GenerateArgs};
+use crate::options::{self, ModelArgs, SessionArgs};
+use crate::prompt::PromptArgs;
+
+/// Old turns are dropped until this share of the context is left for the answer.
+const ANSWER_SHARE: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The system prompt
+    #[arg(long, alias = "sys", value_name = "TEXT", allow_hyphen_values = true)]
+    system_prompt: Option<String>,
+    /// Read the system prompt from a file
+    #[arg(long, alias = "sysf", value_name = "FILE", conflicts_with = "system_prompt")]
+    system_prompt_file: Option<PathBuf>,
+    /// Exit after the first answer
+    #[arg(long, alias = "st")]
+    single_turn: bool,
+    /// A Jinja template to use instead of the model's
+    #[arg(long, value_name = "FILE", env = "LLAMA_ARG_CHAT_TEMPLATE_FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// llama-cli needs this to do what `chat` always does.
+    #[arg(long, alias = "jinja", hide = true)]
+    no_display_prompt: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    session: SessionArgs,
+    #[command(flatten)]
+    prompt: PromptArgs,
+    #[command(flatten)]
+    generate: GenerateArgs,
+}
+
+struct Chat<'a> {
+    args: &'a Args,
+    model: Model,
+    session: Session,
+    system: Option<Message>,
+    /// Questions and answers by turns.
+    turns: Vec<Message>,
+    interrupted: Arc<AtomicBool>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.generate.check()?;
+    let question = args.prompt.text()?;
+    let system = match (&args.system_prompt, &args.system_prompt_file) {
+        (Some(typed), _) => Some(args.prompt.typed(typed)?),
+        (_, file) => file.as_deref().map(files::read_text).transpose()?,
+    };
+    let system = system.map(|text| Message::new("system", text));
+    let template = args.chat_template_file.as_deref().map(files::read_text).transpose()?;
+    let options = template.into_iter().fold(ModelOptions::new(), ModelOptions::chat_template);
+    let model = args.model.open_at(&args.model.source.path()?, options)?;
+    // A template that cannot work is reported before the weights load, and before anyone types.
+    model.chat_prompt(&Vec::from_iter(system.iter().cloned().chain([Message::new("user", "Hello")])))?;
+
+    let session = options::start(&model, &args.session.options().prefix_cache(question.is_none()))?;
+    let mut chat =
+        Chat { args: &args, model, session, system, turns: Vec::new(), interrupted: Arc::default() };
+    match question {
+        Some(question) => chat.answer(question),
+        None if std::io::stdin().is_terminal() => chat.converse(),
+        None => chat.answer_lines(),
+    }
+}
+
+impl Chat<'_> {
+    fn converse(&mut self) -> Result<()> {
+        let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
+        let mut editor = DefaultEditor::with_config(config)?;
+        signal_hook::flag::register(signal_hook::consts::SIGINT, self.interrupted.clone())?;
+        report!("Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves.");
+        loop {
+            let outcome = match editor.readline("> ") {
+                Ok(line) => self.take(line),
+                Err(ReadlineError::Interrupted) => Ok(true),
+                Err(ReadlineError::Eof) => Ok(false),
+                Err(error) => Err(error.into()),
+            };
+            match outcome {
+                Ok(true) => {}
+                Ok(false) => return Ok(()),
+                Err(error) if matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
+                    report!("error: {error}");
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn answer_lines(&mut self) -> Result<()> {
+        for line in std::io::stdin().lock().split(b'\n') {
+            if !self
+                .take(files::decode(&line?).context("cannot read standard input, which must be UTF-8")?)?
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Acts on a line, and says whether the conversation goes on.
+    fn take(&mut self, line: String) -> Result<bool> {
+        match line.trim() {
+            "/exit" => return Ok(false),
+            "/clear" => self.turns.clear(),
+            "" => {}
+            _ => return self.answer(line).map(|()| !self.args.single_turn),
+        }
+        Ok(true)
+    }
+
+    fn answer(&mut self, question: String) -> Result<()> {
+        let question = Message::new("user", question);
+        let context = self.session.layout().context;
+        let mut dropped = 0;
+        let mut prompt = self.prompt(dropped, &question)?;
+        if prompt.len() > context - context.div_ceil(ANSWER_SHARE) {
+            // Dropping a turn voids the cache, so half the context is freed at once.
+            while prompt.len() > context / 2 && dropped < self.turns.len() {
+                dropped += 2;
+                prompt = self.prompt(dropped, &question)?;
+            }
+        }
+        let request = self.session.submit(self.args.generate.request(prompt, &self.args.prompt)?)?;
+        if dropped > 0 {
+            self.turns.drain(..dropped);
+            report!(
+                "note: the oldest {dropped} messages are forgotten, to fit the context of {context} tokens"
+            );
+        }
+        self.interrupted.store(false, Ordering::Relaxed);
+        let answer = generate::stream(&mut self.session, request, &self.interrupted)?;
+        self.turns.extend([question, Message::new("assistant", answer)]);
+        Ok(())
+    }
+
+    fn prompt(&self, first_turn: usize, question: &Message) -> Result<Vec<u32>> {
+        let messages = self.system.iter().chain(&self.turns[first_turn..]).chain([question]);
+        Ok(self.model.tokenizer()?.encode(&self.model.chat_prompt(&Vec::from_iter(messages.cloned()))?))
+    }
+}

@@ -1,0 +1,175 @@
+use std::io::{BufWriter, Write};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use dacapo::{Model, ModelOptions, Task};
+use dacapo_gguf::Gguf;
+
+use super::bench::Workload;
+use crate::options::{self, ModelArgs, SessionArgs};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// List the tasks of a step in which each sequence has this many tokens
+    #[arg(long, value_name = "TOKENS")]
+    plan: Option<usize>,
+    /// Time the tasks; without --plan, those of a step of one token
+    #[arg(long)]
+    profile: bool,
+    /// Tokens that each sequence has before the step
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    depth: usize,
+    /// Sequences at once
+    #[arg(long, alias = "np", value_name = "N", default_value_t = 1)]
+    parallel: usize,
+    /// Runs of the step that the times are the mean of
+    #[arg(short, long, value_name = "N", default_value_t = 10, requires = "profile")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    repetitions: u32,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    session: SessionArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let path = args.model.source.path()?;
+    let open = || args.model.open_at(&path, ModelOptions::new());
+    let mut out = BufWriter::new(std::io::stdout().lock());
+    if let Some(tokens) = args.plan.or(args.profile.then_some(1)) {
+        print_plan(&mut out, &args, &open()?, tokens)?;
+    } else {
+        ensure!(args.depth == 0, "--depth describes a step; add --plan TOKENS or --profile");
+        let file = Gguf::open(&path)?;
+        print_file(&mut out, &file)?;
+        out.flush()?;
+        // A vocabulary alone needs no memory.
+        if !file.tensors().is_empty() {
+            print_memory(&mut out, &args, &open()?)?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+fn mib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
+/// A file's text on one line, cut short, and with nothing that a terminal would obey.
+fn printable(text: &str) -> String {
+    const MAX_CHARS: usize = 100;
+    let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
+    text.chars().take(MAX_CHARS).map(escape).chain(text.chars().nth(MAX_CHARS).map(|_| "…".into())).collect()
+}
+
+fn print_file(out: &mut impl Write, file: &Gguf) -> Result<()> {
+    writeln!(out, "Metadata")?;
+    for (key, value) in file.metadata().iter() {
+        writeln!(out, "  {:44} {}", printable(key), printable(&value.to_string()))?;
+    }
+    writeln!(out, "\nTensors")?;
+    for tensor in file.tensors() {
+        let (name, shape) = (printable(&tensor.name), format!("{:?}", tensor.shape));
+        let size = mib(tensor.data.len() as u64);
+        writeln!(out, "  {name:44} {:5} {shape:20} {size:9.2} MiB", tensor.block_type.name())?;
+    }
+    Ok(())
+}
+
+fn print_memory(out: &mut impl Write, args: &Args, model: &Model) -> Result<()> {
+    let (info, layout) = (model.info(), model.layout(&args.session.options().sequences(args.parallel))?);
+    options::print_notes(&layout.notes);
+    writeln!(
+        out,
+        "\nModel\n  {} {}: {} layers, {} parameters, a vocabulary of {}, made for a context of {}",
+        info.architecture, info.quantization, info.layers, info.parameters, info.vocabulary, info.context
+    )?;
+    writeln!(
+        out,
+        "\nMemory on {} (context {}, micro-batch {}, sequences {})",
+        model.device().name,
+        layout.context,
+        layout.micro_batch,
+        layout.sequences
+    )?;
+    let parts =
+        [("weights", layout.weight_bytes), ("caches", layout.cache_bytes), ("scratch", layout.scratch_bytes)];
+    let total = ("total", parts.iter().map(|(_, bytes)| bytes).sum());
+    for (name, bytes) in
+        parts.into_iter().chain([total]).chain(model.device().free_memory.map(|n| ("free", n)))
+    {
+        writeln!(out, "  {name:8} {:10.1} MiB", mib(bytes))?;
+    }
+    Ok(())
+}
+
+fn print_plan(out: &mut impl Write, args: &Args, model: &Model, tokens: usize) -> Result<()> {
+    let (depth, sequences) = (args.depth, args.parallel);
+    let total = tokens.saturating_mul(sequences);
+    ensure!(total > 0, "a step needs a token; raise --plan or -np");
+    let sizes = (args.session.options().sequences(sequences).whole_contexts(sequences).prefix_cache(false))
+        .context(args.session.context().unwrap_or(depth.saturating_add(tokens)));
+    let mut layout = model.layout(&sizes)?;
+    let sizes = sizes.micro_batch(args.session.micro_batch().unwrap_or(layout.micro_batch.max(total)));
+    layout = model.layout(&sizes)?;
+    ensure!(
+        total <= layout.micro_batch,
+        "a step of {total} tokens is past the micro-batch; raise -ub, -b or -c"
+    );
+
+    let mut workload = Workload::new(model, options::start(model, &sizes)?, depth, sequences);
+    workload.fill()?;
+    workload.feed(tokens)?;
+    let tasks = workload.session.profile(if args.profile { args.repetitions as usize } else { 0 })?;
+
+    let device = &model.device().name;
+    writeln!(out, "{} tasks on {device} for {sequences} x {tokens} tokens at depth {depth}\n", tasks.len())?;
+    let whole = Cost::of(&tasks);
+    whole.print_heading(out, "task", "operations: detail")?;
+    for (number, task) in (1..).zip(&tasks) {
+        let label = format!("{}: {}", task.operations.join("+"), task.detail);
+        Cost::of([task]).print(out, number, &whole, &label)?;
+    }
+    if args.profile {
+        writeln!(out)?;
+        whole.print_heading(out, "count", "detail")?;
+        let mut by_detail: Vec<_> = tasks.iter().collect();
+        by_detail.sort_by_key(|task| &task.detail);
+        let groups = by_detail.chunk_by(|a, b| a.detail == b.detail);
+        let mut groups: Vec<_> = groups.map(|group| (Cost::of(group.iter().copied()), group)).collect();
+        groups.sort_by_key(|(cost, _)| std::cmp::Reverse(cost.time));
+        for (cost, group) in groups {
+            cost.print(out, group.len(), &whole, &group[0].detail)?;
+        }
+    }
+    whole.print(out, tasks.len(), &whole, "total")
+}
+
+/// The bytes and time of some tasks together.
+struct Cost {
+    bytes: u64,
+    time: Option<Duration>,
+}
+
+impl Cost {
+    fn of<'a>(tasks: impl IntoIterator<Item = &'a Task>) -> Self {
+        tasks.into_iter().fold(Self { bytes: 0, time: None }, |sum, task| Self {
+            bytes: sum.bytes + task.bytes,
+            time: sum.time.into_iter().chain(task.time).reduce(|a, b| a + b),
+        })
+    }
+
+    fn print_heading(&self, out: &mut impl Write, first: &str, last: &str) -> Result<()> {
+        let timed = self.time.map(|_| format!(" {:>11} {:>6} {:>8}", "us", "%", "GB/s")).unwrap_or_default();
+        Ok(writeln!(out, "{first:>5} {:>10}{timed}  {last}", "MB")?)
+    }
+
+    fn print(&self, out: &mut impl Write, first: usize, whole: &Self, label: &str) -> Result<()> {
+        let megabytes = self.bytes as f64 / 1e6;
+        let timed = self.time.zip(whole.time).map(|(time, whole)| {
+            let (micros, share) = (time.as_secs_f64() * 1e6, 100.0 * time.div_duration_f64(whole));
+            format!(" {micros:11.1} {share:6.1} {:8.1}", 1e3 * megabytes / micros)
+        });
+        Ok(writeln!(out, "{first:5} {megabytes:10.3}{}  {label}", timed.unwrap_or_default())?)
+    }
+}

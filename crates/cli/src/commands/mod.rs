@@ -1,0 +1,10 @@
+//! One module for each command, with its flags as `Args` and its work as `run`.
+
+pub mod bench;
+pub mod chat;
+pub mod devices;
+pub mod inspect;
+pub mod logits;
+pub mod perplexity;
+pub mod run;
+pub mod tokenize;

@@ -1,0 +1,39 @@
+use std::io::Write;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Context, Result};
+
+use crate::generate::{self, GenerateArgs};
+use crate::options::{self, ModelArgs, SessionArgs};
+use crate::prompt::PromptArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print only the continuation
+    #[arg(long)]
+    no_display_prompt: bool,
+    /// llama-completion needs this to do what `run` always does.
+    #[arg(long, alias = "no-cnv", hide = true)]
+    no_conversation: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    session: SessionArgs,
+    #[command(flatten)]
+    prompt: PromptArgs,
+    #[command(flatten)]
+    generate: GenerateArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.generate.check()?;
+    let text = args.prompt.text()?.context("there is no text to continue; give -p TEXT or -f FILE")?;
+    let model = args.model.open()?;
+    let request = args.generate.request(model.tokenizer()?.encode(&text), &args.prompt)?;
+    let mut session = options::start(&model, &args.session.options().prefix_cache(false))?;
+    let request = session.submit(request)?;
+    if !args.no_display_prompt {
+        std::io::stdout().write_all(text.as_bytes())?;
+    }
+    generate::stream(&mut session, request, &AtomicBool::new(false)).map(drop)
+}

@@ -1,0 +1,116 @@
+//! Reading text as editors save it, and writing files whole or not at all.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use tempfile::NamedTempFile;
+
+const MAX_INPUT_BYTES: u64 = 256 << 20;
+
+/// Every byte of a file, or of standard input for `-`.
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    let read = || -> io::Result<Option<Vec<u8>>> {
+        let source: Box<dyn Read> = match path.to_str() {
+            Some("-") => Box::new(io::stdin()),
+            _ if path.metadata()?.len() > MAX_INPUT_BYTES => return Ok(None),
+            _ => Box::new(File::open(path)?),
+        };
+        let mut bytes = Vec::new();
+        let len = source.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes)?;
+        Ok((len as u64 <= MAX_INPUT_BYTES).then_some(bytes))
+    };
+    read().map_err(|error| anyhow!("cannot read {}: {error}; check the path", path.display()))?.ok_or_else(
+        || anyhow!("{} is larger than {} MiB; use a part of it", path.display(), MAX_INPUT_BYTES >> 20),
+    )
+}
+
+/// A file's text with `\n` for line ends, without a byte-order mark or the final newline.
+pub fn read_text(path: &Path) -> Result<String> {
+    decode(&read_bytes(path)?)
+        .map_err(|error| anyhow!("cannot read {}: {error}; save it as UTF-8 text", path.display()))
+}
+
+pub fn decode(bytes: &[u8]) -> Result<String> {
+    let text = match bytes {
+        // Text has no NULs, so one beside the first character gives away UTF-16 without a mark.
+        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes)?,
+        _ => str::from_utf8(bytes).map(String::from).map_err(|error| {
+            let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+            anyhow!("line {line} is neither UTF-8 nor UTF-16")
+        })?,
+    };
+    ensure!(!text.contains('\0'), "it has NUL characters, as binary files and UTF-32 do");
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}
+
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
+    let (units, []) = bytes.as_chunks() else { bail!("it starts as UTF-16 but ends within a character") };
+    let text: Result<String, _> = char::decode_utf16(units.iter().copied().map(unit)).collect();
+    text.map_err(|_| anyhow!("it starts as UTF-16 but has a broken character"))
+}
+
+/// A file that appears under its name only once it is complete.
+pub struct Output {
+    path: PathBuf,
+    file: BufWriter<NamedTempFile>,
+}
+
+impl Output {
+    pub fn create(path: &Path) -> Result<Self> {
+        // Renaming over a device such as /dev/null would replace it.
+        let replaceable = path.metadata().map_or(true, |found| found.is_file());
+        ensure!(replaceable, "cannot write {}: it is not a regular file; name one", path.display());
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path));
+        Ok(Self { path: path.into(), file: BufWriter::new(file.map_err(|error| failure(path, error))?) })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(|error| failure(&self.path, error))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let file = self.file.into_inner().map_err(|error| failure(&self.path, error.into_error()))?;
+        file.persist(&self.path).map(drop).map_err(|error| failure(&self.path, error.error))
+    }
+}
+
+fn failure(path: &Path, error: io::Error) -> anyhow::Error {
+    anyhow!(
+        "cannot write {}: {}; check that its folder exists, is writable and has room",
+        path.display(),
+        error.kind()
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_reads_the_same_however_it_was_saved() {
+        let text = "Café\n\n𝄞 two";
+        for mark in ["", "\u{feff}"] {
+            for end in ["\n", "\r\n", "\r"] {
+                let saved = format!("{mark}{text}\n").replace('\n', end);
+                let little: Vec<_> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+                let big: Vec<_> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
+                for bytes in [saved.as_bytes(), &little, &big] {
+                    assert_eq!(decode(bytes).unwrap(), text, "{bytes:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn other_bytes_are_refused_with_their_cause() {
+        let refusal = |bytes| decode(bytes).unwrap_err().to_string();
+        assert!(refusal(b"one\nCaf\xe9 two").contains("line 2"));
+        assert!(refusal(b"\xff\xfea\0b").contains("ends within"));
+        assert!(refusal(b"\xff\xfe\0\0a\0\0\0").contains("UTF-32"));
+    }
+}

@@ -1,0 +1,106 @@
+//! Streams one answer to standard output, for `run` and `chat`.
+
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use dacapo::{Event, Finish, Request, RequestId, Session, Usage};
+
+use crate::options::{Auto, SamplingArgs};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Generation")]
+pub struct GenerateArgs {
+    /// The most tokens to generate; -1 goes on until the model stops or the context is full
+    #[arg(
+        short,
+        long,
+        alias = "predict",
+        value_name = "N",
+        default_value = "-1",
+        env = "LLAMA_ARG_N_PREDICT"
+    )]
+    n_predict: Auto,
+    /// Never let the model end its text
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Stop before this text; may be repeated
+    #[arg(long, short = 'r', alias = "reverse-prompt", value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+impl GenerateArgs {
+    /// Finds mistakes in the flags before a model is loaded.
+    pub fn check(&self) -> Result<()> {
+        self.sampling.sampling().map(drop)
+    }
+
+    pub fn request(&self, prompt: Vec<u32>, text: &crate::prompt::PromptArgs) -> Result<Request> {
+        let request = Request::new(prompt)
+            .sampling(self.sampling.sampling()?)
+            .max_tokens(self.n_predict.0.unwrap_or(usize::MAX))
+            .ignore_end_of_text(self.ignore_eos);
+        self.stop.iter().try_fold(request, |request, stop| Ok(request.stop(text.typed(stop)?)))
+    }
+}
+
+/// Prints a request's text until it ends or `interrupted` is set, then its timings. Returns the text.
+pub fn stream(session: &mut Session, request: RequestId, interrupted: &AtomicBool) -> Result<String> {
+    let (mut answer, mut end) = (String::new(), None);
+    let mut out = std::io::stdout().lock();
+    while !session.is_idle() && !interrupted.load(Ordering::Relaxed) {
+        for event in session.step() {
+            match event {
+                Event::Token { text, .. } => {
+                    out.write_all(text.as_bytes())?;
+                    answer += &text;
+                }
+                Event::Finished { reason, usage, .. } => end = Some((reason, usage)),
+                Event::Failed { error, .. } => bail!(error),
+                _ => {}
+            }
+        }
+        out.flush()?;
+    }
+    session.cancel(request);
+    writeln!(out)?;
+    match end {
+        Some((reason, usage)) => {
+            if reason == Finish::ContextFull {
+                report!(
+                    "note: the context of {} tokens is full; raise -c for more",
+                    session.layout().context
+                );
+            }
+            report!("{}", timings(usage));
+        }
+        None => report!("[stopped]"),
+    }
+    Ok(answer)
+}
+
+fn timings(usage: Usage) -> String {
+    let rate = |tokens: usize, time: Duration| match tokens {
+        0 => String::new(),
+        _ => format!(" at {:.1} t/s", tokens as f64 / time.as_secs_f64()),
+    };
+    let Usage { prompt_tokens, cached_tokens, generated_tokens, .. } = usage;
+    let cached = if cached_tokens > 0 { format!(" ({cached_tokens} cached)") } else { String::new() };
+    // The first token comes with the prompt.
+    format!(
+        "[prompt: {prompt_tokens} tokens{cached}{}; generated: {generated_tokens} tokens{}]",
+        rate(prompt_tokens - cached_tokens, usage.prompt_time),
+        rate(generated_tokens.saturating_sub(1), usage.generation_time),
+    )
+}
+
+/// Runs a session until it is idle, for requests whose events are of no interest.
+pub fn run_to_idle(session: &mut Session) -> Result<()> {
+    session.events().try_for_each(|event| match event {
+        Event::Failed { error, .. } => bail!(error),
+        _ => Ok(()),
+    })
+}

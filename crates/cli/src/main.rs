@@ -1,0 +1,78 @@
+//! The `dacapo` command. Results go to standard output; progress and timings to standard error.
+
+/// Prints a line on standard error. Unlike `eprintln!`, it does not panic if that is closed.
+macro_rules! report {
+    ($($argument:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), $($argument)*);
+    }};
+}
+
+mod commands;
+mod files;
+mod flags;
+mod generate;
+mod options;
+mod prompt;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use commands::{bench, chat, devices, inspect, logits, perplexity, run, tokenize};
+
+/// Runs GGUF language models on the CPU or an NVIDIA GPU.
+#[derive(Parser)]
+#[command(name = "dacapo", version)]
+enum Command {
+    /// Converse through the model's chat template; with -p or -f, answer once
+    Chat(chat::Args),
+    /// Continue a text, without a template
+    Run(run::Args),
+    /// Measure prompt and generation speed, as llama-bench does
+    Bench(bench::Args),
+    /// Measure perplexity on a text, as llama-perplexity does
+    Perplexity(perplexity::Args),
+    /// Write the logits at every position of a list of tokens
+    Logits(logits::Args),
+    /// Print the tokens of a text
+    Tokenize(tokenize::Args),
+    /// Show a model's metadata, tensors and memory needs, or the plan of a step
+    Inspect(inspect::Args),
+    /// List the devices, and why any cannot be used
+    Devices,
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Chat(args) => chat::run(args),
+            Self::Run(args) => run::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Perplexity(args) => perplexity::run(args),
+            Self::Logits(args) => logits::run(args),
+            Self::Tokenize(args) => tokenize::run(args),
+            Self::Inspect(args) => inspect::run(args),
+            Self::Devices => devices::run(),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = match flags::parse::<Command>(std::env::args_os()) {
+        Ok(command) => command,
+        Err(status) => return status,
+    };
+    match command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has all that it wants, as `head` does.
+        Err(error) if error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            report!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

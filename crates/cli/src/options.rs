@@ -1,0 +1,222 @@
+//! The flags that several commands share.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use dacapo::{Device, Model, ModelOptions, Sampling, Session, SessionOptions};
+
+/// Which model file to use.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct Source {
+    /// A GGUF file, or the first part of a split one
+    #[arg(short, long, value_name = "FILE", env = "LLAMA_ARG_MODEL", required = true)]
+    model: Vec<PathBuf>,
+}
+
+impl Source {
+    /// Every model named, for a command that takes a list of them.
+    pub fn paths(&self) -> Result<Vec<PathBuf>> {
+        let split = |path: &PathBuf| match path.to_str() {
+            Some(list) if !path.exists() => list.split(',').map(PathBuf::from).collect(),
+            _ => vec![path.clone()],
+        };
+        Ok(self.model.iter().flat_map(split).collect())
+    }
+
+    pub fn path(&self) -> Result<PathBuf> {
+        match &self.model[..] {
+            [path] => Ok(path.clone()),
+            _ => bail!("this command takes one model; give -m once"),
+        }
+    }
+}
+
+/// A count that may be left to dacapo.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Auto(pub Option<usize>);
+
+impl FromStr for Auto {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "auto" | "all" | "-1" => Ok(Self(None)),
+            _ => text.parse().map(|count| Self(Some(count))).map_err(|_| "expected a count or `auto`".into()),
+        }
+    }
+}
+
+impl Auto {
+    /// For flags where llama.cpp also reads 0 as automatic.
+    pub fn nonzero(self) -> Option<usize> {
+        self.0.filter(|&count| count > 0)
+    }
+}
+
+/// Where and how a model runs.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceArgs {
+    /// auto, cuda, cpu or reference
+    #[arg(long, alias = "dev", default_value = "auto", env = "LLAMA_ARG_DEVICE")]
+    device: Device,
+    /// Launch GPU kernels one by one instead of replaying graphs
+    #[arg(long)]
+    no_graphs: bool,
+    /// Attention is always fused, so `off` only earns a note
+    #[arg(
+        long,
+        alias = "fa",
+        value_name = "on|off|auto",
+        value_delimiter = ',',
+        hide_possible_values = true
+    )]
+    #[arg(value_parser = ["on", "off", "auto", "1", "0"])]
+    flash_attn: Vec<String>,
+    /// The type of cached keys
+    #[arg(long, alias = "ctk", value_name = "TYPE", value_parser = ["f16"], default_value = "f16")]
+    pub cache_type_k: String,
+    /// The type of cached values
+    #[arg(long, alias = "ctv", value_name = "TYPE", value_parser = ["f16"], default_value = "f16")]
+    pub cache_type_v: String,
+}
+
+impl DeviceArgs {
+    pub fn open(&self, path: &Path, gpu_layers: Auto, options: ModelOptions) -> Result<Model> {
+        let device = match (gpu_layers.0, self.device) {
+            (Some(0), Device::Auto) => Device::Cpu,
+            (Some(0), device) if device.is_gpu() => bail!("-ngl 0 contradicts --device {device}; drop one"),
+            (_, device) => device,
+        };
+        let model = Model::open(path, &options.device(device).graphs(!self.no_graphs))?;
+        let layers = model.info().layers;
+        if model.device().device.is_gpu() && gpu_layers.0.is_some_and(|count| count < layers) {
+            bail!(
+                "a model cannot be split between GPU and CPU; drop -ngl for all {layers} layers, or use -ngl 0"
+            );
+        }
+        print_notes(model.notes());
+        if self.flash_attn.iter().any(|value| value == "off" || value == "0") {
+            report!("note: attention is always fused, so -fa stays on");
+        }
+        Ok(model)
+    }
+}
+
+/// One model on one device.
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    #[command(flatten)]
+    pub source: Source,
+    #[command(flatten)]
+    device: DeviceArgs,
+    /// CPU threads
+    #[arg(short, long, value_name = "N", default_value = "auto", env = "LLAMA_ARG_THREADS")]
+    threads: Auto,
+    /// Layers on the GPU: 0 or all
+    #[arg(long, aliases = ["ngl", "gpu-layers"], value_name = "N", default_value = "auto")]
+    #[arg(env = "LLAMA_ARG_N_GPU_LAYERS")]
+    n_gpu_layers: Auto,
+}
+
+impl ModelArgs {
+    pub fn open(&self) -> Result<Model> {
+        self.open_at(&self.source.path()?, ModelOptions::new())
+    }
+
+    pub fn open_at(&self, path: &Path, options: ModelOptions) -> Result<Model> {
+        self.device.open(path, self.n_gpu_layers, options.threads(self.threads.nonzero()))
+    }
+}
+
+/// The sizes of a session.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sizes")]
+pub struct SessionArgs {
+    /// The context in tokens; 0 leaves it to the command
+    #[arg(short, long, value_name = "N", default_value = "0", env = "LLAMA_ARG_CTX_SIZE")]
+    ctx_size: Auto,
+    /// Tokens in a step
+    #[arg(long, alias = "ub", value_name = "N", default_value = "auto", env = "LLAMA_ARG_UBATCH")]
+    ubatch_size: Auto,
+    /// An upper bound on the tokens in a step
+    #[arg(short, long, value_name = "N", env = "LLAMA_ARG_BATCH")]
+    batch_size: Option<usize>,
+}
+
+impl SessionArgs {
+    pub fn context(&self) -> Option<usize> {
+        self.ctx_size.nonzero()
+    }
+
+    pub fn micro_batch(&self) -> Option<usize> {
+        self.ubatch_size.nonzero()
+    }
+
+    pub fn options(&self) -> SessionOptions {
+        SessionOptions::new().context(self.context()).micro_batch(self.micro_batch()).batch(self.batch_size)
+    }
+}
+
+/// Makes a session and tells the user what there is to know about its sizes.
+pub fn start(model: &Model, options: &SessionOptions) -> Result<Session> {
+    let session = model.session(options)?;
+    print_notes(&session.layout().notes);
+    Ok(session)
+}
+
+pub fn print_notes(notes: &[String]) {
+    notes.iter().for_each(|note| report!("note: {note}"));
+}
+
+/// The stages of sampling, in the order in which they run.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingArgs {
+    /// How many of the latest tokens the penalties look at; -1 is all
+    #[arg(long, value_name = "N", default_value = "64")]
+    repeat_last_n: Auto,
+    /// Divides the logits of recent tokens; 1 is off
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().repeat_penalty)]
+    repeat_penalty: f32,
+    /// Is taken once from the logits of recent tokens
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().presence_penalty)]
+    presence_penalty: f32,
+    /// Is taken from the logits of recent tokens for each time that they occur
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().frequency_penalty)]
+    frequency_penalty: f32,
+    /// Keep this many of the likeliest tokens; 0 is off
+    #[arg(long, value_name = "N", default_value = "40")]
+    top_k: Auto,
+    /// Keep the fewest tokens that together have this probability; 1 is off
+    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p)]
+    top_p: f32,
+    /// Keep tokens with at least this share of the best one's probability; 0 is off
+    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p)]
+    min_p: f32,
+    /// The temperature; 0 always takes the likeliest token
+    #[arg(long, alias = "temperature", value_name = "X", default_value_t = Sampling::default().temperature)]
+    temp: f32,
+    /// The seed; -1 is random
+    #[arg(short, long, value_name = "N", default_value = "-1")]
+    seed: Auto,
+}
+
+impl SamplingArgs {
+    pub fn sampling(&self) -> Result<Sampling> {
+        let mut sampling = Sampling::default();
+        sampling.penalty_window = self.repeat_last_n.0.unwrap_or(usize::MAX);
+        sampling.repeat_penalty = self.repeat_penalty;
+        sampling.presence_penalty = self.presence_penalty;
+        sampling.frequency_penalty = self.frequency_penalty;
+        sampling.top_k = self.top_k.0.unwrap_or(0);
+        sampling.top_p = self.top_p;
+        sampling.min_p = self.min_p;
+        sampling.temperature = self.temp;
+        sampling.seed = self.seed.0.map(|seed| seed as u64);
+        sampling.validate()?;
+        Ok(sampling)
+    }
+}

@@ -1,0 +1,115 @@
+//! Finds and opens back ends. No other file of this crate names one.
+
+use std::path::Path;
+
+use dacapo_graph::{Backend, Reference};
+
+use crate::{Error, ModelOptions, Result};
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// A CUDA GPU if one can be used, and otherwise the CPU.
+    #[default]
+    Auto,
+    /// The CPU, with vector kernels on several threads.
+    Cpu,
+    /// The first NVIDIA GPU.
+    Cuda,
+    /// The plain definition of every operation, on the CPU. It is slow, and meant for checks.
+    Reference,
+}
+
+/// A device that is ready for use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Which one it is; never [`Device::Auto`].
+    pub device: Device,
+    /// Such as `CPU` or `CUDA0`.
+    pub name: String,
+    /// The hardware, for people.
+    pub description: String,
+    /// The CPU threads that run a step.
+    pub threads: usize,
+    /// The bytes that were free when it was opened, if that is known.
+    pub free_memory: Option<u64>,
+}
+
+const NAMES: [(Device, &str); 4] =
+    [(Device::Auto, "auto"), (Device::Cuda, "cuda"), (Device::Cpu, "cpu"), (Device::Reference, "reference")];
+
+impl Device {
+    /// Every device that can be asked for by name, whether or not this machine has it.
+    pub fn all() -> impl Iterator<Item = Self> {
+        NAMES.into_iter().map(|(device, _)| device).filter(|&device| device != Self::Auto)
+    }
+
+    /// Opens the device to describe it, or says why it cannot be used.
+    pub fn probe(self) -> Result<DeviceInfo> {
+        Ok(open(&ModelOptions::new().device(self))?.info)
+    }
+
+    /// Whether it has memory of its own.
+    pub fn is_gpu(self) -> bool {
+        self == Self::Cuda
+    }
+}
+
+impl std::fmt::Display for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(NAMES.iter().find(|(device, _)| device == self).map_or("", |(_, name)| name))
+    }
+}
+
+impl std::str::FromStr for Device {
+    type Err = Error;
+
+    /// Reads `auto`, `cuda`, `cpu` or `reference`, in either case, and llama.cpp's `CUDA0` and `none`.
+    fn from_str(text: &str) -> Result<Self> {
+        let mut names = NAMES.into_iter().chain([(Self::Cuda, "cuda0"), (Self::Cpu, "none")]);
+        names.find(|(_, name)| name.eq_ignore_ascii_case(text)).map(|(device, _)| device).ok_or_else(|| {
+            let names = NAMES.map(|(_, name)| name).join(", ");
+            Error::Invalid(format!("the device {text:?} is not supported; choose one of {names}"))
+        })
+    }
+}
+
+pub(crate) struct Opened {
+    pub backend: Box<dyn Backend>,
+    pub info: DeviceInfo,
+    /// Why a GPU that the machine has is not used.
+    pub note: Option<String>,
+}
+
+pub(crate) fn open(options: &ModelOptions) -> Result<Opened> {
+    let with = |device| open(&options.clone().device(device));
+    let (backend, threads): (Box<dyn Backend>, _) = match options.device {
+        Device::Auto => {
+            return with(Device::Cuda).or_else(|reason| {
+                let note = has_nvidia_driver().then(|| format!("running on the CPU: {reason}"));
+                Ok(Opened { note, ..with(Device::Cpu)? })
+            });
+        }
+        Device::Cuda => (cuda(options.graphs).map_err(Error::backend)?, 1),
+        Device::Cpu => {
+            let cpu = dacapo_cpu::Cpu::new(options.threads).map_err(Error::backend)?;
+            (Box::new(cpu.clone()), cpu.threads())
+        }
+        Device::Reference => (Box::new(Reference), 1),
+    };
+    let dacapo_graph::Device { name, description } = backend.device();
+    let free_memory = backend.free_memory();
+    let info = DeviceInfo { device: options.device, name, description, threads, free_memory };
+    Ok(Opened { backend, info, note: None })
+}
+
+fn cuda(_graphs: bool) -> dacapo_graph::Result<Box<dyn Backend>> {
+    Err(dacapo_graph::Error::Device("this build has no CUDA back end; use --device cpu".into()))
+}
+
+fn has_nvidia_driver() -> bool {
+    let signs = ["/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1", r"C:\Windows\System32\nvcuda.dll"];
+    signs.iter().any(|sign| Path::new(sign).exists())
+}

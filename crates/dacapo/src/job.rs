@@ -1,0 +1,155 @@
+//! A request in progress: it turns rows of logits into events.
+
+use std::time::Instant;
+
+use dacapo_text::StreamDecoder;
+
+use crate::sampling::{self, Sampler};
+use crate::scheduler::Sequence;
+use crate::stop::StopFilter;
+use crate::{Constraint, Error, Event, Finish, Logprobs, Model, Request, Result, Tokenizer, Usage};
+
+pub struct Job {
+    manual: bool,
+    logits: Option<usize>,
+    prompt_logprobs: Option<usize>,
+    logprobs: Option<usize>,
+    /// Absent if nothing is to be generated.
+    writer: Option<Writer>,
+    /// The number of tokens at which generation ends at the latest, and why.
+    limit: (usize, Finish),
+    usage: Usage,
+    submitted: Instant,
+    started: Option<Instant>,
+}
+
+impl Job {
+    /// Takes all of the request but its prompt, which the scheduler keeps.
+    pub fn new(request: Request, prompt_tokens: usize, model: &Model, context: usize) -> Result<Self> {
+        let Request { manual, logits, prompt_logprobs, logprobs, max_tokens, .. } = request;
+        let room = context - prompt_tokens;
+        let limit =
+            if max_tokens <= room { (max_tokens, Finish::MaxTokens) } else { (room, Finish::ContextFull) };
+        let generates = max_tokens > 0 && !manual;
+        let writer = generates.then(|| Ok(Writer::new(request, model.tokenizer()?.clone()))).transpose()?;
+        let usage = Usage { prompt_tokens, ..Usage::default() };
+        let submitted = Instant::now();
+        Ok(Self { manual, logits, prompt_logprobs, logprobs, writer, limit, usage, submitted, started: None })
+    }
+
+    pub fn is_manual(&self) -> bool {
+        self.manual
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    /// The first position whose logits are needed, once the sequence has grown from `old_len` to `len`.
+    pub fn first_logits(&self, old_len: usize, len: usize) -> usize {
+        let scored = self.prompt_logprobs.filter(|_| old_len < self.usage.prompt_tokens).map(|from| from - 1);
+        self.logits.into_iter().chain(scored).fold(len.saturating_sub(1), usize::min).max(old_len)
+    }
+
+    /// Notes that a step from `position` on began at `time`.
+    pub fn ran(&mut self, position: usize, time: Instant) {
+        if self.started.is_none() {
+            self.started = Some(time);
+            self.usage.cached_tokens = position;
+            self.usage.queue_time = time - self.submitted;
+        }
+    }
+
+    /// Takes the logits that follow `position`; `usable` of them are tokens that the model can read
+    /// back. Appends a sampled token to the sequence, or says why the request is complete.
+    pub fn read(
+        &mut self,
+        sequence: &mut Sequence,
+        position: usize,
+        (logits, usable): (&[f32], usize),
+        events: &mut Vec<Event>,
+    ) -> Result<Option<Finish>> {
+        let (request, next) = (sequence.id, position + 1);
+        if self.logits.is_some_and(|from| position >= from) {
+            sampling::check_numbers(logits)?;
+            events.push(Event::Logits { request, position, values: logits.to_vec() });
+        }
+        if self.prompt_logprobs.is_some_and(|from| (from..self.usage.prompt_tokens).contains(&next)) {
+            let id = sequence.tokens[next];
+            let logprobs = sampling::logprobs(logits, id, self.logprobs.unwrap_or(0))?;
+            events.push(Event::PromptToken { request, position: next, id, logprobs });
+        }
+        if next < sequence.tokens.len() || self.manual {
+            return Ok(None);
+        }
+        let elapsed = self.started.map(|started| started.elapsed()).unwrap_or_default();
+        match self.usage.generated_tokens {
+            0 => self.usage.prompt_time = elapsed,
+            _ => self.usage.generation_time = elapsed - self.usage.prompt_time,
+        }
+        let Some(writer) = &mut self.writer else { return Ok(Some(Finish::MaxTokens)) };
+
+        let id = writer.sample(&logits[..usable], &sequence.tokens)?;
+        let logprobs: Option<Logprobs> =
+            self.logprobs.map(|top| sampling::logprobs(logits, id, top)).transpose()?;
+        self.usage.generated_tokens += 1;
+        let at_limit = (self.usage.generated_tokens == self.limit.0).then(|| self.limit.1.clone());
+        let (text, finish) = writer.write(id, at_limit);
+        events.push(Event::Token { request, id, text, logprobs });
+        sequence.tokens.push(id);
+        Ok(finish)
+    }
+}
+
+/// Chooses tokens and spells them.
+struct Writer {
+    tokenizer: Tokenizer,
+    sampler: Sampler,
+    constraint: Option<Box<dyn Constraint>>,
+    allowed: Vec<u32>,
+    control_text: bool,
+    decoder: StreamDecoder,
+    stops: StopFilter,
+}
+
+impl Writer {
+    fn new(request: Request, tokenizer: Tokenizer) -> Self {
+        let banned = if request.ignore_end { tokenizer.0.end_of_generation().to_vec() } else { Vec::new() };
+        Self {
+            tokenizer,
+            sampler: Sampler::new(request.sampling, banned),
+            constraint: request.constraint,
+            allowed: Vec::new(),
+            control_text: request.control_text,
+            decoder: StreamDecoder::new(),
+            stops: StopFilter::new(request.stops),
+        }
+    }
+
+    fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
+        let Some(constraint) = &mut self.constraint else { return self.sampler.sample(logits, history, &[]) };
+        self.allowed.clear();
+        self.allowed.resize(logits.len().div_ceil(u32::BITS as usize), u32::MAX);
+        constraint.mask(&mut self.allowed).map_err(Error::Constraint)?;
+        let token = self.sampler.sample(logits, history, &self.allowed)?;
+        constraint.accept(token).map_err(Error::Constraint)?;
+        Ok(token)
+    }
+
+    /// The text to show for a token, and why it is the last, if it is.
+    fn write(&mut self, token: u32, at_limit: Option<Finish>) -> (String, Option<Finish>) {
+        let vocabulary = &self.tokenizer.0;
+        let ends = vocabulary.is_end_of_generation(token);
+        let hidden = ends || (vocabulary.is_control(token) && !self.control_text);
+        let finish = if ends { Some(Finish::EndOfText) } else { at_limit };
+        let mut characters = self.decoder.push(if hidden { &[] } else { vocabulary.piece(token) });
+        if finish.is_some() {
+            characters += &self.decoder.finish();
+        }
+        match self.stops.push(&characters) {
+            (text, Some(stop)) => (text, Some(Finish::Stop(stop))),
+            (text, None) if finish.is_some() => (text + &self.stops.finish(), finish),
+            (text, None) => (text, None),
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Settles a session's sizes by dry runs, so that what loads cannot run out of memory later.
+
+mod micro_batch;
+mod options;
+#[cfg(test)]
+mod tests;
+
+use dacapo_graph::{Backend, Graph, Limits, MemoryNeeds, PAGE_TOKENS};
+
+use micro_batch::Preference;
+pub use options::SessionOptions;
+
+use crate::scheduler::pool_pages;
+use crate::{Error, Result};
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+/// The most that keys and values take unasked: for one sequence, and for several.
+const MODEST_CACHE: [u64; 2] = [4 * GIB, 16 * GIB];
+/// The most that logits take unasked, and likewise checkpoints of recurrent state.
+const MODEST_EXTRA: u64 = GIB;
+/// A chat needs two checkpoints near its prompt's end and one that follows its answer.
+const CHECKPOINTS: std::ops::RangeInclusive<u64> = 3..=8;
+/// Automatic sizes leave this much to the driver and to other programs, or a tenth of a small device.
+const HEADROOM: u64 = 512 * MIB;
+/// Automatic sizes shrink no further than these.
+const MIN_CONTEXT: usize = 256;
+const MIN_MICRO_BATCH: usize = 16;
+
+/// The sizes of a session, and the memory that they take on its device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Layout {
+    /// The most tokens in a sequence, prompt and answer together.
+    pub context: usize,
+    /// The tokens of all sequences that the cache holds.
+    pub cache_tokens: usize,
+    /// The most tokens in a step.
+    pub micro_batch: usize,
+    /// The most requests that run at once.
+    pub sequences: usize,
+    /// The weights, which all sessions of a model share.
+    pub weight_bytes: u64,
+    /// Keys, values and recurrent state.
+    pub cache_bytes: u64,
+    /// Activations and logits.
+    pub scratch_bytes: u64,
+    /// What a user should be told about these sizes, a line each.
+    pub notes: Vec<String>,
+    pub(crate) limits: Limits,
+    pub(crate) prefix_cache: bool,
+}
+
+/// A model and the device that is to run it.
+pub(crate) struct Planner<'a> {
+    pub graph: &'a Graph,
+    pub trained_context: usize,
+    pub backend: &'a dyn Backend,
+    pub is_gpu: bool,
+    /// The weights are on the device already, so its free memory is what they have left.
+    pub weights_loaded: bool,
+}
+
+/// One attempt at a layout.
+#[derive(Clone, Copy)]
+struct Sizes {
+    context: usize,
+    cache_tokens: usize,
+    micro_batch: usize,
+    sequences: usize,
+}
+
+impl Sizes {
+    fn with_cache(self, cache_tokens: usize, options: &SessionOptions) -> Self {
+        let context = self.context.min(cache_tokens / options.whole_contexts);
+        let micro_batch = self.micro_batch.min(context * options.whole_contexts);
+        Self { context, cache_tokens, micro_batch, ..self }
+    }
+
+    /// With a smaller cache, if that is ours to choose and can shrink.
+    fn with_less_cache(self, keep_quarters: usize, options: &SessionOptions) -> Option<Self> {
+        let grain = MIN_CONTEXT * options.whole_contexts;
+        let smaller = (self.cache_tokens * keep_quarters / 4 / grain).max(1) * grain;
+        (options.context.is_none() && smaller < self.cache_tokens).then(|| self.with_cache(smaller, options))
+    }
+
+    /// With half the micro-batch, if that is ours to choose and above `floor`.
+    fn with_smaller_steps(self, floor: usize, options: &SessionOptions) -> Option<Self> {
+        (options.micro_batch.is_none() && self.micro_batch > floor)
+            .then(|| Self { micro_batch: (self.micro_batch / 2).max(floor), ..self })
+    }
+}
+
+impl Planner<'_> {
+    pub fn plan(&self, options: &SessionOptions) -> Result<Layout> {
+        options.validate()?;
+        let (mut sizes, mut needs) = self.modest(options)?;
+        let modest = sizes;
+        let free = self.backend.free_memory().unwrap_or(u64::MAX);
+        while self.new_bytes(needs) > free - HEADROOM.min(free / 10) {
+            let Some(smaller) = self.shrink(sizes, needs, options) else { break };
+            (sizes, needs) = (smaller, self.needs(smaller, options)?);
+        }
+        if self.new_bytes(needs) > free {
+            return Err(self.refusal(sizes, needs, free));
+        }
+        Ok(Layout {
+            context: sizes.context,
+            cache_tokens: sizes.cache_tokens,
+            micro_batch: sizes.micro_batch,
+            sequences: sizes.sequences,
+            weight_bytes: needs.weights,
+            cache_bytes: needs.caches,
+            scratch_bytes: needs.scratch,
+            notes: self.notes(sizes, modest, options),
+            limits: self.limits(sizes, options),
+            prefix_cache: options.prefix_cache,
+        })
+    }
+
+    /// The sizes that a device with endless memory would get.
+    fn modest(&self, options: &SessionOptions) -> Result<(Sizes, MemoryNeeds)> {
+        let context = options.context.unwrap_or(self.trained_context.clamp(1, options::MAX_CONTEXT));
+        let contexts = if options.context.is_some() { options.whole_contexts } else { options.sequences };
+        let tokens = self.backend.preferred_micro_batch(self.graph.profile());
+        let devices = [Preference { is_gpu: self.is_gpu, tokens }];
+        let micro_batch = micro_batch::resolve(
+            options.micro_batch,
+            options.batch,
+            context * options.whole_contexts,
+            &devices,
+        );
+        let cache_tokens = context.next_multiple_of(PAGE_TOKENS) * contexts;
+        let mut sizes = Sizes { context, cache_tokens, micro_batch, sequences: options.sequences };
+        loop {
+            let needs = self.needs(sizes, options)?;
+            let paged = needs.caches.saturating_sub(self.state_bytes(sizes, options));
+            match sizes.with_less_cache(2, options) {
+                Some(smaller) if paged > MODEST_CACHE[usize::from(options.sequences > 1)] => sizes = smaller,
+                _ => return Ok((sizes, needs)),
+            }
+        }
+    }
+
+    /// The next attempt, which gives up what is missed least.
+    fn shrink(&self, sizes: Sizes, needs: MemoryNeeds, options: &SessionOptions) -> Option<Sizes> {
+        let sequences = (sizes.sequences / 2).max(options.whole_contexts);
+        let with_fewer_sequences = (sequences < sizes.sequences).then_some(Sizes { sequences, ..sizes });
+        let mostly_state = self.state_bytes(sizes, options) > needs.caches / 2;
+        (sizes.with_smaller_steps(micro_batch::DEFAULT, options))
+            .or(with_fewer_sequences.filter(|_| mostly_state))
+            .or(sizes.with_less_cache(3, options))
+            .or(sizes.with_smaller_steps(MIN_MICRO_BATCH, options))
+            .or(with_fewer_sequences)
+    }
+
+    fn limits(&self, sizes: Sizes, options: &SessionOptions) -> Limits {
+        let Sizes { context, cache_tokens, micro_batch, sequences } = sizes;
+        let modest_rows = MODEST_EXTRA as usize / (self.graph.output_width() * size_of::<f32>());
+        let outputs = match (options.all_logits, options.micro_batch) {
+            (false, _) => sequences,
+            (true, None) => modest_rows.max(sequences),
+            (true, Some(_)) => micro_batch,
+        };
+        let whole = cache_tokens.div_ceil(PAGE_TOKENS);
+        let pages = |&window| pool_pages(window, whole, sequences, micro_batch, options.prefix_cache);
+        Limits {
+            tokens: micro_batch,
+            sequences,
+            outputs: outputs.min(micro_batch),
+            context,
+            pages: self.graph.pools.iter().map(pages).collect(),
+            state_slots: self.state_slots(sizes, options),
+        }
+    }
+
+    fn slot_bytes(&self) -> u64 {
+        (self.graph.states.iter().sum::<usize>() * size_of::<f32>()) as u64
+    }
+
+    fn state_slots(&self, sizes: Sizes, options: &SessionOptions) -> usize {
+        let Some(modest) = MODEST_EXTRA.checked_div(self.slot_bytes()) else { return 0 };
+        let checkpoints = modest.clamp(*CHECKPOINTS.start(), *CHECKPOINTS.end()) as usize;
+        sizes.sequences + if options.prefix_cache { checkpoints } else { 0 }
+    }
+
+    fn state_bytes(&self, sizes: Sizes, options: &SessionOptions) -> u64 {
+        self.state_slots(sizes, options) as u64 * self.slot_bytes()
+    }
+
+    fn needs(&self, sizes: Sizes, options: &SessionOptions) -> Result<MemoryNeeds> {
+        self.backend.memory_needs(self.graph, &self.limits(sizes, options)).map_err(Error::backend)
+    }
+
+    fn new_bytes(&self, needs: MemoryNeeds) -> u64 {
+        needs.caches + needs.scratch + if self.weights_loaded { 0 } else { needs.weights }
+    }
+
+    fn refusal(&self, sizes: Sizes, needs: MemoryNeeds, free: u64) -> Error {
+        let mib = |bytes: u64| bytes.div_ceil(MIB);
+        let weights = self.new_bytes(needs) - needs.caches - needs.scratch;
+        let remedy = match weights > free {
+            true => "use a smaller model or quantization, or another --device",
+            false => "use a smaller context (-c), micro-batch (-ub) or model",
+        };
+        Error::OutOfMemory(format!(
+            "not enough memory: {} has {} MiB free but {} MiB are needed ({} for weights, {} for a cache of {} \
+             tokens, {} for a micro-batch of {}); {remedy}",
+            self.backend.device().name,
+            free / MIB,
+            mib(self.new_bytes(needs)),
+            mib(weights),
+            mib(needs.caches),
+            sizes.cache_tokens,
+            mib(needs.scratch),
+            sizes.micro_batch,
+        ))
+    }
+
+    fn notes(&self, sizes: Sizes, modest: Sizes, options: &SessionOptions) -> Vec<String> {
+        let (context, trained) = (sizes.context, self.trained_context);
+        let mut notes = Vec::new();
+        if context > trained {
+            notes.push(format!(
+                "the context of {context} tokens is past the {trained} that the model is made for"
+            ));
+        } else if context < modest.context {
+            notes.push(format!(
+                "the context is {context} tokens, not the model's {trained}, to fit into memory"
+            ));
+        } else if context < trained && options.context.is_none() {
+            notes.push(format!(
+                "the context is {context} tokens to save memory; -c {trained} gives the model's"
+            ));
+        }
+        if sizes.sequences < modest.sequences {
+            notes.push(format!("only {} requests run at once, to fit into memory", sizes.sequences));
+        }
+        notes
+    }
+}

@@ -1,0 +1,100 @@
+use crate::{Error, Result};
+
+/// The longest context. Positions must stay exact as f32.
+pub(super) const MAX_CONTEXT: usize = 1 << 24;
+const MAX_SEQUENCES: usize = 1024;
+
+/// What a [`Session`](crate::Session) is to hold. Whatever is left unset is chosen to fit the device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct SessionOptions {
+    pub(super) context: Option<usize>,
+    pub(super) micro_batch: Option<usize>,
+    pub(super) batch: Option<usize>,
+    pub(super) sequences: usize,
+    pub(super) whole_contexts: usize,
+    pub(super) all_logits: bool,
+    pub(super) prefix_cache: bool,
+}
+
+impl Default for SessionOptions {
+    fn default() -> Self {
+        Self {
+            context: None,
+            micro_batch: None,
+            batch: None,
+            sequences: 1,
+            whole_contexts: 1,
+            all_logits: false,
+            prefix_cache: true,
+        }
+    }
+}
+
+impl SessionOptions {
+    /// One request at a time, with automatic sizes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most tokens in a sequence, and the size of the cache that all sequences share. It is
+    /// refused if it does not fit.
+    ///
+    /// Unset, it is the model's own, shrunk to what fits and until keys and values take at most
+    /// 4 GiB, or 16 GiB with several [`sequences`](Self::sequences).
+    pub fn context(self, tokens: impl Into<Option<usize>>) -> Self {
+        Self { context: tokens.into(), ..self }
+    }
+
+    /// The most tokens in a step. It is clamped by the context and by [`batch`](Self::batch), and
+    /// refused if it does not fit. Unset, it is what the device prefers, shrunk to what fits.
+    pub fn micro_batch(self, tokens: impl Into<Option<usize>>) -> Self {
+        Self { micro_batch: tokens.into(), ..self }
+    }
+
+    /// An upper bound on the micro-batch, also on an automatic one. There is none by default.
+    pub fn batch(self, tokens: impl Into<Option<usize>>) -> Self {
+        Self { batch: tokens.into(), ..self }
+    }
+
+    /// The most requests that run at once, up to 1,024; others wait. 1 by default.
+    pub fn sequences(self, sequences: usize) -> Self {
+        Self { sequences, ..self }
+    }
+
+    /// Makes the cache hold this many whole contexts, so that as many requests never wait for each
+    /// other. 1 by default.
+    pub fn whole_contexts(self, whole_contexts: usize) -> Self {
+        Self { whole_contexts, ..self }
+    }
+
+    /// Reserves logits for a whole micro-batch, though no more than 1 GiB of them if its size is
+    /// automatic. Without this, a step has one row for each sequence, and requests for
+    /// [logits](crate::Request::logits) or [log-probabilities](crate::Request::prompt_logprobs) of
+    /// their prompts advance slowly.
+    pub fn all_logits(self, all_logits: bool) -> Self {
+        Self { all_logits, ..self }
+    }
+
+    /// Whether requests reuse what earlier ones computed of the same tokens, as they do by default.
+    /// It costs memory only for models with sliding windows or recurrent state.
+    pub fn prefix_cache(self, prefix_cache: bool) -> Self {
+        Self { prefix_cache, ..self }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let ranges = [
+            ("the context (-c)", self.context, MAX_CONTEXT),
+            ("the micro-batch (-ub)", self.micro_batch, MAX_CONTEXT),
+            ("the batch (-b)", self.batch, MAX_CONTEXT),
+            ("the number of sequences (-np)", Some(self.sequences), MAX_SEQUENCES),
+            ("the number of whole contexts", Some(self.whole_contexts), self.sequences),
+        ];
+        ranges.into_iter().try_for_each(|(name, value, most)| match value {
+            Some(value) if !(1..=most).contains(&value) => {
+                Err(Error::Invalid(format!("{name} is {value}, but must be from 1 to {most}")))
+            }
+            _ => Ok(()),
+        })
+    }
+}

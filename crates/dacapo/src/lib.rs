@@ -1,0 +1,56 @@
+//! Runs GGUF language models on the CPU or an NVIDIA GPU.
+//!
+//! A [`Model`] is a file opened for a device. It makes [`Session`]s, each of which owns a cache.
+//! [`Request`]s are submitted to a session, which batches them and reports [`Event`]s.
+//!
+//! ```no_run
+//! use dacapo::{Event, Message, Model, ModelOptions, Request, SessionOptions};
+//!
+//! # fn main() -> dacapo::Result<()> {
+//! let model = Model::open("model.gguf", &ModelOptions::new())?;
+//! let prompt = model.chat_prompt(&[Message::new("user", "What is the capital of France?")])?;
+//!
+//! let mut session = model.session(&SessionOptions::new())?;
+//! session.submit(Request::new(model.tokenizer()?.encode(&prompt)).max_tokens(100))?;
+//! for event in session.events() {
+//!     match event {
+//!         Event::Token { text, .. } => print!("{text}"),
+//!         Event::Failed { error, .. } => return Err(error),
+//!         _ => {}
+//!     }
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! To serve many users, ask for several [`SessionOptions::sequences`], give the session a thread,
+//! and call [`Session::submit`] and [`Session::cancel`] between calls of [`Session::step`].
+//!
+//! This crate is dacapo's only public interface; the other `dacapo-*` crates are internal.
+
+#![warn(missing_docs, missing_debug_implementations)]
+
+mod chat;
+mod device;
+mod error;
+mod event;
+mod job;
+mod layout;
+mod model;
+mod request;
+mod sampling;
+mod scheduler;
+mod session;
+mod stop;
+mod tokenizer;
+
+pub use chat::Message;
+pub use device::{Device, DeviceInfo};
+pub use error::{Error, Result};
+pub use event::{Event, Finish, Logprobs, RequestId, Usage};
+pub use layout::{Layout, SessionOptions};
+pub use model::{Model, ModelInfo, ModelOptions};
+pub use request::{Constraint, Request};
+pub use sampling::Sampling;
+pub use session::{Session, Stats, Task};
+pub use tokenizer::Tokenizer;

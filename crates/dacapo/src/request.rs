@@ -1,0 +1,145 @@
+//! What a session is asked to do.
+
+use crate::{Error, Result, Sampling};
+
+/// The most stop strings in a request, and the most bytes in each.
+const MAX_STOPS: usize = 256;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// Restricts what a request generates, as a grammar does. An `Err` fails the request with its text.
+pub trait Constraint: Send {
+    /// Is called before each token is sampled, with all bits set, and clears those of the tokens that
+    /// must not come next. Token `t` is bit `t % 32` of `allowed[t / 32]`.
+    fn mask(&mut self, allowed: &mut [u32]) -> Result<(), String>;
+
+    /// Is told each sampled token, also one that ends the text.
+    fn accept(&mut self, token: u32) -> Result<(), String>;
+}
+
+/// A prompt, and what to compute from it.
+///
+/// ```
+/// use dacapo::{Request, Sampling};
+///
+/// let request = Request::new([1, 2, 3]).sampling(Sampling::greedy()).max_tokens(64).stop("\n\n");
+/// ```
+#[must_use]
+pub struct Request {
+    pub(crate) prompt: Vec<u32>,
+    pub(crate) manual: bool,
+    pub(crate) max_tokens: usize,
+    pub(crate) sampling: Sampling,
+    pub(crate) stops: Vec<String>,
+    pub(crate) ignore_end: bool,
+    pub(crate) control_text: bool,
+    pub(crate) constraint: Option<Box<dyn Constraint>>,
+    pub(crate) logprobs: Option<usize>,
+    pub(crate) prompt_logprobs: Option<usize>,
+    pub(crate) logits: Option<usize>,
+    pub(crate) cache_prompt: bool,
+}
+
+impl Request {
+    /// Continues `prompt` until the model ends its text or the context is full.
+    pub fn new(prompt: impl Into<Vec<u32>>) -> Self {
+        Self {
+            prompt: prompt.into(),
+            manual: false,
+            max_tokens: usize::MAX,
+            sampling: Sampling::default(),
+            stops: Vec::new(),
+            ignore_end: false,
+            control_text: false,
+            constraint: None,
+            logprobs: None,
+            prompt_logprobs: None,
+            logits: None,
+            cache_prompt: true,
+        }
+    }
+
+    /// Samples nothing: after `prompt`, which may be empty, it waits for tokens from
+    /// [`Session::feed`](crate::Session::feed) until it is cancelled. Fed tokens never come from the
+    /// prefix cache.
+    pub fn manual(prompt: impl Into<Vec<u32>>) -> Self {
+        Self { manual: true, max_tokens: 0, ..Self::new(prompt) }
+    }
+
+    /// Generates at most this many tokens. With 0, only the prompt is computed.
+    pub fn max_tokens(self, max_tokens: usize) -> Self {
+        Self { max_tokens, ..self }
+    }
+
+    /// How tokens are chosen.
+    pub fn sampling(self, sampling: Sampling) -> Self {
+        Self { sampling, ..self }
+    }
+
+    /// Adds a string that ends the text and is left out of it: up to 256, of up to 1,024 bytes.
+    /// An empty one is ignored.
+    pub fn stop(mut self, text: impl Into<String>) -> Self {
+        self.stops.extend(Some(text.into()).filter(|text| !text.is_empty()));
+        self
+    }
+
+    /// Never samples a token that ends the text.
+    pub fn ignore_end_of_text(self, ignore_end: bool) -> Self {
+        Self { ignore_end, ..self }
+    }
+
+    /// Spells out control tokens, such as a tool call's markers, instead of leaving them out of the
+    /// text. The token that ends the text is left out either way.
+    pub fn control_text(self, control_text: bool) -> Self {
+        Self { control_text, ..self }
+    }
+
+    /// Masks tokens before they are sampled.
+    pub fn constraint(self, constraint: impl Constraint + 'static) -> Self {
+        Self { constraint: Some(Box::new(constraint)), ..self }
+    }
+
+    /// Reports each generated token's log-probability, and those of the `top` likeliest tokens.
+    pub fn logprobs(self, top: usize) -> Self {
+        Self { logprobs: Some(top), ..self }
+    }
+
+    /// Reports [`Event::PromptToken`](crate::Event::PromptToken) for the prompt's tokens from this
+    /// position on, with as many alternatives as [`logprobs`](Self::logprobs) asks. The first token
+    /// has no probability. See also [`SessionOptions::all_logits`](crate::SessionOptions::all_logits).
+    pub fn prompt_logprobs(self, from: usize) -> Self {
+        Self { prompt_logprobs: Some(from.max(1)), ..self }
+    }
+
+    /// Reports [`Event::Logits`](crate::Event::Logits) for this position and all later ones. See also
+    /// [`SessionOptions::all_logits`](crate::SessionOptions::all_logits).
+    pub fn logits(self, from: usize) -> Self {
+        Self { logits: Some(from), ..self }
+    }
+
+    /// Whether the request reads and fills the session's prefix cache, as it does by default.
+    pub fn cache_prompt(self, cache_prompt: bool) -> Self {
+        Self { cache_prompt, ..self }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        if self.prompt.is_empty() && !self.manual {
+            return Err(Error::Invalid("the prompt is empty; give at least one token".into()));
+        }
+        if self.stops.len() > MAX_STOPS || self.stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+            return Err(Error::Invalid(format!(
+                "stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes each"
+            )));
+        }
+        self.sampling.validate()
+    }
+}
+
+impl std::fmt::Debug for Request {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Request")
+            .field("prompt", &self.prompt)
+            .field("max_tokens", &self.max_tokens)
+            .field("sampling", &self.sampling)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,189 @@
+//! From logits to a token.
+
+mod row;
+#[cfg(test)]
+mod tests;
+
+use row::{Candidate, Row, is_broken, place_at_mass};
+
+use crate::{Error, Logprobs, Result};
+
+/// Without top-k, this many candidates are tried first, and eight times more while they fall short.
+const FIRST_GUESS: usize = 64;
+
+/// How tokens are chosen. The stages run in the order of the fields, with llama.cpp's defaults.
+///
+/// ```
+/// let mut sampling = dacapo::Sampling::default();
+/// sampling.temperature = 0.2;
+/// sampling.seed = Some(7);
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// The penalties look at this many of the latest tokens, the prompt's included. 64 by default.
+    pub penalty_window: usize,
+    /// Divides a recent token's logit, or multiplies it if it is negative. 1 is off, and the default.
+    pub repeat_penalty: f32,
+    /// Is taken once from a recent token's logit. 0 by default.
+    pub presence_penalty: f32,
+    /// Is taken from a recent token's logit for each time that it occurs. 0 by default.
+    pub frequency_penalty: f32,
+    /// Keeps this many of the likeliest tokens. 0 is off; 40 by default.
+    pub top_k: usize,
+    /// Keeps the fewest tokens that together have this probability. 1 is off; 0.95 by default.
+    pub top_p: f32,
+    /// Keeps tokens with at least this share of the best one's probability. 0 is off; 0.05 by default.
+    pub min_p: f32,
+    /// Divides the logits that are left. 0 takes the likeliest token; 0.8 by default.
+    pub temperature: f32,
+    /// The same seed draws the same tokens from the same logits. Random by default.
+    pub seed: Option<u64>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            penalty_window: 64,
+            repeat_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            top_k: 40,
+            top_p: 0.95,
+            min_p: 0.05,
+            temperature: 0.8,
+            seed: None,
+        }
+    }
+}
+
+impl Sampling {
+    /// Always takes the likeliest token.
+    pub fn greedy() -> Self {
+        Self { temperature: 0.0, ..Self::default() }
+    }
+
+    /// Refuses values outside their ranges, as [`Session::submit`](crate::Session::submit) does.
+    pub fn validate(&self) -> Result<()> {
+        let ranges = [
+            ("repeat_penalty", self.repeat_penalty, 0.001..=1000.0),
+            ("presence_penalty", self.presence_penalty, -1000.0..=1000.0),
+            ("frequency_penalty", self.frequency_penalty, -1000.0..=1000.0),
+            ("top_p", self.top_p, 0.0..=1.0),
+            ("min_p", self.min_p, 0.0..=1.0),
+            ("temperature", self.temperature, 0.0..=1000.0),
+        ];
+        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) => Err(Error::Invalid(format!(
+                "{name} is {value}, but must be from {} to {}",
+                range.start(),
+                range.end()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn penalised(&self, logit: f32, count: usize) -> f32 {
+        let scaled = if logit > 0.0 { logit / self.repeat_penalty } else { logit * self.repeat_penalty };
+        scaled - self.presence_penalty - self.frequency_penalty * count as f32
+    }
+
+    /// Fills `kept` with what top-k, top-p and min-p leave, likeliest first.
+    fn truncate(&self, row: Row<'_>, kept: &mut Vec<Candidate>) -> Result<()> {
+        let mut count = if self.top_k > 0 { self.top_k } else { FIRST_GUESS };
+        let mut whole_mass = None;
+        loop {
+            let peak = best(row, count, kept)?.1;
+            let weights = || kept.iter().map(|(_, logit)| (logit - peak).exp());
+            let by_top_p = (self.top_p < 1.0).then(|| {
+                let mass = match self.top_k {
+                    0 => *whole_mass.get_or_insert_with(|| row.mass(peak, 1.0)),
+                    _ => weights().map(f64::from).sum(),
+                };
+                place_at_mass(weights(), (mass * f64::from(self.top_p)).next_down()).map(|last| last + 1)
+            });
+            let by_min_p = weights().position(|weight| weight < self.min_p);
+            match by_top_p.flatten().into_iter().chain(by_min_p).min() {
+                Some(len) => kept.truncate(len),
+                None if self.top_k == 0 && kept.len() == count => {
+                    count *= 8;
+                    continue;
+                }
+                None => {}
+            }
+            return Ok(());
+        }
+    }
+
+    /// The token that `uniform`, which lies in `[0, 1)`, stands for.
+    fn choose(&self, row: Row<'_>, uniform: f64, kept: &mut Vec<Candidate>) -> Result<u32> {
+        let scale = self.temperature.recip();
+        if scale.is_infinite() {
+            return Ok(best(row, 1, kept)?.0);
+        }
+        if self.top_k == 0 && self.top_p == 1.0 && self.min_p == 0.0 {
+            let (likeliest, peak) = best(row, 1, kept)?;
+            return Ok(row.token_at_mass(peak, scale, uniform * row.mass(peak, scale)).unwrap_or(likeliest));
+        }
+        self.truncate(row, kept)?;
+        let weights = || kept.iter().map(|(_, logit)| ((logit - kept[0].1) * scale).exp());
+        let target = uniform * weights().map(f64::from).sum::<f64>();
+        Ok(kept[place_at_mass(weights(), target).unwrap_or(0)].0)
+    }
+}
+
+/// Fills `kept` as [`Row::top`] does, and returns the first.
+fn best(row: Row<'_>, count: usize, kept: &mut Vec<Candidate>) -> Result<Candidate> {
+    row.top(count, kept)?;
+    kept.first().copied().ok_or_else(|| Error::Constraint("no token is allowed here".into()))
+}
+
+/// One request's random numbers and buffers.
+pub(crate) struct Sampler {
+    settings: Sampling,
+    random: fastrand::Rng,
+    banned: Vec<u32>,
+    recent: Vec<u32>,
+    replaced: Vec<Candidate>,
+    kept: Vec<Candidate>,
+}
+
+impl Sampler {
+    pub fn new(settings: Sampling, banned: Vec<u32>) -> Self {
+        let random = settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
+        Self { settings, random, banned, recent: Vec::new(), replaced: Vec::new(), kept: Vec::new() }
+    }
+
+    /// Draws the token that follows `history`. `allowed` has a bit for each token, or is empty.
+    pub fn sample(&mut self, logits: &[f32], history: &[u32], allowed: &[u32]) -> Result<u32> {
+        let settings = &self.settings;
+        let logit = |token: u32| logits.get(token as usize).copied();
+        self.replaced.clear();
+        self.replaced.extend(self.banned.iter().filter_map(|&id| Some((id, logit(id)? - f32::INFINITY))));
+        if (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1.0, 0.0, 0.0)
+        {
+            history[history.len().saturating_sub(settings.penalty_window)..].clone_into(&mut self.recent);
+            self.recent.sort_unstable();
+            let runs = self.recent.chunk_by(u32::eq).filter(|run| !self.banned.contains(&run[0]));
+            self.replaced
+                .extend(runs.filter_map(|run| Some((run[0], settings.penalised(logit(run[0])?, run.len())))));
+        }
+        self.replaced.sort_unstable_by_key(|&(token, _)| token);
+        settings.choose(Row { logits, replaced: &self.replaced, allowed }, self.random.f64(), &mut self.kept)
+    }
+}
+
+/// The model's own log-probabilities of `token` and of the `alternatives` likeliest tokens.
+pub(crate) fn logprobs(logits: &[f32], token: u32, alternatives: usize) -> Result<Logprobs> {
+    let (row, mut top) = (Row::plain(logits), Vec::new());
+    let peak = best(row, alternatives, &mut top).map_err(|_| Error::NotANumber)?.1;
+    let log_mass = row.mass(peak, 1.0).ln() as f32;
+    top.truncate(alternatives);
+    top.iter_mut().for_each(|(_, logit)| *logit = *logit - peak - log_mass);
+    Ok(Logprobs { chosen: logits[token as usize] - peak - log_mass, top })
+}
+
+pub(crate) fn check_numbers(logits: &[f32]) -> Result<()> {
+    let broken = logits.iter().fold(false, |broken, &logit| broken | is_broken(logit));
+    if broken { Err(Error::NotANumber) } else { Ok(()) }
+}

@@ -1,0 +1,256 @@
+//! Which pages and state slots each sequence holds, and which of them later sequences can reuse.
+//!
+//! Every whole page is published in the prefix tree as soon as it is computed, and stays there
+//! until its room is needed. Recurrent state is one more pool: a slot that stops at the end of a
+//! block is published as that block's checkpoint, and the sequence goes on in another slot.
+
+use dacapo_graph::{Limits, NO_PAGE, PAGE_TOKENS, StateSlots, Window};
+
+use super::pool::Pool;
+use super::prefix::{BlockId, PrefixTree, ROOT};
+
+/// How far before a prompt's end the next prompt is expected to differ from it at the earliest.
+const REWIND: usize = 256;
+
+/// The pages that a pool needs for `sequences` at once, if a pool without a window has `whole`.
+pub fn pool_pages(window: Window, whole: usize, sequences: usize, micro_batch: usize, reuse: bool) -> usize {
+    let Window::Last(count) = window else { return whole };
+    // Between prompts, the room for a micro-batch keeps the window at the last prompt's end.
+    let shared = micro_batch.max(if reuse { count.saturating_add(REWIND + PAGE_TOKENS) } else { 0 });
+    whole.min(sequences.saturating_mul(window_pages(count)).saturating_add(shared.div_ceil(PAGE_TOKENS)))
+}
+
+/// A window starts and ends inside pages.
+fn window_pages(count: usize) -> usize {
+    count.div_ceil(PAGE_TOKENS) + 2
+}
+
+fn block_start(position: usize) -> usize {
+    position - position % PAGE_TOKENS
+}
+
+/// The first page that a sequence keeps: enough to resume from the start of its last block.
+fn first_held(window: Window, computed: usize) -> usize {
+    window.first_seen(block_start(computed)) / PAGE_TOKENS
+}
+
+/// A running sequence's part of the cache.
+pub struct Lease {
+    /// The positions whose keys, values and state are in the cache.
+    pub computed: usize,
+    pub tables: Vec<Vec<u32>>,
+    /// The slot with the state after `computed` tokens, and the one reserved for the next state.
+    state: Option<u32>,
+    next_state: Option<u32>,
+    /// The last published block. Nothing past `shared_len` is published.
+    tip: BlockId,
+    shared_len: usize,
+    /// Where later prompts are likely to branch off: where this one resumed and where it left the
+    /// known tokens, then `REWIND` before its end and just before its end.
+    branches: [usize; 4],
+}
+
+impl Lease {
+    pub fn state_slots(&self) -> StateSlots {
+        StateSlots { from: self.state, to: self.next_state.unwrap_or(0) }
+    }
+
+    /// Whether a prompt that branches off at a likely place needs this page.
+    fn values(&self, window: Window, page: usize) -> bool {
+        let [resumed, matched, early, late] = self.branches;
+        let needs = |(first, last)| (first_held(window, first)..last / PAGE_TOKENS).contains(&page);
+        [(resumed, resumed), (matched, matched), (early, late)].into_iter().any(needs)
+    }
+}
+
+pub struct Cache {
+    windows: Vec<Window>,
+    /// One for each window, then that of the state slots.
+    pools: Vec<Pool>,
+    recurrent: bool,
+    tree: PrefixTree,
+}
+
+impl Cache {
+    pub fn new(windows: &[Window], limits: &Limits) -> Self {
+        let pools: Vec<_> = limits.pages.iter().chain([&limits.state_slots]).map(|&n| Pool::new(n)).collect();
+        let tree = PrefixTree::new(pools.len());
+        Self { windows: windows.to_vec(), pools, recurrent: limits.state_slots > 0, tree }
+    }
+
+    fn states(&self) -> usize {
+        self.windows.len()
+    }
+
+    /// Starts a sequence from its longest cached prefix of at most `reusable` tokens, if there is
+    /// room for all of `tokens`.
+    pub fn open(&mut self, tokens: &[u32], reusable: usize, shared_len: usize) -> Option<Lease> {
+        let path = self.tree.path(&tokens[..reusable.min(shared_len)]);
+        let restored = &path[..self.restorable(&path)];
+        let (computed, tip) = (restored.len() * PAGE_TOKENS, restored.last().copied().unwrap_or(ROOT));
+        self.tree.hold(tip);
+        let mut tables = Vec::new();
+        for pool in 0..self.windows.len() {
+            let mut table = vec![NO_PAGE; first_held(self.windows[pool], computed)];
+            table.extend(restored[table.len()..].iter().filter_map(|&block| self.share(block, pool)));
+            tables.push(table);
+        }
+        let state = self.share(tip, self.states());
+        let before_end = |count| block_start(tokens.len().min(shared_len).saturating_sub(count));
+        let branches = [computed, path.len() * PAGE_TOKENS, before_end(REWIND), before_end(1)];
+        let mut lease = Lease { computed, tables, state, next_state: None, tip, shared_len, branches };
+
+        let pages = tokens.len().div_ceil(PAGE_TOKENS);
+        let has_room = self.windows.iter().zip(&self.pools).all(|(&window, pool)| {
+            let most = match window {
+                Window::Full => pages,
+                Window::Last(count) => pages.min(first_held(window, computed) + window_pages(count)),
+            };
+            most <= restored.len() + pool.available()
+        });
+        if !has_room {
+            self.close(lease);
+            return None;
+        }
+        for pool in 0..self.windows.len() {
+            if self.windows[pool] == Window::Full {
+                self.grow(&mut lease, pool, pages);
+            }
+        }
+        Some(lease)
+    }
+
+    /// The most blocks of `path` after which every pool can resume.
+    fn restorable(&self, path: &[BlockId]) -> usize {
+        let mut unbroken_since = vec![0; self.windows.len()];
+        let mut longest = 0;
+        for (count, &block) in (1..).zip(path) {
+            let mut whole = !self.recurrent || self.tree.page(block, self.states()).is_some();
+            for (pool, since) in unbroken_since.iter_mut().enumerate() {
+                if self.tree.page(block, pool).is_none() {
+                    *since = count;
+                }
+                whole &= *since <= first_held(self.windows[pool], count * PAGE_TOKENS);
+            }
+            if whole {
+                longest = count;
+            }
+        }
+        longest
+    }
+
+    /// Makes room for a span that ends at `end` at the latest, and returns where it does end.
+    pub fn reserve(&mut self, lease: &mut Lease, mut end: usize) -> Option<usize> {
+        for (table, pool) in lease.tables.iter().zip(&self.pools) {
+            end = end.min((table.len() + pool.available()) * PAGE_TOKENS);
+        }
+        if end <= lease.computed {
+            return None;
+        }
+        if self.recurrent {
+            // State is only ever seen at the end of a span.
+            end = lease.branches.into_iter().filter(|&at| at > lease.computed).fold(end, usize::min);
+            lease.next_state = Some(self.writable_state(lease.state)?);
+        }
+        for pool in 0..self.windows.len() {
+            self.grow(lease, pool, end.div_ceil(PAGE_TOKENS));
+        }
+        Some(end)
+    }
+
+    fn writable_state(&mut self, current: Option<u32>) -> Option<u32> {
+        let states = self.states();
+        current.filter(|&slot| !self.pools[states].is_published(slot)).or_else(|| self.take(states)).or_else(
+            || {
+                // With no other slot left, the checkpoint is given up.
+                let slot = current.filter(|&slot| self.pools[states].users(slot) == 1)?;
+                self.tree.detach(self.pools[states].reset(slot)?, states);
+                Some(slot)
+            },
+        )
+    }
+
+    /// Records that the reserved span has run, so that `tokens` are now all computed.
+    pub fn advance(&mut self, lease: &mut Lease, tokens: &[u32]) {
+        let start = std::mem::replace(&mut lease.computed, tokens.len());
+        let blocks = tokens[..tokens.len().min(lease.shared_len)].as_chunks().0;
+        for (index, &block) in blocks.iter().enumerate().skip(start / PAGE_TOKENS) {
+            lease.tip = self.tree.descend(lease.tip, block);
+            for (pool, table) in lease.tables.iter_mut().enumerate() {
+                table[index] = self.publish(lease.tip, pool, table[index]);
+            }
+        }
+        if let Some(mut slot) = lease.next_state.take() {
+            let states = self.states();
+            if let Some(previous) = lease.state.filter(|&previous| previous != slot) {
+                self.pools[states].release(previous, lease.branches.contains(&start));
+            }
+            if blocks.len() * PAGE_TOKENS == tokens.len() {
+                slot = self.publish(lease.tip, states, slot);
+            }
+            lease.state = Some(slot);
+        }
+        for (pool, &window) in self.windows.iter().enumerate() {
+            for index in first_held(window, start)..first_held(window, tokens.len()) {
+                let page = std::mem::replace(&mut lease.tables[pool][index], NO_PAGE);
+                self.pools[pool].release(page, lease.values(window, index));
+            }
+        }
+    }
+
+    pub fn close(&mut self, lease: Lease) {
+        for ((table, pool), &window) in lease.tables.iter().zip(&mut self.pools).zip(&self.windows) {
+            // Last page first: a page is of no use once one before it is evicted.
+            table[first_held(window, lease.computed)..]
+                .iter()
+                .rev()
+                .for_each(|&page| pool.release(page, true));
+        }
+        let states = self.states();
+        let next_state = lease.next_state.filter(|&slot| Some(slot) != lease.state);
+        for slot in lease.state.into_iter().chain(next_state) {
+            self.pools[states].release(slot, false);
+        }
+        if let Some(checkpoint) = self.tree.page(lease.tip, states) {
+            self.pools[states].value(checkpoint);
+        }
+        self.tree.release(lease.tip);
+    }
+
+    /// Offers `page` as the block's. If the block has one already, that one replaces it.
+    fn publish(&mut self, block: BlockId, pool: usize, page: u32) -> u32 {
+        if let Some(known) = self.share(block, pool) {
+            self.pools[pool].release(page, false);
+            return known;
+        }
+        self.pools[pool].publish(page, block);
+        self.tree.attach(block, pool, page);
+        page
+    }
+
+    fn share(&mut self, block: BlockId, pool: usize) -> Option<u32> {
+        self.tree.page(block, pool).inspect(|&page| self.pools[pool].share(page))
+    }
+
+    fn take(&mut self, pool: usize) -> Option<u32> {
+        let (page, evicted_from) = self.pools[pool].take()?;
+        if let Some(block) = evicted_from {
+            self.tree.detach(block, pool);
+        }
+        Some(page)
+    }
+
+    fn grow(&mut self, lease: &mut Lease, pool: usize, pages: usize) {
+        while lease.tables[pool].len() < pages {
+            lease.tables[pool].push(self.take(pool).expect("the room was checked"));
+        }
+    }
+
+    /// Evicts everything, and says how many pages each pool then gave and whether the tree is empty.
+    #[cfg(test)]
+    pub fn drain(&mut self) -> (Vec<usize>, bool) {
+        let pools = 0..self.pools.len();
+        let counts = pools.map(|pool| std::iter::from_fn(|| self.take(pool)).count()).collect();
+        (counts, self.tree.is_empty())
+    }
+}

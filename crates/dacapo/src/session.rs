@@ -1,0 +1,223 @@
+//! A cache on the device, and the requests that share it.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use dacapo_graph::{Executor, Step};
+
+use crate::job::Job;
+use crate::scheduler::{Scheduler, Sequence};
+use crate::{Error, Event, Layout, Model, Request, RequestId, Result, Usage};
+
+/// Runs requests, batching them continuously over one cache. [`Model::session`] makes one.
+///
+/// Nothing happens in the background: the owner calls [`step`](Self::step), or reads
+/// [`events`](Self::events), and may submit and cancel requests between any two steps.
+pub struct Session {
+    model: Model,
+    layout: Layout,
+    executor: Box<dyn Executor>,
+    scheduler: Scheduler,
+    jobs: HashMap<RequestId, Job>,
+    submitted: u64,
+    /// What [`events`](Self::events) has computed but not yet handed out.
+    unread: VecDeque<Event>,
+}
+
+/// A session's load, and its totals so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Requests that hold a part of the cache.
+    pub running: usize,
+    /// Requests that wait for one.
+    pub waiting: usize,
+    /// How often a request gave up its part of the cache, to resume later.
+    pub preemptions: u64,
+    /// Steps run.
+    pub steps: u64,
+    /// Plans compiled. Each size of step needs one, once.
+    pub plans_built: u64,
+    /// Replays of a device graph, which only GPUs have.
+    pub graph_launches: u64,
+}
+
+/// One entry of a step's plan: a kernel launch, or a piece of work for the CPU's threads. The texts
+/// are for people, and change as the kernels do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Task {
+    /// The operations that it covers.
+    pub operations: Vec<String>,
+    /// The kernel and its sizes.
+    pub detail: String,
+    /// The bytes that it has to read and write at least.
+    pub bytes: u64,
+    /// Its mean time, if it was timed.
+    pub time: Option<Duration>,
+}
+
+impl Session {
+    pub(crate) fn new(model: Model, layout: Layout, executor: Box<dyn Executor>) -> Self {
+        let scheduler = Scheduler::new(&model.graph().pools, layout.limits.clone());
+        Self {
+            model,
+            layout,
+            executor,
+            scheduler,
+            jobs: HashMap::new(),
+            submitted: 0,
+            unread: VecDeque::new(),
+        }
+    }
+
+    /// The sizes that the session was given.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Queues a request. One that is accepted waits for room if it must, and never fails for lack of it.
+    pub fn submit(&mut self, mut request: Request) -> Result<RequestId> {
+        request.validate()?;
+        let tokens = std::mem::take(&mut request.prompt);
+        self.check_tokens(0, &tokens, request.max_tokens > 0 && !request.manual)?;
+        let shared_len = match (request.cache_prompt && self.layout.prefix_cache, request.manual) {
+            (false, _) => 0,
+            (true, true) => tokens.len(),
+            (true, false) => usize::MAX,
+        };
+        let job = Job::new(request, tokens.len(), &self.model, self.layout.context)?;
+        let id = RequestId(self.submitted);
+        self.submitted += 1;
+        self.scheduler.add(Sequence {
+            id,
+            logits_from: job.first_logits(0, tokens.len()),
+            tokens,
+            shared_len,
+        });
+        self.jobs.insert(id, job);
+        Ok(id)
+    }
+
+    /// Appends tokens to a [manual](Request::manual) request. The next steps compute them, and the
+    /// logits that follow the last.
+    pub fn feed(&mut self, request: RequestId, tokens: &[u32]) -> Result<()> {
+        let not_manual = || Error::Invalid("only a manual request that is still open can be fed".into());
+        let old_len = self.scheduler.sequence(request).ok_or_else(not_manual)?.tokens.len();
+        self.check_tokens(old_len, tokens, false)?;
+        let job = self.jobs.get(&request).filter(|job| job.is_manual()).ok_or_else(not_manual)?;
+        let sequence = self.scheduler.sequence(request).ok_or_else(not_manual)?;
+        sequence.tokens.extend(tokens);
+        if sequence.logits_from == old_len {
+            sequence.logits_from = job.first_logits(old_len, sequence.tokens.len());
+        }
+        Ok(())
+    }
+
+    fn check_tokens(&self, position: usize, tokens: &[u32], generates: bool) -> Result<()> {
+        let (context, vocabulary) = (self.layout.context, self.model.info().vocabulary);
+        if position + tokens.len() + usize::from(generates) > context {
+            return Err(Error::PromptTooLong { tokens: position + tokens.len(), context });
+        }
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(token) => Err(Error::Invalid(format!(
+                "token {token} is outside the model's vocabulary of {vocabulary}; use this model's tokenizer"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Ends a request at once, with no further event. Returns its usage, unless it had ended already.
+    pub fn cancel(&mut self, request: RequestId) -> Option<Usage> {
+        self.unread.retain(|event| event.request() != request);
+        self.scheduler.remove(request);
+        self.jobs.remove(&request).map(|job| job.usage())
+    }
+
+    /// Whether [`step`](Self::step) has nothing to do.
+    pub fn is_idle(&self) -> bool {
+        self.unread.is_empty() && !self.scheduler.has_work()
+    }
+
+    /// Runs one micro-batch and returns its events, of which there may be none. If the device fails,
+    /// every request of the step is reported as failed.
+    pub fn step(&mut self) -> Vec<Event> {
+        let mut events: Vec<_> = self.unread.drain(..).collect();
+        let started = Instant::now();
+        let chunks = self.scheduler.schedule();
+        if chunks.is_empty() {
+            return events;
+        }
+        let (width, usable) = (self.model.graph().output_width(), self.model.info().vocabulary);
+        let logits =
+            self.executor.run(Step { spans: &self.scheduler.spans(&chunks) }).map_err(Error::backend);
+        let mut rows = logits.map(|logits| logits.chunks_exact(width));
+        for chunk in &chunks {
+            let (request, job) = (chunk.id, self.jobs.get_mut(&chunk.id).expect("every sequence has a job"));
+            job.ran(chunk.start, started);
+            let outcome = rows.as_mut().map_err(|error| error.clone()).and_then(|rows| {
+                let sequence = self.scheduler.advance(chunk);
+                let mut outcome = Ok(None);
+                // Even after a failure all rows are taken, since the next chunk's follow them.
+                for (position, row) in (chunk.end - chunk.outputs..chunk.end).zip(rows) {
+                    outcome = outcome.and_then(|_| job.read(sequence, position, (row, usable), &mut events));
+                }
+                outcome
+            });
+            events.push(match outcome {
+                Ok(None) => continue,
+                Ok(Some(reason)) => Event::Finished { request, reason, usage: job.usage() },
+                Err(error) => Event::Failed { request, error },
+            });
+            self.scheduler.remove(request);
+            self.jobs.remove(&request);
+        }
+        events
+    }
+
+    /// The events of all steps from now until the session is idle. Steps run as they are needed.
+    pub fn events(&mut self) -> impl Iterator<Item = Event> {
+        std::iter::from_fn(|| {
+            while self.unread.is_empty() && !self.is_idle() {
+                self.unread = self.step().into();
+            }
+            self.unread.pop_front()
+        })
+    }
+
+    /// The session's load, and its totals so far.
+    pub fn stats(&self) -> Stats {
+        let counters = self.executor.counters();
+        Stats {
+            running: self.scheduler.running(),
+            waiting: self.scheduler.waiting(),
+            preemptions: self.scheduler.preemptions(),
+            steps: counters.steps,
+            plans_built: counters.plans_built,
+            graph_launches: counters.graph_launches,
+        }
+    }
+
+    /// Lists the plan of the next step, timed over `repeats` runs of it; with none, nothing runs.
+    /// Repeating a step spoils recurrent state, so this ends the session.
+    pub fn profile(mut self, repeats: usize) -> Result<Vec<Task>> {
+        let chunks = self.scheduler.schedule();
+        if chunks.is_empty() {
+            return Err(Error::Invalid("there is no step to profile; submit a request first".into()));
+        }
+        let tasks = self.executor.profile(Step { spans: &self.scheduler.spans(&chunks) }, repeats);
+        let public = |dacapo_graph::Task { ops, detail, bytes, time }| Task {
+            operations: ops.into_iter().map(String::from).collect(),
+            detail,
+            bytes,
+            time,
+        };
+        Ok(tasks.map_err(Error::backend)?.into_iter().map(public).collect())
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Session").field("layout", &self.layout).field("stats", &self.stats()).finish()
+    }
+}
