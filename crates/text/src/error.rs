@@ -13,6 +13,12 @@ pub enum Error {
     /// The template itself called `raise_exception`.
     #[error("the chat template refuses this conversation: {0}")]
     Refused(String),
+    /// Messages or tools are malformed. The text starts with the field.
+    #[error("{0}")]
+    Invalid(String),
+    /// A schema or grammar is malformed, or asks for something that cannot be enforced.
+    #[error("{0}")]
+    Grammar(String),
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

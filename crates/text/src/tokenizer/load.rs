@@ -7,6 +7,7 @@ use super::merge::Order;
 use super::split::{PreTokenizer, Seams};
 use super::vocab::{Kind, Spelling, Vocab};
 use super::{Literals, Scheme, Tokenizer};
+use crate::chat::is_reply_markup;
 use crate::{Error, Result};
 
 /// A file names one EOS, often not the token that ends a turn, and old files call these normal tokens.
@@ -61,6 +62,13 @@ impl Tokenizer {
             kinds[id as usize] = Kind::Control;
             if !end_of_generation.contains(&id) {
                 end_of_generation.push(id);
+            }
+        }
+
+        // Replies are parsed and constrained as text, so their markup must not be hidden as control.
+        for (token, kind) in tokens.iter().zip(&mut kinds) {
+            if *kind == Kind::Control && is_reply_markup(token) {
+                *kind = Kind::UserDefined;
             }
         }
 

@@ -126,7 +126,7 @@ impl Tokenizer {
     }
 
     /// One token for each byte, or the unknown token where the vocabulary lacks one of them.
-    fn spell(&self, bytes: &[u8], ids: &mut Vec<u32>) {
+    pub(crate) fn spell(&self, bytes: &[u8], ids: &mut Vec<u32>) {
         let tokens = bytes.iter().map(|&byte| self.vocab.find_byte(byte));
         match self.unknown {
             Some(unknown) if tokens.clone().any(|token| token.is_none()) => ids.push(unknown),

@@ -1,3 +1,5 @@
+mod chat;
+mod grammar;
 mod template;
 mod tokenizer;
 
