@@ -154,7 +154,9 @@ CASES = {
     ),
     "gemma3n": Case(
         "gemma3n_text", "sentencepiece",
-        GEMMA3N | {"num_hidden_layers": 30, "num_kv_shared_layers": 10, "laurel_rank": 64},
+        GEMMA3N | {"num_hidden_layers": 30, "num_kv_shared_layers": 10, "laurel_rank": 64,
+                   # Wide, since llama.cpp takes the deviation of the gates with n - 1, not n.
+                   "intermediate_size": 4096},
     ),
     "gemma3n-irregular": Case(
         "gemma3n_text", "characters",

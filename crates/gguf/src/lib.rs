@@ -13,6 +13,7 @@ pub mod limits;
 mod metadata;
 mod reader;
 mod split;
+mod staged;
 mod tensor;
 mod value;
 mod writer;

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
-
+use crate::staged::StagedFile;
 use crate::{Error, Metadata, Result, Tensor, TensorInfo, header};
 
 /// Writes tensors that are already at hand.
@@ -16,10 +15,10 @@ pub fn write(path: impl AsRef<Path>, metadata: &Metadata, tensors: &[Tensor]) ->
     writer.finish()
 }
 
-/// A file being written under a temporary name, which is removed unless [`Writer::finish`] succeeds.
+/// A file being written, of which nothing remains unless [`Writer::finish`] succeeds.
 pub struct Writer {
     path: PathBuf,
-    file: BufWriter<NamedTempFile>,
+    file: BufWriter<StagedFile>,
     /// For each unfinished tensor, the bytes of data and then of padding still to come.
     pending: VecDeque<(usize, usize)>,
 }
@@ -30,7 +29,7 @@ impl Writer {
         let path = path.as_ref();
         let alignment =
             header::alignment(metadata).map_err(|problem| failed(path, io::Error::other(problem)))?;
-        let mut file = BufWriter::new(temporary_beside(path).map_err(|cause| failed(path, cause))?);
+        let mut file = BufWriter::new(StagedFile::create(path).map_err(|cause| failed(path, cause))?);
         file.write_all(&header::encode(metadata, tensors, alignment)).map_err(|cause| failed(path, cause))?;
         let lengths = tensors.iter().map(TensorInfo::byte_len).filter(|&len| len > 0);
         let pending = lengths.map(|len| (len, len.next_multiple_of(alignment) - len)).collect();
@@ -57,27 +56,9 @@ impl Writer {
     /// Gives the file its name. Panics if declared data is missing.
     pub fn finish(self) -> Result<()> {
         assert!(self.pending.is_empty(), "less data than the header declares");
-        let commit = || -> io::Result<()> {
-            let file = self.file.into_inner()?;
-            file.as_file().sync_all()?;
-            file.persist(&self.path)?;
-            Ok(())
-        };
+        let commit = || self.file.into_inner()?.persist(&self.path);
         commit().map_err(|cause| failed(&self.path, cause))
     }
-}
-
-fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
-    // Renaming over a folder fails only after all the work, and over a device would replace it.
-    if path.metadata().is_ok_and(|found| !found.is_file()) {
-        return Err(io::Error::other("it exists and is not a regular file"));
-    }
-    let mut builder = tempfile::Builder::new();
-    builder.prefix("dacapo-").suffix(".incomplete");
-    // Left to the umask like any other file, where a temporary one would be private.
-    #[cfg(unix)]
-    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-    builder.tempfile_in(path.parent().unwrap_or(path))
 }
 
 fn failed(path: &Path, cause: io::Error) -> Error {

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::common::{K, K_NORM, MLP, O, OUTPUT_NORM, Q, Q_NORM, V};
 use super::gemma::{self, PER_LAYER_INPUT, SANDWICH_NORMS};
 use crate::Result;
+use crate::config::Config;
 use crate::converter::{Converter, Names, Scope};
 use crate::rope::Rope;
 use crate::vocabulary::Vocabulary;
@@ -37,9 +38,7 @@ pub fn convert(model: &mut Converter) -> Result<()> {
     model.set("attention.sliding_window_pattern", config.special_blocks(5)?);
     let shared = config.require("num_kv_shared_layers")?;
     model.set_size("attention.shared_kv_layers", shared);
-    let usual = || (0..blocks).map(|index| if index < 10 && blocks > 10 { 0.95 } else { 0.0 }).collect();
-    let sparsity = config.per_block("activation_sparsity_pattern")?.unwrap_or_else(usual);
-    model.set("activation_sparsity_scale", sparsity.into_iter().map(normal_quantile).collect::<Vec<_>>());
+    model.set("activation_sparsity_scale", sparsity_scales(&config)?);
 
     gemma::per_layer_tables(model)?;
     let mut root = model.root();
@@ -86,6 +85,20 @@ fn unused_keys_and_values(block: &mut Scope) -> Result<()> {
     block.put("attn_v.weight", projection);
     block.put("attn_k_norm.weight", Weight::filled(&[size], 1.0));
     Ok(())
+}
+
+/// For each block, how many standard deviations above their mean its gates must be to pass.
+fn sparsity_scales(config: &Config) -> Result<Vec<f32>> {
+    let blocks = config.blocks()?;
+    let usual = || (0..blocks).map(|index| if index < 10 && blocks > 10 { 0.95 } else { 0.0 }).collect();
+    let shares = config.per_block("activation_sparsity_pattern")?.unwrap_or_else(usual);
+    let widths = config.per_block::<f32>("intermediate_size")?.unwrap_or_default();
+    // The model divides the variance by n, where readers of GGUF divide by n - 1.
+    Ok(shares
+        .into_iter()
+        .zip(widths)
+        .map(|(share, n)| normal_quantile(share) * ((n - 1.0) / n).sqrt())
+        .collect())
 }
 
 /// The number of standard deviations below which a share `p` of a normal distribution lies.

@@ -29,7 +29,11 @@ struct Heads {
 }
 
 pub fn convert(model: &mut Converter) -> Result<()> {
-    model.config.set_defaults(json!({"hidden_size_per_layer_input": 256, "sliding_window": 512}));
+    model.config.set_defaults(json!({
+        "hidden_size_per_layer_input": 256,
+        "sliding_window": 512,
+        "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    }));
     let blocks = gemma::transformer(model)?;
     let config = model.config.clone();
     gemma::final_cap(model)?;

@@ -25,7 +25,8 @@ fn every_type_decodes_to_the_same_bits_as_in_python() {
 #[test]
 fn the_types_that_python_encodes_get_the_same_bytes() {
     let values = vector("values").unwrap().to_f32();
-    let expected: Vec<_> = BlockType::ALL.into_iter().filter_map(|block_type| of(block_type, "encoded")).collect();
+    let expected: Vec<_> =
+        BlockType::ALL.into_iter().filter_map(|block_type| of(block_type, "encoded")).collect();
     assert_eq!(expected.len(), 8);
     for tensor in expected {
         assert_eq!(Tensor::from_f32(&tensor.name, &tensor.shape[..], tensor.block_type, &values), tensor);
@@ -37,7 +38,8 @@ fn k_quants_lose_no_more_than_their_width_explains() {
     let values = vector("values").unwrap().to_f32();
     for (block_type, bits) in [(BlockType::Q4K, 4), (BlockType::Q5K, 5), (BlockType::Q6K, 6)] {
         let decoded = Tensor::from_f32("", [values.len()], block_type, &values).to_f32();
-        let error = values.iter().zip(decoded).map(|(a, b)| (a - b).powi(2)).sum::<f32>() / values.len() as f32;
+        let error =
+            values.iter().zip(decoded).map(|(a, b)| (a - b).powi(2)).sum::<f32>() / values.len() as f32;
         // Rounding to steps that span five standard deviations.
         let step = 5.0 / (1 << bits) as f32;
         assert!(error < step * step / 12.0, "{block_type}: {error}");

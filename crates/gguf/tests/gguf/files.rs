@@ -32,7 +32,8 @@ fn data_may_come_in_pieces_of_any_size() {
     let (metadata, tensors) = sample();
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("model.gguf");
-    let mut writer = Writer::create(&path, &metadata, &tensors.iter().map(Tensor::info).collect::<Vec<_>>()).unwrap();
+    let mut writer =
+        Writer::create(&path, &metadata, &tensors.iter().map(Tensor::info).collect::<Vec<_>>()).unwrap();
     let data: Vec<_> = tensors.iter().flat_map(|tensor| tensor.data.to_vec()).collect();
     data.chunks(25).for_each(|piece| writer.write(piece).unwrap());
     assert!(!path.exists());
