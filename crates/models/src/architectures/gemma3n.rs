@@ -106,8 +106,8 @@ fn project_streams<'g>(model: Scope<'g>, name: &str, streams: &[Tensor<'g>]) -> 
     Ok([streams[0]].into_iter().chain(others).collect())
 }
 
-/// The product of a stream that no norm has tamed. Streams can outgrow half precision, to which a
-/// product may round its operand.
+/// A product whose operand grows with a stream, because no norm comes between them. Streams can
+/// outgrow half precision, to which a product may round its operand.
 fn stream_product<'g>(x: Tensor<'g>, weight: &Weight) -> Tensor<'g> {
     const HEADROOM: f32 = 64.0;
     (x / HEADROOM).matmul(weight) * HEADROOM
@@ -160,6 +160,9 @@ impl<'g> BlockInputs<'g> {
         let input = self.all.slice(block.index() * self.size..(block.index() + 1) * self.size);
         let gated =
             stream_product(x, &block.weight("inp_gate.weight", &[self.size, x.width()])?).gelu() * input;
-        block.rms_norm("post_norm", block.linear("proj", gated, x.width())?)
+        block.rms_norm(
+            "post_norm",
+            stream_product(gated, &block.weight("proj.weight", &[x.width(), self.size])?),
+        )
     }
 }

@@ -1,1 +1,5 @@
+mod edit;
 mod fixtures;
+mod refusals;
+mod rope;
+mod variants;
