@@ -14,13 +14,14 @@ mod flags;
 mod generate;
 mod options;
 mod prompt;
+mod table;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, chat, devices, inspect, logits, perplexity, run, tokenize};
+use commands::{bench, chat, devices, inspect, logits, ops, perplexity, run, tokenize};
 
 /// Runs GGUF language models on the CPU or an NVIDIA GPU.
 #[derive(Parser)]
@@ -40,6 +41,8 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Show a model's metadata, tensors and memory needs, or the plan of a step
     Inspect(inspect::Args),
+    /// Check or time single operations, as test-backend-ops does
+    Ops(ops::Args),
     /// List the devices, and why any cannot be used
     Devices,
 }
@@ -54,6 +57,7 @@ impl Command {
             Self::Logits(args) => logits::run(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Inspect(args) => inspect::run(args),
+            Self::Ops(args) => ops::run(args),
             Self::Devices => devices::run(),
         }
     }

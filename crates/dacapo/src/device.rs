@@ -51,6 +51,12 @@ impl Device {
         Ok(open(&ModelOptions::new().device(self))?.info)
     }
 
+    /// The back end itself, for `dacapo ops`. This is not part of the public API.
+    #[doc(hidden)]
+    pub fn internal_backend(self) -> Result<(Box<dyn Backend>, DeviceInfo, Option<String>)> {
+        open(&ModelOptions::new().device(self)).map(|Opened { backend, info, note }| (backend, info, note))
+    }
+
     /// Whether it has memory of its own.
     pub fn is_gpu(self) -> bool {
         self == Self::Cuda

@@ -5,6 +5,7 @@ pub mod chat;
 pub mod devices;
 pub mod inspect;
 pub mod logits;
+pub mod ops;
 pub mod perplexity;
 pub mod run;
 pub mod tokenize;

@@ -5,11 +5,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use dacapo::{Device, Model, ModelInfo};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::list::{List, values};
 use super::{Args, Measurement};
 use crate::options::Auto;
+use crate::table::{self, Row, plain};
 
 const COMMIT: &str = env!("DACAPO_COMMIT");
 
@@ -29,8 +30,6 @@ pub struct Subject<'a> {
     pub gpu_layers: Auto,
 }
 
-type Row = Map<String, Value>;
-
 pub struct Report<'a> {
     args: &'a Args,
     cpu: String,
@@ -45,33 +44,13 @@ impl<'a> Report<'a> {
     pub fn add(&mut self, subject: &Subject<'_>, measured: &Measurement) -> Result<()> {
         let (row, first) = (self.row(subject, measured), self.rows == 0);
         self.rows += 1;
-        let scalars = || row.iter().filter(|(_, value)| !value.is_array());
-        let joined = |separator, cell: fn((&String, &Value)) -> String| {
-            scalars().map(cell).collect::<Vec<_>>().join(separator)
-        };
         let mut out = std::io::stdout().lock();
         match self.args.output {
             Format::Md => self.markdown(&mut out, &row, measured.test.name(), first)?,
             Format::Json => write!(out, "{}\n{:#}", if first { "[" } else { "," }, Value::Object(row))?,
             Format::Jsonl => writeln!(out, "{}", Value::Object(row))?,
-            Format::Csv => {
-                if first {
-                    writeln!(out, "{}", joined(",", |(key, _)| key.clone()))?;
-                }
-                writeln!(out, "{}", joined(",", |(_, value)| csv_cell(value)))?;
-            }
-            Format::Sql => {
-                if first {
-                    let columns = joined(", ", |(key, value)| format!("{key} {}", sql_type(value)));
-                    writeln!(out, "CREATE TABLE IF NOT EXISTS llama_bench ({columns});")?;
-                }
-                let cells = joined(", ", |(_, value)| format!("'{}'", plain(value).replace('\'', "''")));
-                writeln!(
-                    out,
-                    "INSERT INTO llama_bench ({}) VALUES ({cells});",
-                    joined(", ", |(key, _)| key.clone())
-                )?;
-            }
+            Format::Csv => table::write_csv(&mut out, &row, first)?,
+            Format::Sql => table::write_sql(&mut out, "llama_bench", &row, first)?,
         }
         Ok(out.flush()?)
     }
@@ -174,27 +153,4 @@ fn mean_and_deviation(samples: &[f64]) -> (f64, f64) {
     let mean = samples.iter().sum::<f64>() / samples.len() as f64;
     let squares: f64 = samples.iter().map(|sample| (sample - mean).powi(2)).sum();
     (mean, (squares / (samples.len() - 1).max(1) as f64).sqrt())
-}
-
-fn plain(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Bool(flag) => u8::from(*flag).to_string(),
-        _ => value.to_string(),
-    }
-}
-
-fn csv_cell(value: &Value) -> String {
-    let text = plain(value).replace('"', "\"\"");
-    // A spreadsheet would take such a file name for a formula.
-    let guard = if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { "'" } else { "" };
-    format!("\"{guard}{text}\"")
-}
-
-fn sql_type(value: &Value) -> &'static str {
-    match value {
-        Value::String(_) => "TEXT",
-        _ if value.is_f64() => "REAL",
-        _ => "INTEGER",
-    }
 }

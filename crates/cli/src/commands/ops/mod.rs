@@ -1,0 +1,112 @@
+mod report;
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::sync::{Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use dacapo::Device;
+use dacapo_graph::check::ops::{self, Case};
+use regex_automata::meta::Regex;
+
+use crate::options;
+use report::{Format, Outcome, Report};
+
+const TIME_FOR_EACH: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to do with each case
+    #[arg(default_value = "test")]
+    mode: Mode,
+    /// Only these operations, such as ADD,MUL_MAT, or whole cases as they are printed
+    #[arg(short = 'o', value_name = "OP,...")]
+    ops: Option<String>,
+    /// CPU or CUDA0
+    #[arg(short = 'b', long = "device", value_name = "DEVICE", default_value = "auto")]
+    device: Device,
+    /// Only cases whose parameters match
+    #[arg(short = 'p', value_name = "REGEX", value_parser = regex)]
+    params: Option<Regex>,
+    /// Only cases of little work, as suits a run under a sanitizer
+    #[arg(long)]
+    small: bool,
+    /// The form of the results
+    #[arg(long, value_name = "FORMAT", default_value = "console")]
+    output: Format,
+    /// List the operations and run nothing
+    #[arg(long)]
+    list_ops: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Mode {
+    /// Compare its results with the reference back end's
+    Test,
+    /// Time it
+    Perf,
+}
+
+fn regex(text: &str) -> Result<Regex, String> {
+    Regex::new(text).map_err(|error| error.syntax_error().map_or(error.to_string(), ToString::to_string))
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let cases = select(&args)?;
+    if args.list_ops {
+        let names: BTreeSet<_> = cases.iter().map(|case| case.op).collect();
+        return Ok(names.iter().try_for_each(|name| writeln!(std::io::stdout(), "{name}"))?);
+    }
+    let (backend, device, note) = args.device.internal_backend()?;
+    options::print_notes(note.as_slice());
+    let mut report = Report::start(args.output, args.mode, &device)?;
+
+    // A GPU's cases mostly wait for kernels to compile. The CPU's already keep every core busy.
+    let side_by_side = args.mode == Mode::Test && device.device.is_gpu();
+    let threads = if side_by_side { thread::available_parallelism()?.get() } else { 1 };
+    let waiting = Mutex::new(cases.iter());
+    let next = || waiting.lock().ok()?.next();
+    let outcome = |case: &Case| match args.mode {
+        Mode::Test => case.test(&*backend).map(Outcome::Tested),
+        Mode::Perf => case.time(&*backend, TIME_FOR_EACH).map(Outcome::Timed),
+    };
+    thread::scope(|scope| {
+        let (sender, finished) = mpsc::channel();
+        for sender in std::iter::repeat_n(sender, threads) {
+            scope.spawn(move || {
+                std::iter::from_fn(next).all(|case| sender.send((case, outcome(case))).is_ok())
+            });
+        }
+        finished.into_iter().try_for_each(|(case, outcome)| report.add(case, &outcome))
+    })?;
+    report.finish()
+}
+
+fn select(args: &Args) -> Result<Vec<Case>> {
+    let mut cases = if args.mode == Mode::Test { ops::tests() } else { ops::benchmarks() };
+    if let Some(list) = &args.ops {
+        let names = split_outside_parentheses(list);
+        let is_named =
+            |case: &Case, name: &str| case.op.eq_ignore_ascii_case(name) || case.to_string() == name;
+        for name in &names {
+            let is_known = cases.iter().any(|case| is_named(case, name));
+            ensure!(is_known, "there is no case for {name:?} in this mode; --list-ops shows the operations");
+        }
+        cases.retain(|case| names.iter().any(|name| is_named(case, name)));
+    }
+    cases.retain(|case| args.params.as_ref().is_none_or(|pattern| pattern.is_match(&case.params)));
+    cases.retain(|case| case.is_small() || !args.small);
+    ensure!(!cases.is_empty(), "no case is left; loosen -o, -p or --small");
+    Ok(cases)
+}
+
+fn split_outside_parentheses(list: &str) -> Vec<&str> {
+    let mut inside = false;
+    let separates = |character| {
+        inside = character == '(' || (inside && character != ')');
+        character == ',' && !inside
+    };
+    list.split(separates).map(str::trim).collect()
+}
