@@ -102,15 +102,19 @@ DELTA_NET = sizes(
 QWEN35_MOE = without(DELTA_NET, "intermediate_size") | EXPERTS | {"shared_expert_intermediate_size": 96}
 QWEN_VISION = {"vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}}
 SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-LATENT = without(sizes(num_key_value_heads=6), "head_dim") | without(EXPERTS, "num_experts") | {
-    "n_routed_experts": 6,
-    "kv_lora_rank": 96,
-    "q_lora_rank": 64,
-    "qk_rope_head_dim": 32,
-    "qk_nope_head_dim": 64,
-    "v_head_dim": 32,
-    "routed_scaling_factor": 1.5,
-}
+LATENT = (
+    without(sizes(num_key_value_heads=6), "head_dim")
+    | without(EXPERTS, "num_experts")
+    | {
+        "n_routed_experts": 6,
+        "kv_lora_rank": 96,
+        "q_lora_rank": 64,
+        "qk_rope_head_dim": 32,
+        "qk_nope_head_dim": 64,
+        "v_head_dim": 32,
+        "routed_scaling_factor": 1.5,
+    }
+)
 
 # fmt: off
 CASES = {
@@ -235,7 +239,10 @@ def write_tokenizer(kind: str, folder: Path) -> list[int]:
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
         trainer = trainers.BpeTrainer(
-            vocab_size=TOKENS, special_tokens=SPECIAL, initial_alphabet=to_bytes.alphabet(), show_progress=False
+            vocab_size=TOKENS,
+            special_tokens=SPECIAL,
+            initial_alphabet=to_bytes.alphabet(),
+            show_progress=False,
         )
     tokenizer.train_from_iterator([TEXT], trainer)
     tokenizer.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 2)])
