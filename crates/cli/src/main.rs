@@ -13,6 +13,7 @@ mod files;
 mod flags;
 mod generate;
 mod options;
+mod progress;
 mod prompt;
 mod table;
 
@@ -21,7 +22,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, chat, devices, inspect, logits, ops, perplexity, run, tokenize};
+use commands::{bench, chat, convert, devices, inspect, logits, ops, perplexity, run, tokenize};
 
 /// Runs GGUF language models on the CPU or an NVIDIA GPU.
 #[derive(Parser)]
@@ -39,6 +40,8 @@ enum Command {
     Logits(logits::Args),
     /// Print the tokens of a text
     Tokenize(tokenize::Args),
+    /// Make a GGUF file from a safetensors checkpoint
+    Convert(convert::Args),
     /// Show a model's metadata, tensors and memory needs, or the plan of a step
     Inspect(inspect::Args),
     /// Check or time single operations, as test-backend-ops does
@@ -56,6 +59,7 @@ impl Command {
             Self::Perplexity(args) => perplexity::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Tokenize(args) => tokenize::run(args),
+            Self::Convert(args) => convert::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Ops(args) => ops::run(args),
             Self::Devices => devices::run(),

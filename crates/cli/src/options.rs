@@ -5,14 +5,22 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 use dacapo::{Device, Model, ModelOptions, Sampling, Session, SessionOptions};
+use dacapo_hub::{Hub, ModelName};
+
+use crate::progress::Meter;
 
 /// Which model file to use.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
+#[group(required = true, multiple = false)]
 pub struct Source {
     /// A GGUF file, or the first part of a split one
-    #[arg(short, long, value_name = "FILE", env = "LLAMA_ARG_MODEL", required = true)]
+    #[arg(short, long, value_name = "FILE", env = "LLAMA_ARG_MODEL")]
     model: Vec<PathBuf>,
+    /// A model on Hugging Face, which is downloaded once; the default is Q4_K_M
+    #[arg(long, aliases = ["hf", "hfr"], value_name = "USER/REPO[:QUANT]", env = "LLAMA_ARG_HF_REPO")]
+    #[arg(value_delimiter = ',')]
+    hf_repo: Vec<ModelName>,
 }
 
 impl Source {
@@ -22,15 +30,21 @@ impl Source {
             Some(list) if !path.exists() => list.split(',').map(PathBuf::from).collect(),
             _ => vec![path.clone()],
         };
-        Ok(self.model.iter().flat_map(split).collect())
+        self.model.iter().flat_map(split).map(Ok).chain(self.hf_repo.iter().map(fetch)).collect()
     }
 
     pub fn path(&self) -> Result<PathBuf> {
-        match &self.model[..] {
-            [path] => Ok(path.clone()),
-            _ => bail!("this command takes one model; give -m once"),
+        match (&self.model[..], &self.hf_repo[..]) {
+            ([path], []) => Ok(path.clone()),
+            ([], [name]) => fetch(name),
+            _ => bail!("this command takes one model; give -m or -hf once"),
         }
     }
+}
+
+fn fetch(name: &ModelName) -> Result<PathBuf> {
+    let mut meter = Meter::default();
+    Ok(Hub::from_env()?.model(name, &mut |progress| meter.show(progress))?)
 }
 
 /// A count that may be left to dacapo.

@@ -1,0 +1,55 @@
+//! Shows downloads and conversions on standard error: a bar on a terminal, otherwise a line for each.
+
+use dacapo_hub::{Progress, Stage};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Smaller files are done before anyone could read of them.
+const WORTH_SHOWING: u64 = 1 << 20;
+const TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+
+#[derive(Default)]
+pub struct Meter {
+    task: Option<(Stage, String)>,
+    bar: Option<ProgressBar>,
+}
+
+impl Meter {
+    pub fn show(&mut self, progress: Progress) {
+        if self
+            .task
+            .as_ref()
+            .is_none_or(|(stage, name)| (*stage, name.as_str()) != (progress.stage, progress.name))
+        {
+            self.task = Some((progress.stage, progress.name.into()));
+            self.bar = None;
+            self.bar = start(progress);
+        }
+        if let Some(bar) = &self.bar {
+            bar.set_position(progress.done);
+        }
+    }
+}
+
+fn start(Progress { stage, name, done, total }: Progress) -> Option<ProgressBar> {
+    let verb = match stage {
+        Stage::Wait => {
+            report!("waiting for another process that is preparing {name}");
+            return None;
+        }
+        _ if total < WORTH_SHOWING => return None,
+        Stage::Download if done > 0 => "resuming",
+        Stage::Download => "downloading",
+        Stage::Convert => "converting",
+    };
+    let bar = ProgressBar::new(total)
+        .with_style(ProgressStyle::with_template(TEMPLATE).expect("the template is valid"))
+        .with_message(format!("{verb} {name}"))
+        .with_position(done)
+        .with_finish(ProgressFinish::AndClear);
+    // What an earlier run downloaded does not count towards the rate.
+    bar.reset_eta();
+    if bar.is_hidden() {
+        report!("{verb} {name} ({})", HumanBytes(total));
+    }
+    Some(bar)
+}
