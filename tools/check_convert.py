@@ -1,0 +1,101 @@
+#!/usr/bin/env python3
+"""Check `dacapo convert` against transformers, on a tiny random checkpoint of every family.
+
+Each case of tiny_checkpoints.py is converted; `dacapo tokenize` must then give the ids of the
+checkpoint's tokenizer and `dacapo logits` the logits of transformers. With --llama-cpp, the last
+logits of llama.cpp on the converted file must match too. Needs torch, transformers and sentencepiece.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from tiny_checkpoints import CASES, TEXT, Case, model_class, write
+
+LIMIT = 1e-4
+POSITIONS = 150
+PROMPT_CHARACTERS = 200
+
+Logits = NDArray[np.float32]
+
+
+class Failure(Exception):
+    pass
+
+
+def run(*command: str | Path) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode != 0:
+        raise Failure(f"{Path(command[0]).name} exited with {result.returncode}: {result.stderr[-800:]}")
+    return result.stdout
+
+
+@torch.no_grad()
+def compare(case: Case, folder: Path, tokens: list[int], got: Logits) -> float:
+    """The NMSE of `got`, the logits at the last positions, against those of transformers."""
+    model = model_class(case).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    want = model(torch.tensor([tokens])).logits[0, -len(got) :].numpy()
+    return float(np.sum((got - want) ** 2) / np.sum(want**2))
+
+
+def check(case: Case, folder: Path, args: argparse.Namespace) -> dict[str, float]:
+    ids = write(case, folder)
+    model, text, tokens, logits = (folder / name for name in ("m.gguf", "text", "ids.json", "logits.npy"))
+    run(args.dacapo, "convert", folder, "-o", model, "--outtype", "f32")
+
+    text.write_text(TEXT, encoding="utf-8")
+    printed = run(args.dacapo, "tokenize", "-m", model, "-f", text, "--ids", "--no-bos", "--no-escape")
+    if json.loads(printed) != ids:
+        raise Failure("the token ids differ")
+
+    tokens.write_text(json.dumps({"tokens": ids[:POSITIONS]}))
+    run(args.dacapo, "logits", "-m", model, "--tokens", tokens, "-o", logits, "--device", args.device)
+    errors = {"dacapo": compare(case, folder, ids[:POSITIONS], np.load(logits))}
+
+    if args.llama_cpp and case.fits_llama_cpp:
+        exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-c", "256", "--no-warmup")
+        save = ("--save-logits", "--logits-output-dir", folder)
+        run(args.llama_cpp / "llama-debug", "-m", model, "-p", TEXT[:PROMPT_CHARACTERS], *exact, *save)
+        prompt = np.fromfile(folder / "llamacpp-m-tokens.bin", np.int32).tolist()
+        last = np.fromfile(folder / "llamacpp-m.bin", np.float32)
+        errors["llama.cpp"] = compare(case, folder, prompt, last[None])
+    return errors
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("dacapo", type=Path, help="the dacapo binary")
+    parser.add_argument("--device", default="reference")
+    parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="the folder of llama.cpp's tools")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES, metavar="CASE")
+    args = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+
+    passed = 0
+    for name in args.only:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                errors = check(CASES[name], Path(folder), args)
+                good = all(error < LIMIT for error in errors.values())
+                detail = ", ".join(f"{engine} {error:.1e}" for engine, error in errors.items())
+            except Failure as failure:
+                good, detail = False, str(failure)
+        print(f"{name:22} {'ok  ' if good else 'FAIL'} {detail}", flush=True)
+        passed += good
+    print(f"{passed}/{len(args.only)} cases have NMSE < {LIMIT:.0e}")
+    return int(passed < len(args.only))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
