@@ -1,7 +1,6 @@
 //! Finds and opens back ends. No other file of this crate names one.
 
-use std::path::Path;
-
+use dacapo_gpu::{Gpu, Options};
 use dacapo_graph::{Backend, Reference};
 
 use crate::{Error, ModelOptions, Result};
@@ -94,11 +93,11 @@ pub(crate) fn open(options: &ModelOptions) -> Result<Opened> {
     let (backend, threads): (Box<dyn Backend>, _) = match options.device {
         Device::Auto => {
             return with(Device::Cuda).or_else(|reason| {
-                let note = has_nvidia_driver().then(|| format!("running on the CPU: {reason}"));
+                let note = Gpu::has_cuda_driver().then(|| format!("running on the CPU: {reason}"));
                 Ok(Opened { note, ..with(Device::Cpu)? })
             });
         }
-        Device::Cuda => (cuda(options.graphs).map_err(Error::backend)?, 1),
+        Device::Cuda => (Box::new(Gpu::cuda(Options { graphs: options.graphs }).map_err(Error::backend)?), 1),
         Device::Cpu => {
             let cpu = dacapo_cpu::Cpu::new(options.threads).map_err(Error::backend)?;
             (Box::new(cpu.clone()), cpu.threads())
@@ -109,13 +108,4 @@ pub(crate) fn open(options: &ModelOptions) -> Result<Opened> {
     let free_memory = backend.free_memory();
     let info = DeviceInfo { device: options.device, name, description, threads, free_memory };
     Ok(Opened { backend, info, note: None })
-}
-
-fn cuda(_graphs: bool) -> dacapo_graph::Result<Box<dyn Backend>> {
-    Err(dacapo_graph::Error::Device("this build has no CUDA back end; use --device cpu".into()))
-}
-
-fn has_nvidia_driver() -> bool {
-    let signs = ["/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1", r"C:\Windows\System32\nvcuda.dll"];
-    signs.iter().any(|sign| Path::new(sign).exists())
 }

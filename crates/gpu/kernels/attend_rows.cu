@@ -1,0 +1,185 @@
+// Attention for rows that share no keys, as in decoding, which is bound by the cache's bandwidth.
+//
+// The grid is (splits, KV heads x head blocks x column blocks, rows). Each warp takes whole pages straight
+// into registers. Keys are the tensor cores' 16 rows and a group's heads their 8 columns. Only long contexts
+// use more than one split; the last split to finish then merges them all, in a fixed order.
+#include "common.cuh"
+#include "launch.h"
+#include "attention.cuh"
+#include "row_program.h"
+
+constexpr int WARPS = THREADS / 32, HEAD_TILES = ceil_div(HEADS, 8), HEAD_BLOCKS = ceil_div(GROUP, HEADS);
+
+// An unfinished softmax of HEADS queries: the largest score, and sums of weights and of weighted values.
+struct alignas(16) Partial {
+  float values[HEADS][COLUMNS + 4];  // The padding spreads the heads over the banks.
+  DEV float& top(int head) { return values[head][COLUMNS]; }
+  DEV float& total(int head) { return values[head][COLUMNS + 1]; }
+};
+static_assert(WARPS * sizeof(Partial) + 16 <= SHARED_BYTES);
+
+// Joins `count` partials and calls done(head, column, four weighted sums, top, total).
+template <int MOST, class Read, class Done> DEV void merge(const Partial* partials, int count, Read read, Done done) {
+  for (int item = threadIdx.x; item < HEADS * COLUMNS / 4; item += THREADS) {
+    const int head = item / (COLUMNS / 4), column = item % (COLUMNS / 4) * 4;
+    float top = NO_SCORE, total = 0;
+    float4 sums{};
+    // In batches, whose loads are all in flight together.
+    for (int first = 0; first < count; first += MOST) {
+      float4 values[MOST];
+      float2 states[MOST];
+      float new_top = top;
+      UNROLL for (int i = 0; i < MOST; i++) {
+        const float* row = partials[min(first + i, count - 1)].values[head];
+        values[i] = read((const float4*)(row + column)), states[i] = read((const float2*)(row + COLUMNS));
+        new_top = fmaxf(new_top, states[i].x);
+      }
+      const float fade = fast_exp2(top - new_top);
+      top = new_top, total *= fade, sums = {sums.x * fade, sums.y * fade, sums.z * fade, sums.w * fade};
+      UNROLL for (int i = 0; i < MOST; i++) {
+        const float weight = first + i < count ? fast_exp2(states[i].x - top) : 0;
+        total += weight * states[i].y;
+        sums = {sums.x + weight * values[i].x, sums.y + weight * values[i].y, sums.z + weight * values[i].z, sums.w + weight * values[i].w};
+      }
+    }
+    done(head, column, sums, top, total);
+  }
+}
+
+// A warp's running softmax. Lane 4g + t has heads 2t and 2t + 1 of each tile, and of each 64 columns 8g to 8g + 7.
+struct Softmax {
+  float tops[HEAD_TILES][2], totals[HEAD_TILES][2], sums[HEAD_TILES][COLUMNS / 16][4];
+
+  // Adds the keys of a page from `first` to `last`, counted from the page's start.
+  DEV void add_page(const Args& args, const u16* page, int first, int last, const u16* const* queries, int first_column) {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    auto seen = [&](int key) { return key >= first && key <= last; };
+    // Entries out of sight may hold anything, so the nearest one in sight is read instead.
+    auto load = [&](int key, int column) { return __ldcg((const uint4*)(page + min(max(key, first), last) * ENTRY + column)); };
+
+    uint4 values[COLUMNS / 64][4];
+    UNROLL for (int piece = 0; piece < COLUMNS / 64; piece++)
+      UNROLL for (int i = 0; i < 4; i++)
+        values[piece][i] = load(2 * t + i % 2 + i / 2 * 8, VALUE_AT + min(first_column + 64 * piece + 8 * g, VALUE_DIM - 8));
+
+    // A dot product does not mind the order of its terms, so each lane takes 16 plain bytes of both sides.
+    float dots[HEAD_TILES][2][4] = {};
+    UNROLL for (int column = 0; column < KEY_DIM; column += 32) {
+      const uint4 upper = load(g, column + 8 * t), lower = load(g + 8, column + 8 * t);
+      const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+      UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
+        const uint4 query = *(const uint4*)(queries[tile] + column + 8 * t);
+        mma(dots[tile][0], a, query.x, query.y);
+        mma(dots[tile][1], a + 4, query.z, query.w);
+      }
+    }
+
+    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
+      float weights[4];
+      UNROLL for (int i = 0; i < 4; i++)
+        weights[i] = seen(g + i / 2 * 8) ? score_of(args, dots[tile][0][i] + dots[tile][1][i]) : minus_infinity();
+      UNROLL for (int head = 0; head < 2; head++) {
+        const float top = fmaxf(tops[tile][head], across_lanes<Max, 4>(fmaxf(weights[head], weights[head + 2])));
+        const float fade = fast_exp2(tops[tile][head] - top);
+        weights[head] = fast_exp2(weights[head] - top), weights[head + 2] = fast_exp2(weights[head + 2] - top);
+        tops[tile][head] = top, totals[tile][head] = totals[tile][head] * fade + weights[head] + weights[head + 2];
+        UNROLL for (int i = 0; i < COLUMNS / 16; i++) sums[tile][i][head] *= fade, sums[tile][i][head + 2] *= fade;
+      }
+      const u32 early = transposed(halves(weights[0], weights[1])), late = transposed(halves(weights[2], weights[3]));
+      UNROLL for (int i = 0; i < COLUMNS / 16; i++) {
+        auto word = [&](int key) {
+          const uint4& four = values[i / 4][key];
+          return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+        };
+        const u32 a[4] = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+                          __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+        mma(sums[tile][i], a, early, late);
+      }
+    }
+  }
+
+  DEV void write(Partial& to) const {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++)
+      UNROLL for (int h = 0; h < 2; h++) {
+        const int head = 8 * tile + 2 * t + h;
+        const float total = across_lanes<Add, 4>(totals[tile][h]);
+        if (head >= HEADS) continue;
+        if (!g) to.top(head) = tops[tile][h], to.total(head) = total;
+        UNROLL for (int i = 0; i < COLUMNS / 16; i += 2)
+          *(float4*)&to.values[head][i / 4 * 64 + 8 * g + i % 4 * 2] = {sums[tile][i][h], sums[tile][i][h + 2], sums[tile][i + 1][h], sums[tile][i + 1][h + 2]};
+      }
+  }
+};
+
+KERNEL(attend_rows, HEAD_TILES == 1 ? 2 : 1) {
+  launch_next();
+  const int row = blockIdx.z, split = blockIdx.x, warp = warp_index();
+  const RowInfo info = args.rows[row];
+  const int first = first_seen(args, info.position), first_page = first / PAGE_TOKENS, last_page = info.position / PAGE_TOKENS;
+  const int pages = last_page - first_page + 1;
+  const int splits = pages <= UNSPLIT_PAGES ? 1 : min(gridDim.x, ceil_div(pages, WARPS));
+  if (info.position < 0 || split >= splits) return;
+
+  const int first_column = blockIdx.y % COLUMN_BLOCKS * COLUMNS, first_head = blockIdx.y / COLUMN_BLOCKS % HEAD_BLOCKS * HEADS;
+  const int kv_head = blockIdx.y / (COLUMN_BLOCKS * HEAD_BLOCKS);
+  auto requested = [&](int page) {
+    const u16* entries = page_entries(args, info.table, min(page, last_page) * PAGE_TOKENS, kv_head);
+    if (page <= last_page && !first_column) prefetch_bulk(entries, PAGE_TOKENS * ENTRY * 2);
+    return entries;
+  };
+  int page = first_page + split * WARPS + warp;
+  const int stride = splits * WARPS;
+  const u16 *entries = requested(page), *next_entries = requested(page + stride);
+
+  if constexpr (HAS_PROLOGUE) {
+    row_program(args, row, !split && !blockIdx.y, (float*)shared_memory);
+    __syncthreads();
+  } else {
+    await_previous(args.stamp);
+  }
+
+  Softmax softmax{};
+  const u16* queries[HEAD_TILES];
+  UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
+    queries[tile] = query_of(args, row, kv_head * GROUP + min(first_head + 8 * tile + threadIdx.x % 32 / 4, GROUP - 1));
+    softmax.tops[tile][0] = softmax.tops[tile][1] = NO_SCORE;
+  }
+  ROLLED for (; page <= last_page; page += stride) {
+    const int start = page * PAGE_TOKENS;
+    softmax.add_page(args, entries, max(first - start, 0), min(info.position - start, PAGE_TOKENS - 1), queries, first_column);
+    entries = next_entries;
+    if (page + 2 * stride <= last_page) next_entries = requested(page + 2 * stride);
+  }
+  Partial* of_warps = (Partial*)shared_memory;
+  softmax.write(of_warps[warp]);
+  __syncthreads();
+
+  auto finish = [&](int head, int column, float4 sums, float, float total) {
+    if (first_head + head >= GROUP || first_column + column >= VALUE_DIM) return;
+    const int at = (kv_head * GROUP + first_head + head) * VALUE_DIM + first_column + column;
+    const float share = __fdividef(1, total);
+    args.out.store<OUT_WIDTH>(row, at, sums.x * share, sums.y * share);
+    args.out.store<OUT_WIDTH>(row, at + 2, sums.z * share, sums.w * share);
+  };
+  auto from_shared = [](auto* from) { return *from; };
+  if (splits == 1) return merge<WARPS>(of_warps, WARPS, from_shared, finish);
+
+  const int item = row * gridDim.y + blockIdx.y;
+  Partial* of_splits = (Partial*)args.partials + item * gridDim.x;
+  merge<WARPS>(of_warps, WARPS, from_shared, [&](int head, int column, float4 sums, float top, float total) {
+    *(float4*)&of_splits[split].values[head][column] = sums;
+    if (!column) of_splits[split].top(head) = top, of_splits[split].total(head) = total;
+  });
+  u32& finished = *(u32*)(of_warps + WARPS);
+  __syncthreads();
+  if (!threadIdx.x) {
+    __threadfence();
+    finished = atomicAdd(args.flags + item, 1) + 1;
+    __threadfence();
+  }
+  __syncthreads();
+  if (finished < splits) return;
+  if (!threadIdx.x) args.flags[item] = 0;
+  merge<8>(of_splits, splits, [](auto* from) { return __ldcg(from); }, finish);
+}

@@ -1,0 +1,5 @@
+// One format for each block type, named as its variant of BlockType.
+#pragma once
+#include "formats/blocks32.cuh"
+#include "formats/floats.cuh"
+#include "formats/k_quants.cuh"

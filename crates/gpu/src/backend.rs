@@ -1,0 +1,88 @@
+use std::sync::Arc;
+
+use dacapo_graph::{Backend, Device, Executor, Graph, Limits, MemoryNeeds, Profile, Resident, Result};
+
+use crate::driver::cuda::Cuda;
+use crate::driver::{Allocation, Card, Driver};
+use crate::executor::{GpuExecutor, Sizes};
+use crate::fusion::Fused;
+use crate::repack;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Replay each plan as one graph. Otherwise the same launches are issued one by one.
+    pub graphs: bool,
+}
+
+pub struct Gpu {
+    card: Arc<Card>,
+    options: Options,
+}
+
+impl Gpu {
+    /// The first CUDA device. With `DACAPO_PORTABLE=1` it runs the kernels that all other cards do.
+    pub fn cuda(options: Options) -> Result<Self> {
+        let portable = std::env::var_os("DACAPO_PORTABLE").is_some_and(|value| value == "1");
+        Ok(Self::new(Cuda::open(portable)?, options))
+    }
+
+    /// Whether an NVIDIA driver is installed, so that a failure to open it is worth a word.
+    pub fn has_cuda_driver() -> bool {
+        Cuda::is_installed()
+    }
+
+    /// Runs `target`'s launches on the host, slowly. It pretends to have only `multiprocessors`.
+    #[cfg(feature = "emulation")]
+    pub fn emulated(target: crate::Target, multiprocessors: usize, cache: &std::path::Path) -> Self {
+        let target = crate::Target { multiprocessors, ..target };
+        Self::new(crate::driver::emulator::Emulator::new(target, cache), Options { graphs: true })
+    }
+
+    fn new(driver: impl Driver + 'static, options: Options) -> Self {
+        Self { card: Arc::new(Card::new(Arc::new(driver))), options }
+    }
+}
+
+impl Backend for Gpu {
+    fn device(&self) -> Device {
+        self.card.driver.device()
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        self.card.driver.free_memory()
+    }
+
+    fn preferred_micro_batch(&self, profile: Profile) -> Option<usize> {
+        // An expert sees only its share of the tokens, so it takes more of them to fill a tile.
+        Some(if profile.experts { 4096 } else { 2048 })
+    }
+
+    fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds> {
+        let fused = Fused::new(Arc::new(graph.clone()));
+        let sizes = Sizes::new(&fused, self.card.driver.target(), limits)?;
+        Ok(MemoryNeeds {
+            weights: fused.weights.bytes() as u64,
+            caches: sizes.caches as u64,
+            scratch: sizes.scratch() as u64,
+        })
+    }
+
+    fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>> {
+        let fused = Fused::new(graph);
+        let weights = repack::upload(&self.card, &fused)?;
+        Ok(Arc::new(Loaded { card: self.card.clone(), options: self.options, fused, weights }))
+    }
+}
+
+pub struct Loaded {
+    pub card: Arc<Card>,
+    pub options: Options,
+    pub fused: Fused,
+    pub weights: Allocation,
+}
+
+impl Resident for Loaded {
+    fn executor(self: Arc<Self>, limits: Limits) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(GpuExecutor::new(self, limits)?))
+    }
+}

@@ -1,0 +1,214 @@
+//! A CUDA stream with its graphs and its page-locked host memory.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, sys};
+use dacapo_graph::Result;
+use rayon::prelude::*;
+
+use super::cuda::{check, enter, enter_alone};
+use super::{Call, Queue, Recording};
+
+/// Uploads wait for the device once this much is under way.
+const MOST_STAGED_BYTES: usize = 64 << 20;
+/// What one thread copies. A single one cannot keep up with the bus while it also faults the file in.
+const COPY_BYTES: usize = 256 << 10;
+
+/// Page-locked memory, which the device copies to and from without the host's help.
+struct Pinned {
+    start: *mut c_void,
+    len: usize,
+}
+
+impl Pinned {
+    const EMPTY: Self = Self { start: null_mut(), len: 0 };
+
+    /// No copy may be under way.
+    fn resize(&mut self, context: &CudaContext, len: usize) -> Result<()> {
+        let _alone = enter_alone(context)?;
+        // SAFETY: the context is current, the old memory is ours and idle, and the new is zeroed
+        // before anything can borrow it.
+        unsafe {
+            if self.len > 0 {
+                check(sys::cuMemFreeHost(std::mem::replace(self, Self::EMPTY).start))?;
+            }
+            if len > 0 {
+                check(sys::cuMemHostAlloc(&mut self.start, len, 0))?;
+                self.start.cast::<u8>().write_bytes(0, len);
+            }
+        }
+        self.len = len;
+        Ok(())
+    }
+}
+
+pub struct CudaQueue {
+    context: Arc<CudaContext>,
+    stream: sys::CUstream,
+    overlaps: bool,
+    graphs: Vec<sys::CUgraphExec>,
+    outgoing: Pinned,
+    /// The bytes of `outgoing` that the device may still be reading.
+    staged: usize,
+    incoming: Pinned,
+}
+
+// SAFETY: CUDA's handles may be used from any thread that makes their context current, as every method does.
+unsafe impl Send for CudaQueue {}
+
+impl CudaQueue {
+    /// With `overlaps`, a kernel may start before the one before it has finished.
+    pub fn new(context: Arc<CudaContext>, overlaps: bool) -> Result<Self> {
+        enter(&context)?;
+        let mut stream = null_mut();
+        // SAFETY: the context is current, and the pointer is to a live handle.
+        check(unsafe {
+            sys::cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)
+        })?;
+        Ok(Self {
+            context,
+            stream,
+            overlaps,
+            graphs: Vec::new(),
+            outgoing: Pinned::EMPTY,
+            staged: 0,
+            incoming: Pinned::EMPTY,
+        })
+    }
+}
+
+impl Queue for CudaQueue {
+    fn upload(&mut self, mut to: u64, bytes: &[u8]) -> Result<()> {
+        enter(&self.context)?;
+        for piece in bytes.chunks(MOST_STAGED_BYTES / 8) {
+            let wanted = self.staged + piece.len();
+            if wanted > self.outgoing.len {
+                self.finish()?;
+                if self.outgoing.len < MOST_STAGED_BYTES {
+                    self.outgoing.resize(&self.context, (4 * wanted).min(MOST_STAGED_BYTES))?;
+                }
+            }
+            // SAFETY: the range lies within `outgoing`, past all that the device may be reading.
+            let room = unsafe {
+                std::slice::from_raw_parts_mut(self.outgoing.start.cast::<u8>().add(self.staged), piece.len())
+            };
+            if piece.len() <= COPY_BYTES {
+                room.copy_from_slice(piece);
+            } else {
+                room.par_chunks_mut(COPY_BYTES)
+                    .zip(piece.par_chunks(COPY_BYTES))
+                    .for_each(|(to, from)| to.copy_from_slice(from));
+            }
+            // SAFETY: `room` is page-locked and stays untouched until the stream has been waited for.
+            check(unsafe { sys::cuMemcpyHtoDAsync_v2(to, room.as_ptr().cast(), piece.len(), self.stream) })?;
+            self.staged += piece.len();
+            to += piece.len() as u64;
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, calls: &[Call]) -> Result<()> {
+        enter(&self.context)?;
+        // SAFETY: the attribute is a plain C struct, for which zeros are valid.
+        let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        for (index, call) in calls.iter().enumerate() {
+            let config = sys::CUlaunchConfig {
+                gridDimX: call.grid[0],
+                gridDimY: call.grid[1],
+                gridDimZ: call.grid[2],
+                blockDimX: call.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: call.shared_bytes,
+                hStream: self.stream,
+                attrs: &mut overlap,
+                // The first kernel reads the step and the state at once, so it has to wait for all earlier work.
+                numAttrs: u32::from(self.overlaps && index > 0),
+            };
+            let mut parameters = [call.words.as_ptr().cast_mut().cast::<c_void>()];
+            // SAFETY: the kernel's one parameter is the `Args` that was declared along with these words,
+            // and the call copies it. Its pointers are to allocations that outlive the queue's work.
+            check(unsafe {
+                sys::cuLaunchKernelEx(
+                    &config,
+                    call.function.0 as sys::CUfunction,
+                    parameters.as_mut_ptr(),
+                    null_mut(),
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, calls: &[Call]) -> Result<Recording> {
+        let _alone = enter_alone(&self.context)?;
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: the context is current. The capture ends whatever the launches return, and the
+        // graph is destroyed only after its last use.
+        unsafe {
+            check(sys::cuStreamBeginCapture_v2(
+                self.stream,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+            ))?;
+            let launched = self.launch(calls);
+            launched.and(check(sys::cuStreamEndCapture(self.stream, &mut graph)))?;
+            let instantiated = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
+            sys::cuGraphDestroy(graph);
+            check(instantiated)?;
+        }
+        self.graphs.push(executable);
+        Ok(Recording(self.graphs.len() - 1))
+    }
+
+    fn replay(&mut self, recording: Recording) -> Result<()> {
+        enter(&self.context)?;
+        // SAFETY: the graph lives as long as the queue, and its owner keeps the memory that it uses.
+        check(unsafe { sys::cuGraphLaunch(self.graphs[recording.0], self.stream) })
+    }
+
+    fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]> {
+        if bytes.max(8) > self.incoming.len {
+            self.incoming.resize(&self.context, bytes.max(8))?;
+        }
+        enter(&self.context)?;
+        if bytes > 0 {
+            // SAFETY: `incoming` is page-locked and large enough, and nothing borrows it now.
+            check(unsafe { sys::cuMemcpyDtoHAsync_v2(self.incoming.start, from, bytes, self.stream) })?;
+        }
+        self.finish()?;
+        // SAFETY: the copy has finished, and the borrow of `self` keeps the next one away.
+        Ok(unsafe { std::slice::from_raw_parts(self.incoming.start.cast(), bytes) })
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        enter(&self.context)?;
+        // SAFETY: the stream is live.
+        check(unsafe { sys::cuStreamSynchronize(self.stream) })?;
+        self.staged = 0;
+        Ok(())
+    }
+}
+
+impl Drop for CudaQueue {
+    fn drop(&mut self) {
+        // After a failure the context is lost, and with it all that would be freed here.
+        if self.finish().is_err() {
+            return;
+        }
+        for pinned in [&mut self.outgoing, &mut self.incoming] {
+            drop(pinned.resize(&self.context, 0));
+        }
+        // SAFETY: the stream is idle, and no handle is used again.
+        unsafe {
+            for &graph in &self.graphs {
+                sys::cuGraphExecDestroy(graph);
+            }
+            sys::cuStreamDestroy_v2(self.stream);
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Runs kernels on the host: g++ compiles each against `emulation.h`, and "device" memory is the heap.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_char};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+
+use dacapo_graph::{Device, Error, Result};
+use libloading::Library;
+
+use super::{Call, Driver, Function, Queue, Recording, disk_cache};
+use crate::Target;
+use crate::kernel::Kernel;
+
+type Entry = unsafe extern "C" fn(args: *const u64, grid: *const u32) -> *const c_char;
+
+const FLAGS: &str = "-std=c++17 -O1 -march=native -fno-strict-aliasing -fno-gnu-unique -fno-exceptions -fvisibility=hidden -w -shared -fPIC";
+
+#[derive(Clone, Copy)]
+#[repr(align(256))]
+struct Line(#[expect(dead_code, reason = "only kernels read it")] [u8; 256]);
+
+/// A kernel's lanes and shared memory are statics of its library, so only one thread may run it.
+struct Loaded {
+    name: &'static str,
+    entry: Mutex<Entry>,
+}
+
+pub struct Emulator {
+    target: Target,
+    cache: PathBuf,
+    allocations: Mutex<HashMap<u64, Vec<Line>>>,
+}
+
+impl Emulator {
+    pub fn new(target: Target, cache: &Path) -> Self {
+        Self { target, cache: cache.into(), allocations: Mutex::default() }
+    }
+
+    fn compile(&self, source: &str, library: &Path) -> Result<(), Box<dyn std::error::Error>> {
+        std::fs::create_dir_all(&self.cache)?;
+        let folder = tempfile::tempdir_in(&self.cache)?;
+        let (input, output) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
+        std::fs::write(&input, source)?;
+        let done = Command::new("g++").args(FLAGS.split(' ')).arg(&input).arg("-o").arg(&output).output()?;
+        if !done.status.success() {
+            return Err(String::from_utf8_lossy(&done.stderr).into());
+        }
+        Ok(std::fs::rename(output, library)?)
+    }
+}
+
+impl Driver for Emulator {
+    fn device(&self) -> Device {
+        Device { name: "emulated".into(), description: format!("{} on the host", self.target.architecture) }
+    }
+
+    fn target(&self) -> &Target {
+        &self.target
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        None
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        // NaN in every float type, so that reading what nothing wrote shows.
+        let mut lines = vec![Line([0xff; 256]); bytes.div_ceil(256)];
+        let address = lines.as_mut_ptr() as u64;
+        self.allocations.lock().unwrap_or_else(PoisonError::into_inner).insert(address, lines);
+        Ok(address)
+    }
+
+    fn free(&self, address: u64) {
+        self.allocations.lock().unwrap_or_else(PoisonError::into_inner).remove(&address);
+    }
+
+    fn load(&self, kernel: &Kernel) -> Result<Function> {
+        // Emulators that load the same library share its statics, and so must share its lock.
+        static LOADED: Mutex<Vec<(PathBuf, &'static Loaded)>> = Mutex::new(Vec::new());
+        let failure = |error: &dyn std::error::Error| {
+            Error::Device(format!("the {} kernel cannot be emulated with g++: {error}", kernel.name))
+        };
+        let source = kernel.source(&self.target, "emulation.h");
+        let path = self.cache.join(disk_cache::name_for(&[&source, FLAGS]) + ".so");
+        if !path.exists() {
+            self.compile(&source, &path).map_err(|error| failure(&*error))?;
+        }
+        let mut all = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let loaded = match all.iter().find(|(known, _)| *known == path) {
+            Some(&(_, loaded)) => loaded,
+            None => {
+                // SAFETY: the library was built from our own source, whose `emulate` has this type. It is never closed.
+                let entry = unsafe {
+                    Library::new(&path)
+                        .and_then(|library| Ok(*Box::leak(Box::new(library)).get::<Entry>(b"emulate")?))
+                };
+                let loaded: &Loaded = Box::leak(Box::new(Loaded {
+                    name: kernel.name,
+                    entry: Mutex::new(entry.map_err(|error| failure(&error))?),
+                }));
+                all.push((path, loaded));
+                loaded
+            }
+        };
+        Ok(Function(std::ptr::from_ref(loaded) as usize))
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(HostQueue(Vec::new())))
+    }
+}
+
+/// Does everything at once, and keeps its recordings.
+struct HostQueue(Vec<Vec<Call>>);
+
+fn run(calls: &[Call]) -> Result<()> {
+    for call in calls {
+        // SAFETY: a function is the address of a leaked `Loaded`. Its lock is held, the words are the
+        // kernel's `Args`, and what it returns is null or a static string.
+        unsafe {
+            let loaded = &*(call.function.0 as *const Loaded);
+            let entry = loaded.entry.lock().unwrap_or_else(PoisonError::into_inner);
+            let failure = entry(call.words.as_ptr(), call.grid.as_ptr());
+            if !failure.is_null() {
+                return Err(Error::Device(format!(
+                    "in {}, {}",
+                    loaded.name,
+                    CStr::from_ptr(failure).to_string_lossy()
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Queue for HostQueue {
+    fn upload(&mut self, to: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: callers upload within an allocation, which no reference points into.
+        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) };
+        Ok(())
+    }
+
+    fn launch(&mut self, calls: &[Call]) -> Result<()> {
+        run(calls)
+    }
+
+    fn record(&mut self, calls: &[Call]) -> Result<Recording> {
+        self.0.push(calls.to_vec());
+        Ok(Recording(self.0.len() - 1))
+    }
+
+    fn replay(&mut self, recording: Recording) -> Result<()> {
+        run(&self.0[recording.0])
+    }
+
+    fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]> {
+        // SAFETY: callers download within an allocation that they keep, and only this queue writes it.
+        Ok(unsafe { std::slice::from_raw_parts(from as *const u8, bytes) })
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! The little that a device has to do: hold memory, load kernels, and run lists of calls.
+
+pub mod cuda;
+mod cuda_queue;
+mod disk_cache;
+#[cfg(feature = "emulation")]
+pub mod emulator;
+pub mod nvrtc;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use dacapo_graph::{Device, Error, Result};
+use rayon::prelude::*;
+
+use crate::Target;
+use crate::kernel::Kernel;
+use crate::launch::{Launch, Place, Word};
+
+/// A driver's handle of a loaded kernel. It stays valid for as long as the driver.
+#[derive(Clone, Copy, Debug)]
+pub struct Function(usize);
+
+/// A queue's handle of a list of calls that it can replay as one.
+#[derive(Clone, Copy, Debug)]
+pub struct Recording(usize);
+
+/// A launch with all its addresses known.
+#[derive(Clone)]
+pub struct Call {
+    function: Function,
+    grid: [u32; 3],
+    threads: u32,
+    shared_bytes: u32,
+    words: Vec<u64>,
+}
+
+impl Call {
+    pub fn bind(launch: &Launch, function: Function, base: impl Fn(Place) -> u64, stamp: u64) -> Self {
+        let word = |word: &Word| match *word {
+            Word::Pointer(pointer) => base(pointer.place) + pointer.offset as u64,
+            Word::Bits(bits) => bits,
+            Word::Stamp => stamp,
+        };
+        let narrow = |count: usize| u32::try_from(count).expect("lowering checks that a launch fits");
+        Self {
+            function,
+            grid: launch.grid.map(narrow),
+            threads: narrow(launch.kernel.threads),
+            shared_bytes: narrow(launch.kernel.shared_bytes),
+            words: launch.words.iter().map(word).collect(),
+        }
+    }
+}
+
+pub trait Driver: Send + Sync {
+    fn device(&self) -> Device;
+    fn target(&self) -> &Target;
+    fn free_memory(&self) -> Option<u64>;
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+    fn free(&self, address: u64);
+    /// Compiles the kernel unless that was done before, and loads it.
+    fn load(&self, kernel: &Kernel) -> Result<Function>;
+    fn queue(&self) -> Result<Box<dyn Queue>>;
+}
+
+/// Work that a device does in order. Dropping it waits for that work.
+pub trait Queue: Send {
+    /// `bytes` may change as soon as this returns.
+    fn upload(&mut self, to: u64, bytes: &[u8]) -> Result<()>;
+    /// Each call may start while the one before it still runs, and waits for it by itself.
+    fn launch(&mut self, calls: &[Call]) -> Result<()>;
+    fn record(&mut self, calls: &[Call]) -> Result<Recording>;
+    fn replay(&mut self, recording: Recording) -> Result<()>;
+    /// Waits for all work. The result is aligned to eight bytes.
+    fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]>;
+    fn finish(&mut self) -> Result<()>;
+}
+
+/// Device memory that is freed when dropped.
+pub struct Allocation {
+    pub address: u64,
+    pub bytes: usize,
+    driver: Arc<dyn Driver>,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.driver.free(self.address);
+    }
+}
+
+type Loading = Arc<OnceLock<Result<Function, String>>>;
+
+/// A driver and the kernels that it has loaded.
+pub struct Card {
+    pub driver: Arc<dyn Driver>,
+    loaded: Mutex<HashMap<Kernel, Loading>>,
+}
+
+impl Card {
+    pub fn new(driver: Arc<dyn Driver>) -> Self {
+        Self { driver, loaded: Mutex::default() }
+    }
+
+    pub fn check_room(&self, bytes: usize) -> Result<()> {
+        match self.driver.free_memory() {
+            Some(free) if free < bytes as u64 => {
+                Err(Error::OutOfMemory { device: self.driver.device().name, needed: bytes as u64, free })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
+        let address =
+            self.driver.allocate(bytes.max(1)).or_else(|error| self.check_room(bytes).and(Err(error)))?;
+        Ok(Allocation { address, bytes, driver: self.driver.clone() })
+    }
+
+    /// The function of each kernel. New ones are compiled side by side.
+    pub fn functions<'a>(&self, kernels: impl Iterator<Item = &'a Kernel> + Clone) -> Result<Vec<Function>> {
+        let load = |kernel: &'a Kernel| {
+            let loading = self
+                .loaded
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .entry(kernel.clone())
+                .or_default()
+                .clone();
+            let function =
+                loading.get_or_init(|| self.driver.load(kernel).map_err(|error| error.to_string()));
+            Ok((kernel, function.clone().map_err(Error::Device)?))
+        };
+        let distinct: Vec<_> = kernels.clone().collect::<HashSet<_>>().into_iter().collect();
+        let functions: HashMap<_, _> =
+            distinct.into_par_iter().with_max_len(1).map(load).collect::<Result<_>>()?;
+        Ok(kernels.map(|kernel| functions[kernel]).collect())
+    }
+}

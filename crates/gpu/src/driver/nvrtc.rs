@@ -1,0 +1,186 @@
+//! Finds NVRTC and compiles kernels with it.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char};
+use std::path::{Path, PathBuf};
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use dacapo_graph::{Error, Result};
+
+use super::disk_cache;
+use crate::Target;
+use crate::kernel::Kernel;
+
+const REMEDY: &str = "install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc` in an active virtual environment, \
+    or set DACAPO_NVRTC to the folder of libnvrtc; --device cpu needs none of this";
+
+pub struct Compiled {
+    pub cubin: Vec<u8>,
+    /// What the assembler says of registers and spills.
+    pub log: String,
+}
+
+pub struct Compiler {
+    target: Target,
+    pub version: String,
+    cache: Option<PathBuf>,
+}
+
+impl Compiler {
+    pub fn open(target: Target) -> Result<Self> {
+        static FOUND: OnceLock<bool> = OnceLock::new();
+        if !FOUND.get_or_init(find_library) {
+            return Err(Error::Device(format!(
+                "NVRTC, which compiles the GPU kernels, was not found; {REMEDY}"
+            )));
+        }
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the library is present, and both pointers are to live integers.
+        check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
+        if (major, minor) < (12, 4) {
+            return Err(Error::Device(format!("NVRTC {major}.{minor} is older than 12.4; {REMEDY}")));
+        }
+        Ok(Self { target, version: format!("{major}.{minor}"), cache: disk_cache::kernel_folder() })
+    }
+
+    pub fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
+        let source = kernel.source(&self.target, "ptx.cuh");
+        let architecture = format!("-arch={}", self.target.architecture);
+        let options = [
+            &architecture,
+            "-std=c++17",
+            "-default-device",
+            "--minimal",
+            "--diag-suppress=177,550",
+            "--ptxas-options=-v",
+        ];
+        let name = disk_cache::name_for(&[&source, &options.join(" "), &self.version]);
+        if let Ok(dump) = std::env::var("T_DUMP") {
+            let _ = std::fs::write(format!("{dump}/{}-{}.cu", kernel.name, &name[..8]), &source);
+        }
+        let path = self.cache.as_ref().map(|folder| folder.join(name));
+        // An entry is the log, a zero byte and the cubin.
+        let entry = match path.as_deref().and_then(disk_cache::read) {
+            Some(entry) => entry,
+            None => {
+                let entry = Program::new(source)?.compile(&options).map_err(|log| {
+                    Error::Device(format!(
+                        "NVRTC {} could not compile the {} kernel for {}; a newer NVRTC may, and --device cpu needs none:\n{log}",
+                        self.version, kernel.name, self.target.architecture
+                    ))
+                })?;
+                path.inspect(|path| drop(disk_cache::write(path, &entry)));
+                entry
+            }
+        };
+        let log = CStr::from_bytes_until_nul(&entry).unwrap_or_default();
+        Ok(Compiled { cubin: entry[log.count_bytes() + 1..].to_vec(), log: log.to_string_lossy().into() })
+    }
+}
+
+struct Program(nvrtcProgram);
+
+impl Program {
+    fn new(source: String) -> Result<Self> {
+        let source = CString::new(source).expect("kernel sources hold no zero byte");
+        let mut program = null_mut();
+        // SAFETY: both strings end in a zero byte and are copied by the call, and there are no headers.
+        check(unsafe {
+            sys::nvrtcCreateProgram(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null())
+        })?;
+        Ok(Self(program))
+    }
+
+    /// The log with its zero byte and the cubin, or else the log.
+    fn compile(&self, options: &[&str]) -> Result<Vec<u8>, String> {
+        let options: Vec<_> =
+            options.iter().map(|option| CString::new(*option).expect("options hold no zero byte")).collect();
+        let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        // SAFETY: the program is live, and `pointers` holds that many strings, which outlive the call.
+        let outcome = unsafe { sys::nvrtcCompileProgram(self.0, pointers.len() as i32, pointers.as_ptr()) };
+        let log = self.fetch(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog);
+        let cubin = self.fetch(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN);
+        // NVRTC may end the log with more than one zero byte.
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
+        if check(outcome).is_err() || cubin.is_empty() {
+            return Err(log.to_string_lossy().into());
+        }
+        Ok([log.to_bytes_with_nul(), &cubin].concat())
+    }
+
+    fn fetch(
+        &self,
+        size: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+        contents: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+    ) -> Vec<u8> {
+        let mut len = 0;
+        // SAFETY: the program is live, and the buffer has the size that NVRTC has just asked for.
+        unsafe {
+            size(self.0, &mut len);
+            let mut bytes = vec![0u8; len];
+            if len > 0 {
+                contents(self.0, bytes.as_mut_ptr().cast());
+            }
+            bytes
+        }
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is live and never used again.
+        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+    }
+}
+
+fn check(result: nvrtcResult) -> Result<()> {
+    match result {
+        nvrtcResult::NVRTC_SUCCESS => Ok(()),
+        _ => Err(Error::Device(format!("NVRTC failed with {result:?}; {REMEDY}"))),
+    }
+}
+
+/// Once a library is loaded by its path, cudarc finds it by its name.
+fn find_library() -> bool {
+    // SAFETY: this only opens NVRTC, whose initialisers have no preconditions.
+    let is_present = || unsafe { sys::is_culib_present() };
+    let loads = |folder: &Path| {
+        // Outside the search path NVRTC does not find its built-ins, unless they are loaded already.
+        let files = ["libnvrtc-builtins.so.", "libnvrtc.so."].map(|prefix| entries(folder, prefix).min());
+        // SAFETY: as above. The libraries are never closed, so no symbol of theirs dangles.
+        files.iter().all(|file| {
+            file.as_ref()
+                .is_some_and(|file| unsafe { libloading::Library::new(file) }.map(std::mem::forget).is_ok())
+        })
+    };
+    match std::env::var_os("DACAPO_NVRTC") {
+        Some(folder) => loads(Path::new(&folder)) && is_present(),
+        None => is_present() || usual_folders().iter().any(|folder| loads(folder) && is_present()),
+    }
+}
+
+fn usual_folders() -> Vec<PathBuf> {
+    let prefixes =
+        ["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(std::env::var_os);
+    let mut folders = Vec::new();
+    for prefix in prefixes.map(PathBuf::from).chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from)) {
+        folders.extend([prefix.join("lib64"), prefix.join("lib")]);
+        for python in entries(&prefix.join("lib"), "python3") {
+            folders.extend(
+                ["cu13", "cuda_nvrtc"]
+                    .map(|wheel| python.join("site-packages/nvidia").join(wheel).join("lib")),
+            );
+        }
+    }
+    folders
+}
+
+fn entries(folder: &Path, prefix: &str) -> impl Iterator<Item = PathBuf> + use<> {
+    let all = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+        .map(|entry| entry.path())
+        .collect::<Vec<_>>()
+        .into_iter()
+}

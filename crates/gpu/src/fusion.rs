@@ -1,0 +1,208 @@
+//! Decides, by structure alone, which nodes share a launch. The answer holds for every bucket,
+//! since it also fixes how weights are laid out.
+//!
+//! Lookups, products, attention and recurrences each get a launch. All else stays within a row, and
+//! is left for [`crate::lower`] to run as a row program just before the launch that needs it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use dacapo_graph::{Binary, Graph, NodeId, Op, Rows, Unary, Weight, WeightId};
+
+use crate::weights::{Contents, MatrixId, WeightLayout};
+
+/// Columns in a chunk of a matrix or an operand.
+pub const CHUNK: usize = 64;
+
+/// How a part's sums end. The names are those in `product.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    Plain,
+    Capped(f32),
+    SiluGated,
+    GeluGated,
+}
+
+/// One matrix of a product.
+pub struct Part {
+    pub matrix: MatrixId,
+    pub ending: Ending,
+    /// The nodes that it yields, in the order of its rows.
+    pub results: Vec<NodeId>,
+}
+
+/// All products of one input.
+pub struct Product {
+    pub input: NodeId,
+    pub experts: Option<NodeId>,
+    pub rows: Rows,
+    pub parts: Vec<Part>,
+    pub nodes: Vec<NodeId>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Lookup(NodeId, MatrixId),
+    Product(usize),
+    /// Attention, a convolution or a delta net.
+    Single(NodeId),
+}
+
+pub struct Fused {
+    pub graph: Arc<Graph>,
+    pub users: Vec<Vec<NodeId>>,
+    pub units: Vec<Unit>,
+    pub products: Vec<Product>,
+    pub weights: WeightLayout,
+    product_of: HashMap<NodeId, usize>,
+}
+
+impl Fused {
+    pub fn new(graph: Arc<Graph>) -> Self {
+        let mut fused = Self {
+            users: graph.users(),
+            units: Vec::new(),
+            products: Vec::new(),
+            weights: WeightLayout::default(),
+            product_of: HashMap::new(),
+            graph: graph.clone(),
+        };
+        for id in graph.ids() {
+            match &graph[id].op {
+                &Op::Lookup(table) => {
+                    let matrix = fused.weights.matrix(&graph, Contents::Stacked(vec![table]));
+                    fused.units.push(Unit::Lookup(id, matrix));
+                }
+                &Op::MatMul(weight) if stays_in_row(&graph[weight]) => {
+                    fused.weights.add_floats(&graph, weight)
+                }
+                Op::MatMul(_) | Op::ExpertMatMul(_) => fused.join_product(id),
+                &Op::Constant(weight) => fused.weights.add_floats(&graph, weight),
+                Op::Rope(rope) => fused.weights.add_rope(rope),
+                &Op::Convolution { taps, .. } => {
+                    fused.weights.add_floats(&graph, taps);
+                    fused.units.push(Unit::Single(id));
+                }
+                Op::Attention { .. } | Op::DeltaNet { .. } => fused.units.push(Unit::Single(id)),
+                _ => {}
+            }
+        }
+        (0..fused.products.len()).for_each(|product| fused.form_parts(product));
+        fused
+    }
+
+    /// The product that alone reads `node`, if the node's values are its operand's, with no padding.
+    pub fn sole_reader(&self, mut node: NodeId) -> Option<&Product> {
+        while let Some(user) = self.sole_user(node).filter(|&user| self.graph[user].op == Op::Reshape) {
+            node = user;
+        }
+        let mut products = self.users[node.0].iter().map(|user| self.product_of.get(user));
+        let first = products.next()?;
+        let product = &self.products[*first?];
+        let fits = product.input == node && self.graph[node].shape.dim.is_multiple_of(CHUNK);
+        (fits && products.all(|other| other == first)).then_some(product)
+    }
+
+    fn sole_user(&self, node: NodeId) -> Option<NodeId> {
+        if let [user] = self.users[node.0][..] { Some(user) } else { None }
+    }
+
+    fn weight_of(&self, node: NodeId) -> WeightId {
+        let (Op::MatMul(weight) | Op::ExpertMatMul(weight)) = self.graph[node].op else {
+            unreachable!("only products join a product");
+        };
+        weight
+    }
+
+    fn join_product(&mut self, id: NodeId) {
+        let node = &self.graph[id];
+        let (input, experts, rows) = (node.inputs[0], node.inputs.get(1).copied(), node.rows);
+        let sibling =
+            self.products.iter().rposition(|p| (p.input, p.experts, p.rows) == (input, experts, rows));
+        let index = sibling.unwrap_or_else(|| {
+            self.units.push(Unit::Product(self.products.len()));
+            self.products.push(Product { input, experts, rows, parts: Vec::new(), nodes: Vec::new() });
+            self.products.len() - 1
+        });
+        self.products[index].nodes.push(id);
+        self.product_of.insert(id, index);
+    }
+
+    /// Matches `activation(gate) * up` from its gate: the ending, and the activation, up and result nodes.
+    fn gated(&self, gate: NodeId, product: &Product) -> Option<(Ending, [NodeId; 3])> {
+        let graph = &self.graph;
+        let activation = self.sole_user(gate)?;
+        let ending = match graph[activation].op {
+            Op::Unary(Unary::Silu) => Ending::SiluGated,
+            Op::Unary(Unary::Gelu) => Ending::GeluGated,
+            _ => return None,
+        };
+        let result = self.sole_user(activation).filter(|&user| graph[user].op == Op::Binary(Binary::Mul))?;
+        let up = *graph[result].inputs.iter().find(|input| product.nodes.contains(input))?;
+        let [gates, ups] = [gate, up].map(|node| &graph[self.weight_of(node)]);
+        let alike =
+            gates.block_type == ups.block_type && gates.rows == ups.rows && gates.rows.is_multiple_of(CHUNK);
+        // Sorted by expert, the result only suits a product with the same experts.
+        let reader = self.sole_reader(result)?;
+        let suits = reader.experts == product.experts && graph[reader.input].shape == graph[result].shape;
+        (alike && suits && self.sole_user(up).is_some()).then_some((ending, [activation, up, result]))
+    }
+
+    fn form_parts(&mut self, index: usize) {
+        let (graph, product) = (self.graph.clone(), &self.products[index]);
+        let mut parts: Vec<(Contents, Ending, Vec<NodeId>)> = Vec::new();
+        let mut absorbed = Vec::new();
+        for &gate in &product.nodes {
+            if let Some((ending, [activation, up, result])) = self.gated(gate, product) {
+                parts.push((
+                    Contents::Interleaved(self.weight_of(gate), self.weight_of(up)),
+                    ending,
+                    vec![result],
+                ));
+                absorbed.extend([gate, activation, up, result]);
+            }
+        }
+        for &node in &product.nodes {
+            if absorbed.contains(&node) {
+                continue;
+            }
+            let weight = self.weight_of(node);
+            if let Some(user) = self.sole_user(node)
+                && let Op::Unary(Unary::Cap(cap)) = graph[user].op
+            {
+                parts.push((Contents::Stacked(vec![weight]), Ending::Capped(cap), vec![user]));
+                absorbed.push(user);
+                continue;
+            }
+            let stacks = |other: WeightId| {
+                graph[other].block_type == graph[weight].block_type && graph[weight].groups == 1
+            };
+            let open = parts.iter_mut().find_map(|part| match part {
+                (Contents::Stacked(weights), Ending::Plain, results) if stacks(weights[0]) => {
+                    Some((weights, results))
+                }
+                _ => None,
+            });
+            match open {
+                Some((weights, results)) if product.experts.is_none() => {
+                    weights.push(weight);
+                    results.push(node);
+                }
+                _ => parts.push((Contents::Stacked(vec![weight]), Ending::Plain, vec![node])),
+            }
+        }
+        let product = &mut self.products[index];
+        product.nodes.extend(absorbed);
+        for (contents, ending, results) in parts {
+            product.parts.push(Part { matrix: self.weights.matrix(&graph, contents), ending, results });
+        }
+    }
+}
+
+/// Products with at most this many weight rows reduce over the block. Other small ones loop over the columns.
+pub const SHORT_ROWS: usize = 4;
+
+/// Whether a product is too small to be worth a launch.
+fn stays_in_row(weight: &Weight) -> bool {
+    weight.groups == 1 && weight.len() <= 1 << 14 && (weight.rows <= SHORT_ROWS || weight.columns <= 16)
+}

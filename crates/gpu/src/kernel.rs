@@ -1,0 +1,69 @@
+//! A kernel's whole source text: one of `kernels/*.cu` around the lines that lowering wrote for it.
+
+use crate::Target;
+
+macro_rules! files {
+    ($($name:literal)*) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
+}
+
+const FILES: &[(&str, &str)] = files! {
+    "attend_rows.cu" "attend_spans.cu" "convolution.cu" "delta_net.cu" "gather_experts.cu" "lookup.cu"
+    "matmul.cu" "matvec.cu" "repack.cu" "rows.cu" "sort_experts.cu" "stamp.cu"
+    "attention.cuh" "common.cuh" "product.cuh" "ptx.cuh" "rows.cuh" "emulation.h" "fibers.h"
+    "formats/all.cuh" "formats/blocks32.cuh" "formats/floats.cuh" "formats/k_quants.cuh" "formats/tile.cuh"
+};
+
+/// All that is compiled in. Layers of the same shape have equal kernels, and so share one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// Of both the file and its entry point.
+    pub name: &'static str,
+    pub threads: usize,
+    pub shared_bytes: usize,
+    /// Declarations of constants and types.
+    pub constants: String,
+    /// The members of `Args`.
+    pub fields: String,
+    /// The body of `row_program`, if the kernel runs one.
+    pub row_program: String,
+}
+
+impl Kernel {
+    /// `instructions` is the file that stands for `ptx.cuh`.
+    pub fn source(&self, target: &Target, instructions: &str) -> String {
+        let mut text = format!(
+            "#define HOPPER {}\nconstexpr int THREADS = {}, SHARED_BYTES = {};\n",
+            u8::from(target.hopper),
+            self.threads,
+            self.shared_bytes
+        );
+        self.include(&format!("{}.cu", self.name), instructions, &mut Vec::new(), &mut text);
+        text
+    }
+
+    fn include(&self, name: &str, instructions: &str, seen: &mut Vec<String>, text: &mut String) {
+        let name = if name == "ptx.cuh" { instructions } else { name };
+        if seen.iter().any(|earlier| earlier == name) {
+            return;
+        }
+        seen.push(name.into());
+        let file = match name {
+            "launch.h" => &format!("{}struct Args {{\n{}}};", self.constants, self.fields),
+            "row_program.h" => &format!(
+                "#include \"rows.cuh\"\nDEV void row_program(const Args& args, int row, bool leader, float* scratch, \
+                 const Operand& staged = {{}}, int staged_row = 0) {{\n{}}}",
+                self.row_program
+            ),
+            _ if let Ok(dir) = std::env::var("KDIR") => {
+                &std::fs::read_to_string(format!("{dir}/{name}")).unwrap()
+            } // KNOB
+            _ => FILES.iter().find(|(known, _)| *known == name).expect("kernels include only listed files").1,
+        };
+        for line in file.lines().filter(|line| *line != "#pragma once") {
+            match line.strip_prefix("#include \"") {
+                Some(included) => self.include(included.trim_end_matches('"'), instructions, seen, text),
+                None => text.extend([line, "\n"]),
+            }
+        }
+    }
+}

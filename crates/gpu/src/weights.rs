@@ -1,0 +1,136 @@
+//! Where each weight lies in the one allocation that holds them all. `formats/tile.cuh` has the layout of a matrix.
+
+use std::collections::HashMap;
+use std::ops::Index;
+use std::sync::Arc;
+
+use dacapo_gguf::BlockType;
+use dacapo_graph::{Graph, Rope, WeightId};
+
+use crate::fusion::CHUNK;
+use crate::launch::{Place, Pointer};
+use crate::memory::Cursor;
+
+/// Rows in a strip.
+pub const STRIP: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// One after the other, each starting a new strip.
+    Stacked(Vec<WeightId>),
+    /// A row of the first, then the same row of the second.
+    Interleaved(WeightId, WeightId),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MatrixId(usize);
+
+pub struct Matrix {
+    pub contents: Contents,
+    pub block_type: BlockType,
+    pub groups: usize,
+    pub rows: usize,
+    pub chunks: usize,
+    pub tiles: Pointer,
+    pub unlift: Pointer,
+}
+
+impl Matrix {
+    pub fn strips(&self) -> usize {
+        self.rows.div_ceil(STRIP)
+    }
+
+    /// The type in `formats/` that packs and unpacks it.
+    pub fn format(&self) -> String {
+        format!("{:?}", self.block_type)
+    }
+
+    /// The chunks that are packed together.
+    pub fn tile_chunks(&self) -> usize {
+        self.block_type.block_len().div_ceil(CHUNK)
+    }
+
+    pub fn chunk_bytes(&self) -> usize {
+        let resident = if self.block_type == BlockType::F32 { BlockType::F16 } else { self.block_type };
+        resident.bytes_for(STRIP * CHUNK)
+    }
+
+    pub fn strip_bytes(&self) -> usize {
+        self.chunks * self.chunk_bytes()
+    }
+
+    pub fn group_bytes(&self) -> usize {
+        self.strips() * self.strip_bytes()
+    }
+}
+
+pub struct WeightLayout {
+    pub matrices: Vec<Matrix>,
+    /// Weights that are read as plain f32.
+    pub floats: HashMap<WeightId, Pointer>,
+    pub ropes: Vec<(Arc<Rope>, Pointer)>,
+    cursor: Cursor,
+}
+
+impl Default for WeightLayout {
+    fn default() -> Self {
+        Self {
+            matrices: Vec::new(),
+            floats: HashMap::new(),
+            ropes: Vec::new(),
+            cursor: Cursor::new(Place::Weights),
+        }
+    }
+}
+
+impl Index<MatrixId> for WeightLayout {
+    type Output = Matrix;
+
+    fn index(&self, id: MatrixId) -> &Matrix {
+        &self.matrices[id.0]
+    }
+}
+
+impl WeightLayout {
+    pub fn bytes(&self) -> usize {
+        self.cursor.bytes
+    }
+
+    /// Equal contents, such as a tied embedding and head, get the same matrix.
+    pub fn matrix(&mut self, graph: &Graph, contents: Contents) -> MatrixId {
+        if let Some(known) = self.matrices.iter().position(|matrix| matrix.contents == contents) {
+            return MatrixId(known);
+        }
+        let (first, rows) = match &contents {
+            Contents::Stacked(weights) if weights.len() == 1 => (weights[0], graph[weights[0]].rows),
+            Contents::Stacked(weights) => {
+                (weights[0], weights.iter().map(|&id| graph[id].rows.next_multiple_of(STRIP)).sum())
+            }
+            &Contents::Interleaved(first, _) => (first, 2 * graph[first].rows),
+        };
+        let (block_type, groups, chunks) =
+            (graph[first].block_type, graph[first].groups, graph[first].columns.div_ceil(CHUNK));
+        let unlift = self.cursor.take(4 * groups * rows.next_multiple_of(STRIP));
+        let mut matrix = Matrix { contents, block_type, groups, rows, chunks, tiles: unlift, unlift };
+        matrix.tiles = self.cursor.take(groups * matrix.group_bytes());
+        self.matrices.push(matrix);
+        MatrixId(self.matrices.len() - 1)
+    }
+
+    pub fn add_floats(&mut self, graph: &Graph, weight: WeightId) {
+        self.floats.entry(weight).or_insert_with(|| self.cursor.take(4 * graph[weight].len()));
+    }
+
+    pub fn add_rope(&mut self, rope: &Arc<Rope>) {
+        if self.frequencies(rope).is_none() {
+            self.ropes.push((rope.clone(), self.cursor.take(4 * rope.frequencies.len())));
+        }
+    }
+
+    pub fn frequencies(&self, rope: &Rope) -> Option<Pointer> {
+        self.ropes
+            .iter()
+            .find(|(known, _)| known.frequencies == rope.frequencies)
+            .map(|&(_, pointer)| pointer)
+    }
+}
