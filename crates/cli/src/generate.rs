@@ -1,12 +1,14 @@
 //! Streams one answer to standard output, for `run` and `chat`.
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use dacapo::{Event, Finish, Request, RequestId, Session, Usage};
+use anyhow::{Context, Result, bail};
+use dacapo::{Event, Finish, Format, Grammar, Request, RequestId, Session, Usage};
 
+use crate::files;
 use crate::options::{Auto, SamplingArgs};
 
 #[derive(clap::Args)]
@@ -23,11 +25,23 @@ pub struct GenerateArgs {
     )]
     n_predict: Auto,
     /// Never let the model end its text
-    #[arg(long)]
+    #[arg(long, conflicts_with = "format")]
     ignore_eos: bool,
     /// Stop before this text; may be repeated
     #[arg(long, short = 'r', alias = "reverse-prompt", value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Generate JSON that matches this schema; {} is any JSON
+    #[arg(short, long, value_name = "SCHEMA", group = "format")]
+    json_schema: Option<String>,
+    /// Read the schema from a file
+    #[arg(long, alias = "jf", value_name = "FILE", group = "format")]
+    json_schema_file: Option<PathBuf>,
+    /// Generate a sentence of this GBNF grammar
+    #[arg(long, value_name = "GBNF", group = "format")]
+    grammar: Option<String>,
+    /// Read the grammar from a file
+    #[arg(long, value_name = "FILE", group = "format")]
+    grammar_file: Option<PathBuf>,
     #[command(flatten)]
     sampling: SamplingArgs,
 }
@@ -38,11 +52,30 @@ impl GenerateArgs {
         self.sampling.sampling().map(drop)
     }
 
-    pub fn request(&self, prompt: Vec<u32>, text: &crate::prompt::PromptArgs) -> Result<Request> {
+    pub fn format(&self) -> Result<Option<Format>> {
+        let read = |typed: &Option<String>, file: &Option<PathBuf>| match file {
+            Some(file) => files::read_text(file).map(Some),
+            None => Ok(typed.clone()),
+        };
+        match read(&self.json_schema, &self.json_schema_file)? {
+            Some(schema) => Ok(Some(Format::JsonSchema(
+                serde_json::from_str(&schema).context("the schema (-j) is not valid JSON")?,
+            ))),
+            None => Ok(read(&self.grammar, &self.grammar_file)?.map(Format::Gbnf)),
+        }
+    }
+
+    pub fn request(
+        &self,
+        prompt: Vec<u32>,
+        grammar: Option<Grammar>,
+        text: &crate::prompt::PromptArgs,
+    ) -> Result<Request> {
         let request = Request::new(prompt)
             .sampling(self.sampling.sampling()?)
             .max_tokens(self.n_predict.0.unwrap_or(usize::MAX))
             .ignore_end_of_text(self.ignore_eos);
+        let request = grammar.into_iter().fold(request, Request::constraint);
         self.stop.iter().try_fold(request, |request, stop| Ok(request.stop(text.typed(stop)?)))
     }
 }

@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, chat, convert, devices, inspect, logits, ops, perplexity, run, tokenize};
+use commands::{bench, chat, convert, devices, inspect, logits, ops, perplexity, run, serve, tokenize};
 
 /// Runs GGUF language models on the CPU or an NVIDIA GPU.
 #[derive(Parser)]
@@ -32,6 +32,8 @@ enum Command {
     Chat(chat::Args),
     /// Continue a text, without a template
     Run(run::Args),
+    /// Serve the OpenAI, Anthropic and llama-server HTTP APIs, and a chat page
+    Serve(serve::Args),
     /// Measure prompt and generation speed, as llama-bench does
     Bench(bench::Args),
     /// Measure perplexity on a text, as llama-perplexity does
@@ -55,6 +57,7 @@ impl Command {
         match self {
             Self::Chat(args) => chat::run(args),
             Self::Run(args) => run::run(args),
+            Self::Serve(args) => serve::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Logits(args) => logits::run(args),

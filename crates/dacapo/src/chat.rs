@@ -1,14 +1,15 @@
 //! Conversations, and the prompts that a model's template makes of them.
 
-use serde_json::{Map, json};
+use dacapo_text::Conversation;
+use serde_json::{Value, json};
 
-use crate::{Error, Model, Result};
+use crate::{Error, Format, Grammar, Model, ReplyParser, Result};
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// `system`, `user` or `assistant`, or another role that the template knows.
+    /// `system`, `user` or `assistant`.
     pub role: String,
     /// What was said.
     pub content: String,
@@ -21,14 +22,119 @@ impl Message {
     }
 }
 
+/// Whether a reply calls a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// If the model wants to.
+    #[default]
+    Auto,
+    /// Never; the model is not shown the tools.
+    None,
+    /// It calls at least one.
+    Required,
+    /// It calls this one, once.
+    Named(String),
+}
+
+/// A conversation with tools or a format, for [`Model::turn`].
+///
+/// ```
+/// use dacapo::{Chat, Format};
+/// use serde_json::json;
+///
+/// let chat = Chat::new(vec![json!({"role": "user", "content": "Name three rivers."})])
+///     .format(Format::JsonSchema(json!({"type": "array", "items": {"type": "string"}})));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Chat(Conversation);
+
+impl Chat {
+    /// Takes messages as OpenAI's chat completions do. A final assistant message is continued.
+    pub fn new(messages: Vec<Value>) -> Self {
+        Self(Conversation { messages, ..Conversation::default() })
+    }
+
+    /// Offers tools, each as `{"type": "function", "function": {"name": ..., "parameters": ...}}`.
+    pub fn tools(self, tools: Vec<Value>) -> Self {
+        Self(Conversation { tools, ..self.0 })
+    }
+
+    /// Whether the reply must call one of them.
+    pub fn tool_choice(self, choice: ToolChoice) -> Self {
+        let tool_choice = match choice {
+            ToolChoice::Auto => dacapo_text::ToolChoice::Auto,
+            ToolChoice::None => dacapo_text::ToolChoice::None,
+            ToolChoice::Required => dacapo_text::ToolChoice::Required,
+            ToolChoice::Named(name) => dacapo_text::ToolChoice::Named(name),
+        };
+        Self(Conversation { tool_choice, ..self.0 })
+    }
+
+    /// Whether a reply may make several calls, as it may by default.
+    pub fn parallel_tool_calls(self, parallel: bool) -> Self {
+        Self(Conversation { single_call: !parallel, ..self.0 })
+    }
+
+    /// The form of the answer. Reasoning before it stays free.
+    pub fn format(self, format: impl Into<Option<Format>>) -> Self {
+        Self(Conversation { shape: format.into().map(Format::into_shape), ..self.0 })
+    }
+
+    /// Sets a variable of the template, such as `enable_thinking`.
+    pub fn variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.0.variables.insert(name.into(), value.into());
+        self
+    }
+}
+
+impl<'a> FromIterator<&'a Message> for Chat {
+    fn from_iter<I: IntoIterator<Item = &'a Message>>(messages: I) -> Self {
+        Self::new(
+            messages
+                .into_iter()
+                .map(|Message { role, content }| json!({"role": role, "content": content}))
+                .collect(),
+        )
+    }
+}
+
+/// What the assistant's next turn needs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Turn {
+    /// Ready for [`Tokenizer::encode`](crate::Tokenizer::encode).
+    pub prompt: String,
+    /// Enforces the format and the tools' schemas, once given to the request.
+    pub grammar: Option<Grammar>,
+    /// Finds the reasoning and the tool calls in the generated text.
+    pub parser: ReplyParser,
+}
+
 impl Model {
     /// The prompt that asks for the assistant's next turn, ready for
     /// [`Tokenizer::encode`](crate::Tokenizer::encode).
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<String> {
-        let messages =
-            messages.iter().map(|Message { role, content }| json!({"role": role, "content": content}));
-        let variables =
-            [("messages".into(), messages.collect()), ("add_generation_prompt".into(), true.into())];
-        self.template()?.render(&Map::from_iter(variables)).map_err(Error::template)
+        Ok(self.turn(&messages.iter().collect())?.prompt)
+    }
+
+    /// Prepares the assistant's next turn. A format or a required call that cannot be enforced is an
+    /// [`Error::Constraint`].
+    pub fn turn(&self, chat: &Chat) -> Result<Turn> {
+        let prepared = self.chat_format()?.prepare(&chat.0).map_err(Error::text)?;
+        let grammar = match &prepared.grammar {
+            Some(grammar) => match self.grammars()?.compile(grammar) {
+                Err(_) if grammar.is_optional() => None,
+                compiled => Some(Grammar(compiled.map_err(Error::text)?)),
+            },
+            None => None,
+        };
+        Ok(Turn { prompt: prepared.prompt, grammar, parser: ReplyParser(prepared.parser) })
+    }
+
+    /// The source of the Jinja template in use.
+    pub fn chat_template(&self) -> Result<&str> {
+        Ok(self.chat_format()?.template().source())
     }
 }

@@ -26,7 +26,8 @@ pub enum Error {
         /// The longest sequence that the session holds.
         context: usize,
     },
-    /// A [`Constraint`](crate::Constraint) failed or allowed no token.
+    /// A [`Format`](crate::Format) cannot be enforced, or a [`Constraint`](crate::Constraint) failed
+    /// or allowed no token.
     #[error("the output cannot meet its constraint: {0}")]
     Constraint(String),
     /// The model computed logits that are NaN or infinite.
@@ -48,6 +49,14 @@ impl Error {
 
     pub(crate) fn template(error: impl std::fmt::Display) -> Self {
         Self::Template(error.to_string())
+    }
+
+    pub(crate) fn text(error: dacapo_text::Error) -> Self {
+        match error {
+            dacapo_text::Error::Invalid(message) => Self::Invalid(message),
+            dacapo_text::Error::Grammar(message) => Self::Constraint(message),
+            _ => Self::template(error),
+        }
     }
 
     pub(crate) fn backend(error: dacapo_graph::Error) -> Self {

@@ -31,6 +31,11 @@ impl Job {
         let limit =
             if max_tokens <= room { (max_tokens, Finish::MaxTokens) } else { (room, Finish::ContextFull) };
         let generates = max_tokens > 0 && !manual;
+        if model.gives_embeddings() && (generates || prompt_logprobs.is_some()) {
+            return Err(Error::Invalid(
+                "a model opened for embeddings cannot generate or score tokens".into(),
+            ));
+        }
         let writer = generates.then(|| Ok(Writer::new(request, model.tokenizer()?.clone()))).transpose()?;
         let usage = Usage { prompt_tokens, ..Usage::default() };
         let submitted = Instant::now();

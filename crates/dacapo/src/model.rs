@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dacapo_gguf::{BlockType, Gguf};
-use dacapo_graph::{Graph, Resident};
-use dacapo_text::ChatTemplate;
+use dacapo_graph::{Graph, Op, Resident};
+use dacapo_text::{ChatFormat, ChatTemplate, GrammarCompiler};
 
 use crate::device::{self, Opened};
 use crate::layout::Planner;
@@ -19,11 +19,12 @@ pub struct ModelOptions {
     pub(crate) threads: Option<usize>,
     pub(crate) graphs: bool,
     chat_template: Option<String>,
+    embeddings: bool,
 }
 
 impl Default for ModelOptions {
     fn default() -> Self {
-        Self { device: Device::Auto, threads: None, graphs: true, chat_template: None }
+        Self { device: Device::Auto, threads: None, graphs: true, chat_template: None, embeddings: false }
     }
 }
 
@@ -53,6 +54,12 @@ impl ModelOptions {
     pub fn chat_template(self, source: impl Into<String>) -> Self {
         Self { chat_template: Some(source.into()), ..self }
     }
+
+    /// Leaves out the output head. [`Event::Logits`](crate::Event::Logits) then carries a token's final
+    /// state, of [`ModelInfo::width`] values, and nothing can be generated or scored.
+    pub fn embeddings(self, embeddings: bool) -> Self {
+        Self { embeddings, ..self }
+    }
 }
 
 /// What a model is.
@@ -63,6 +70,8 @@ pub struct ModelInfo {
     pub architecture: String,
     /// The number of blocks.
     pub layers: usize,
+    /// The values in a token's state.
+    pub width: usize,
     /// The context that it was trained for.
     pub context: usize,
     /// Token ids are below this.
@@ -82,13 +91,15 @@ pub struct Model(Arc<Shared>);
 struct Shared {
     file: Gguf,
     graph: Arc<Graph>,
+    embeddings: bool,
     info: ModelInfo,
     device: Opened,
     template_source: Option<String>,
     // These are made on first use, so that a command pays for, and fails on, only what it needs.
     resident: Mutex<Option<Arc<dyn Resident>>>,
     tokenizer: OnceLock<Result<Tokenizer>>,
-    template: OnceLock<Result<ChatTemplate>>,
+    template: OnceLock<Result<ChatFormat>>,
+    grammars: OnceLock<Result<GrammarCompiler>>,
 }
 
 impl Model {
@@ -102,6 +113,7 @@ impl Model {
         let info = ModelInfo {
             architecture: built.architecture,
             layers: built.blocks,
+            width: built.width,
             context: built.context_length,
             vocabulary: built.graph.output_width().min(built.graph.token_limit()),
             parameters: file.tensors().iter().map(|tensor| tensor.weight_count() as u64).sum(),
@@ -110,13 +122,15 @@ impl Model {
         };
         Ok(Self(Arc::new(Shared {
             file,
-            graph: Arc::new(built.graph),
+            graph: Arc::new(if options.embeddings { without_head(built.graph) } else { built.graph }),
+            embeddings: options.embeddings,
             info,
             device: device::open(options)?,
             template_source: options.chat_template.clone(),
             resident: Mutex::default(),
             tokenizer: OnceLock::new(),
             template: OnceLock::new(),
+            grammars: OnceLock::new(),
         })))
     }
 
@@ -177,7 +191,16 @@ impl Model {
         &self.0.graph
     }
 
-    pub(crate) fn template(&self) -> Result<&ChatTemplate> {
+    pub(crate) fn gives_embeddings(&self) -> bool {
+        self.0.embeddings
+    }
+
+    pub(crate) fn grammars(&self) -> Result<&GrammarCompiler> {
+        let index = || GrammarCompiler::new(self.tokenizer()?.0.clone()).map_err(Error::text);
+        self.0.grammars.get_or_init(index).as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn chat_format(&self) -> Result<&ChatFormat> {
         let compile = || {
             let tokenizer = &self.tokenizer()?.0;
             let template = match &self.0.template_source {
@@ -186,7 +209,7 @@ impl Model {
                 }
                 None => ChatTemplate::from_gguf(&self.0.file, tokenizer),
             };
-            template.map_err(Error::template)?.ok_or_else(|| {
+            template.map_err(Error::template)?.map(ChatFormat::new).ok_or_else(|| {
                 Error::template(
                     "the model has no chat template; give one with --chat-template-file, or continue plain \
                      text with `dacapo run`",
@@ -201,6 +224,14 @@ impl std::fmt::Debug for Model {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Model").field("info", self.info()).field("device", self.device()).finish()
     }
+}
+
+/// Ends the graph at what its last matrix product reads.
+fn without_head(mut graph: Graph) -> Graph {
+    if let Some(head) = graph.nodes.iter().rfind(|node| matches!(node.op, Op::MatMul(_))) {
+        graph.nodes.truncate(head.inputs[0].0 + 1);
+    }
+    graph
 }
 
 /// The name of the mix that the file states, or else of the block type that holds most weights.

@@ -49,6 +49,11 @@ impl Tokenizer {
     pub fn bos(&self) -> Option<u32> {
         self.0.bos().filter(|_| self.0.adds_bos())
     }
+
+    /// The token that the model wants a text to end with before it is embedded, if it wants one.
+    pub fn closing_token(&self) -> Option<u32> {
+        self.0.eos().filter(|_| self.0.adds_eos())
+    }
 }
 
 impl std::fmt::Debug for Tokenizer {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
-use dacapo::{Error, Message, Model, ModelOptions, Session};
+use dacapo::{Error, Format, Grammar, Message, Model, ModelOptions, Session};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
@@ -48,6 +48,7 @@ struct Chat<'a> {
     model: Model,
     session: Session,
     system: Option<Message>,
+    format: Option<Format>,
     /// Questions and answers by turns.
     turns: Vec<Message>,
     interrupted: Arc<AtomicBool>,
@@ -55,6 +56,7 @@ struct Chat<'a> {
 
 pub fn run(args: Args) -> Result<()> {
     args.generate.check()?;
+    let format = args.generate.format()?;
     let question = args.prompt.text()?;
     let system = match (&args.system_prompt, &args.system_prompt_file) {
         (Some(typed), _) => Some(args.prompt.typed(typed)?),
@@ -64,12 +66,13 @@ pub fn run(args: Args) -> Result<()> {
     let template = args.chat_template_file.as_deref().map(files::read_text).transpose()?;
     let options = template.into_iter().fold(ModelOptions::new(), ModelOptions::chat_template);
     let model = args.model.open_at(&args.model.source.path()?, options)?;
-    // A template that cannot work is reported before the weights load, and before anyone types.
-    model.chat_prompt(&Vec::from_iter(system.iter().cloned().chain([Message::new("user", "Hello")])))?;
+    // A template or format that cannot work is reported before the weights load, and before anyone types.
+    let trial: dacapo::Chat = system.iter().chain([&Message::new("user", "Hello")]).collect();
+    model.turn(&trial.format(format.clone()))?;
 
     let session = options::start(&model, &args.session.options().prefix_cache(question.is_none()))?;
     let mut chat =
-        Chat { args: &args, model, session, system, turns: Vec::new(), interrupted: Arc::default() };
+        Chat { args: &args, model, session, system, format, turns: Vec::new(), interrupted: Arc::default() };
     match question {
         Some(question) => chat.answer(question),
         None if std::io::stdin().is_terminal() => chat.converse(),
@@ -127,15 +130,16 @@ impl Chat<'_> {
         let question = Message::new("user", question);
         let context = self.session.layout().context;
         let mut dropped = 0;
-        let mut prompt = self.prompt(dropped, &question)?;
+        let (mut prompt, mut grammar) = self.prompt(dropped, &question)?;
         if prompt.len() > context - context.div_ceil(ANSWER_SHARE) {
             // Dropping a turn voids the cache, so half the context is freed at once.
             while prompt.len() > context / 2 && dropped < self.turns.len() {
                 dropped += 2;
-                prompt = self.prompt(dropped, &question)?;
+                (prompt, grammar) = self.prompt(dropped, &question)?;
             }
         }
-        let request = self.session.submit(self.args.generate.request(prompt, &self.args.prompt)?)?;
+        let request =
+            self.session.submit(self.args.generate.request(prompt, grammar, &self.args.prompt)?)?;
         if dropped > 0 {
             self.turns.drain(..dropped);
             report!(
@@ -148,8 +152,9 @@ impl Chat<'_> {
         Ok(())
     }
 
-    fn prompt(&self, first_turn: usize, question: &Message) -> Result<Vec<u32>> {
+    fn prompt(&self, first_turn: usize, question: &Message) -> Result<(Vec<u32>, Option<Grammar>)> {
         let messages = self.system.iter().chain(&self.turns[first_turn..]).chain([question]);
-        Ok(self.model.tokenizer()?.encode(&self.model.chat_prompt(&Vec::from_iter(messages.cloned()))?))
+        let turn = self.model.turn(&messages.collect::<dacapo::Chat>().format(self.format.clone()))?;
+        Ok((self.model.tokenizer()?.encode(&turn.prompt), turn.grammar))
     }
 }

@@ -9,4 +9,5 @@ pub mod logits;
 pub mod ops;
 pub mod perplexity;
 pub mod run;
+pub mod serve;
 pub mod tokenize;

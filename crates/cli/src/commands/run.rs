@@ -28,8 +28,10 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     args.generate.check()?;
     let text = args.prompt.text()?.context("there is no text to continue; give -p TEXT or -f FILE")?;
+    let format = args.generate.format()?;
     let model = args.model.open()?;
-    let request = args.generate.request(model.tokenizer()?.encode(&text), &args.prompt)?;
+    let grammar = format.map(|format| model.grammar(&format)).transpose()?;
+    let request = args.generate.request(model.tokenizer()?.encode(&text), grammar, &args.prompt)?;
     let mut session = options::start(&model, &args.session.options().prefix_cache(false))?;
     let request = session.submit(request)?;
     if !args.no_display_prompt {

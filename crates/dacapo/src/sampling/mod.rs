@@ -4,6 +4,8 @@ mod row;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+
 use row::{Candidate, Row, is_broken, place_at_mass};
 
 use crate::{Error, Logprobs, Result};
@@ -21,6 +23,8 @@ const FIRST_GUESS: usize = 64;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
+    /// Added to these tokens' logits; minus infinity bans a token. Empty by default.
+    pub bias: Vec<(u32, f32)>,
     /// The penalties look at this many of the latest tokens, the prompt's included. 64 by default.
     pub penalty_window: usize,
     /// Divides a recent token's logit, or multiplies it if it is negative. 1 is off, and the default.
@@ -44,6 +48,7 @@ pub struct Sampling {
 impl Default for Sampling {
     fn default() -> Self {
         Self {
+            bias: Vec::new(),
             penalty_window: 64,
             repeat_penalty: 1.0,
             presence_penalty: 0.0,
@@ -65,6 +70,11 @@ impl Sampling {
 
     /// Refuses values outside their ranges, as [`Session::submit`](crate::Session::submit) does.
     pub fn validate(&self) -> Result<()> {
+        if let Some((token, bias)) = self.bias.iter().find(|(_, bias)| bias.is_nan() || *bias > 1e6) {
+            return Err(Error::Invalid(format!(
+                "logit_bias of token {token} is {bias}, but must be at most 1e6"
+            )));
+        }
         let ranges = [
             ("repeat_penalty", self.repeat_penalty, 0.001..=1000.0),
             ("presence_penalty", self.presence_penalty, -1000.0..=1000.0),
@@ -142,7 +152,8 @@ fn best(row: Row<'_>, count: usize, kept: &mut Vec<Candidate>) -> Result<Candida
 pub(crate) struct Sampler {
     settings: Sampling,
     random: fastrand::Rng,
-    banned: Vec<u32>,
+    /// Bans included.
+    bias: BTreeMap<u32, f32>,
     recent: Vec<u32>,
     replaced: Vec<Candidate>,
     kept: Vec<Candidate>,
@@ -151,23 +162,30 @@ pub(crate) struct Sampler {
 impl Sampler {
     pub fn new(settings: Sampling, banned: Vec<u32>) -> Self {
         let random = settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
-        Self { settings, random, banned, recent: Vec::new(), replaced: Vec::new(), kept: Vec::new() }
+        let bias = settings
+            .bias
+            .iter()
+            .copied()
+            .chain(banned.into_iter().map(|id| (id, f32::NEG_INFINITY)))
+            .collect();
+        Self { settings, random, bias, recent: Vec::new(), replaced: Vec::new(), kept: Vec::new() }
     }
 
     /// Draws the token that follows `history`. `allowed` has a bit for each token, or is empty.
     pub fn sample(&mut self, logits: &[f32], history: &[u32], allowed: &[u32]) -> Result<u32> {
         let settings = &self.settings;
-        let logit = |token: u32| logits.get(token as usize).copied();
+        let logit = |token: u32| Some(logits.get(token as usize)? + self.bias.get(&token).unwrap_or(&0.0));
         self.replaced.clear();
-        self.replaced.extend(self.banned.iter().filter_map(|&id| Some((id, logit(id)? - f32::INFINITY))));
         if (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1.0, 0.0, 0.0)
         {
             history[history.len().saturating_sub(settings.penalty_window)..].clone_into(&mut self.recent);
             self.recent.sort_unstable();
-            let runs = self.recent.chunk_by(u32::eq).filter(|run| !self.banned.contains(&run[0]));
+            let runs = self.recent.chunk_by(u32::eq);
             self.replaced
                 .extend(runs.filter_map(|run| Some((run[0], settings.penalised(logit(run[0])?, run.len())))));
         }
+        let unpenalised = self.bias.keys().filter(|token| self.recent.binary_search(token).is_err());
+        self.replaced.extend(unpenalised.filter_map(|&token| Some((token, logit(token)?))));
         self.replaced.sort_unstable_by_key(|&(token, _)| token);
         settings.choose(Row { logits, replaced: &self.replaced, allowed }, self.random.f64(), &mut self.kept)
     }

@@ -54,9 +54,7 @@ impl GrammarCompiler {
         Ok(Self { tokenizer, factory })
     }
 
-    /// `None` only for calls that the model may choose to make, with no strict tool and a schema that
-    /// does not compile: those are left to the model.
-    pub fn compile(&self, grammar: &Grammar) -> Result<Option<Constraint>> {
+    pub fn compile(&self, grammar: &Grammar) -> Result<Constraint> {
         let compile = || {
             let mut matcher =
                 Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.source.clone())));
@@ -70,15 +68,11 @@ impl GrammarCompiler {
         });
         let watch =
             |parser| Watch { parser, decoder: StreamDecoder::new(), text: String::new(), tried: None };
-        match matcher {
-            Ok(matcher) => Ok(Some(Constraint {
-                tokenizer: self.tokenizer.clone(),
-                matcher,
-                watch: grammar.trigger.clone().map(watch),
-            })),
-            Err(_) if grammar.optional => Ok(None),
-            Err(error) => Err(error),
-        }
+        Ok(Constraint {
+            tokenizer: self.tokenizer.clone(),
+            matcher: matcher?,
+            watch: grammar.trigger.clone().map(watch),
+        })
     }
 }
 

@@ -33,7 +33,6 @@ pub struct Grammar {
     source: String,
     /// If present, the grammar applies from where this parser sees a call start.
     trigger: Option<ReplyParser>,
-    /// Nothing was promised, so a failure to compile is no error.
     optional: bool,
 }
 
@@ -41,6 +40,12 @@ impl Grammar {
     /// For a text that has `shape` from its first byte.
     pub fn new(shape: &Shape) -> Result<Self> {
         Self::reply(Reasoning::Off, None, Some(shape))
+    }
+
+    /// True for calls that the model may choose to make, with no strict tool. Nothing is promised of
+    /// those, so the reply can go ahead without a grammar that fails to compile.
+    pub fn is_optional(&self) -> bool {
+        self.optional
     }
 
     /// For any reasoning, and then either calls or an answer of the given shape.

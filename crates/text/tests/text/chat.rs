@@ -113,7 +113,7 @@ fn every_syntax_is_parsed_and_allowed_by_its_grammar() {
                 Reply { calls: vec![booking()], ..Reply::default() },
                 "{phrase}"
             );
-            let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap().unwrap();
+            let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap();
             assert!(writer.can_write(&constraint, call), "{phrase}");
             assert!(!writer.can_write(&constraint, &call.replace("port", "aft")), "{phrase}");
             let prose = r#"{"name": "Ada"} is no call."#;
@@ -129,7 +129,7 @@ fn random_tokens_make_a_valid_call_of_the_named_tool() {
     for (phrase, _) in SYNTAXES {
         let prepared =
             prepare(&template_with(phrase), &with_tools(ToolChoice::Named("book".into()))).unwrap();
-        let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap().unwrap();
+        let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap();
         for _ in 0..30 {
             let text = writer.babble(&constraint, &mut random);
             let reply = parse(&prepared, &text);
@@ -153,10 +153,7 @@ fn reasoning_content_and_calls_are_separated() {
     let prepared = prepare(&template, &conversation).unwrap();
     assert_eq!(parse(&prepared, &text), expected);
     let writer = Writer::new("qwen2");
-    assert!(
-        writer
-            .can_write(&writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap().unwrap(), &text)
-    );
+    assert!(writer.can_write(&writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap(), &text));
     for plain in [" a <tool", "<thin", "x <tool_call>{\"name\": \"other\"} \n"] {
         assert_eq!(parse(&prepared, plain), Reply { content: plain.into(), ..Reply::default() });
     }
@@ -179,7 +176,7 @@ fn a_schema_applies_after_the_reasoning() {
         ("</think>", "{}", "<think></think>{}"),
     ] {
         let prepared = prepare(&format!("{PLAIN}{ending}"), &conversation).unwrap();
-        let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap().unwrap();
+        let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap();
         assert!(writer.can_write(&constraint, good) && !writer.can_write(&constraint, bad), "{ending}");
         assert_eq!(parse(&prepared, good).content, "{}");
     }
@@ -291,7 +288,7 @@ fn published_templates_own_calls_are_parsed_and_allowed() {
 
         let prepared = prepare(&source, &conversation).unwrap();
         assert_eq!(parse(&prepared, call).calls, expected, "{name}");
-        let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap().unwrap();
+        let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap();
         assert!(writer.can_write(&constraint, call), "{name}: {call}");
     }
     for name in ["gemma-2", "gemma-3"] {

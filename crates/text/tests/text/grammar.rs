@@ -18,7 +18,7 @@ impl Writer {
     }
 
     fn compile(&self, shape: Shape) -> Result<Constraint> {
-        Ok(self.compiler.compile(&Grammar::new(&shape)?)?.unwrap())
+        self.compiler.compile(&Grammar::new(&shape)?)
     }
 
     fn allowed(&self, constraint: &mut Constraint) -> Vec<u32> {

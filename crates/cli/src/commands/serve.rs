@@ -1,0 +1,135 @@
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use dacapo::{Model, ModelOptions, Session};
+use dacapo_server::{Options, Pooling, Server};
+
+use crate::files;
+use crate::options::{self, Auto, ModelArgs, SamplingArgs, SessionArgs};
+
+const DEFAULT_PARALLEL: usize = 64;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The address to listen on; 0.0.0.0 opens the server to the network
+    #[arg(long, default_value = "127.0.0.1", env = "LLAMA_ARG_HOST")]
+    host: String,
+    /// The port; 0 picks a free one
+    #[arg(long, default_value_t = 8080, env = "LLAMA_ARG_PORT")]
+    port: u16,
+    /// The most requests that run at once, all in one cache; `auto` is 64
+    #[arg(long, alias = "np", value_name = "N", default_value = "auto", env = "LLAMA_ARG_N_PARALLEL")]
+    parallel: Auto,
+    /// The most requests that wait; more get 503
+    #[arg(long, value_name = "N", default_value_t = Options::default().queue as u16)]
+    queue: u16,
+    /// The model's name in replies [default: the file's name]
+    #[arg(short, long, value_name = "NAME", env = "LLAMA_ARG_ALIAS")]
+    alias: Option<String>,
+    /// Require one of these keys, separated by commas
+    #[arg(long, value_name = "KEY", value_delimiter = ',', env = "LLAMA_API_KEY", hide_env_values = true)]
+    api_key: Vec<String>,
+    /// Let pages from these origins, such as https://example.com, call the server; * is all
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    cors_origin: Vec<String>,
+    /// Serve Prometheus metrics at /metrics
+    #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", value_parser = clap::builder::FalseyValueParser::new())]
+    metrics: bool,
+    /// Give embeddings instead of text
+    #[arg(long, alias = "embedding", env = "LLAMA_ARG_EMBEDDINGS", value_parser = clap::builder::FalseyValueParser::new())]
+    embeddings: bool,
+    /// Embed a text as its last token's state, or as the mean of all [default: last]
+    #[arg(long, value_parser = ["last", "mean"], requires = "embeddings", env = "LLAMA_ARG_POOLING")]
+    pooling: Option<String>,
+    /// Whether models that can reason do, unless a request says; `auto` leaves it to the template
+    #[arg(long, value_parser = ["on", "off", "auto"], default_value = "auto", env = "LLAMA_ARG_REASONING")]
+    reasoning: String,
+    /// A Jinja template to use instead of the model's
+    #[arg(long, value_name = "FILE", env = "LLAMA_ARG_CHAT_TEMPLATE_FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// The most tokens to generate for a request that sets no limit
+    #[arg(
+        short,
+        long,
+        alias = "predict",
+        value_name = "N",
+        default_value = "-1",
+        env = "LLAMA_ARG_N_PREDICT"
+    )]
+    n_predict: Auto,
+    /// Seconds that a client has to send its headers, to send its body, or to resume reading
+    #[arg(long, alias = "to", value_name = "S", default_value_t = Options::default().timeout.as_secs() as u32)]
+    #[arg(env = "LLAMA_ARG_TIMEOUT", value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+    /// Print a line for each request
+    #[arg(short, long)]
+    verbose: bool,
+    /// llama-server needs this to do what `serve` always does.
+    #[arg(long, hide = true)]
+    jinja: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    session: SessionArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    ensure!(
+        !args.api_key.iter().any(String::is_empty),
+        "--api-key has an empty key; give one, or drop the flag"
+    );
+    let path = args.model.source.path()?;
+    let options = Options {
+        alias: args
+            .alias
+            .clone()
+            .unwrap_or_else(|| path.file_name().unwrap_or_default().to_string_lossy().into()),
+        api_keys: args.api_key.clone(),
+        cors_origins: args.cors_origin.clone(),
+        metrics: args.metrics,
+        pooling: args.embeddings.then_some(if args.pooling.as_deref() == Some("mean") {
+            Pooling::Mean
+        } else {
+            Pooling::Last
+        }),
+        sampling: args.sampling.sampling()?,
+        max_tokens: args.n_predict.0,
+        thinking: (args.reasoning != "auto").then_some(args.reasoning == "on"),
+        timeout: Duration::from_secs(args.timeout.into()),
+        queue: args.queue.into(),
+        verbose: args.verbose,
+    };
+    let server = Server::bind(&args.host, args.port).with_context(|| {
+        format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port)
+    })?;
+    report!("listening on http://{}", server.address());
+    if !server.address().ip().is_loopback() && options.api_keys.is_empty() {
+        report!("note: anyone who can reach this address can use the model; --api-key restricts that");
+    }
+    server.run(options, move || load(&args, &path))
+}
+
+fn load(args: &Args, path: &Path) -> Result<(Model, Session)> {
+    let template = args.chat_template_file.as_deref().map(files::read_text).transpose()?;
+    let options = template.into_iter().fold(ModelOptions::new(), ModelOptions::chat_template);
+    let model = args.model.open_at(path, options.embeddings(args.embeddings))?;
+    match model.chat_template() {
+        Err(error) if args.chat_template_file.is_some() => return Err(error.into()),
+        Err(error) if !args.embeddings => report!("note: the chat routes will not work: {error}"),
+        _ => {}
+    }
+    let sequences = args.parallel.nonzero().unwrap_or(DEFAULT_PARALLEL);
+    let session =
+        options::start(&model, &args.session.options().sequences(sequences).all_logits(args.embeddings))?;
+    let layout = session.layout();
+    report!(
+        "serving up to {} requests at once, of up to {} tokens, on {}",
+        layout.sequences,
+        layout.context,
+        model.device().device
+    );
+    Ok((model, session))
+}

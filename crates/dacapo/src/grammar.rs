@@ -1,0 +1,56 @@
+//! Forms that generated text must have.
+
+use dacapo_text::Shape;
+use serde_json::Value;
+
+use crate::{Constraint, Error, Model, Result};
+
+/// A form for generated text.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Format {
+    /// JSON that matches this schema. An object that lists `properties` gets no others, unless it has
+    /// `additionalProperties`.
+    JsonSchema(Value),
+    /// A sentence of this grammar in llama.cpp's GBNF, from its rule `root`.
+    Gbnf(String),
+}
+
+impl Format {
+    pub(crate) fn into_shape(self) -> Shape {
+        match self {
+            Self::JsonSchema(schema) => Shape::Json(schema),
+            Self::Gbnf(source) => Shape::Gbnf(source),
+        }
+    }
+}
+
+/// A compiled form, for [`Request::constraint`](crate::Request::constraint). Each request needs its
+/// own clone.
+#[derive(Clone)]
+pub struct Grammar(pub(crate) dacapo_text::Constraint);
+
+impl Constraint for Grammar {
+    fn mask(&mut self, allowed: &mut [u32]) -> Result<(), String> {
+        self.0.mask(allowed).map_err(|error| error.to_string())
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), String> {
+        self.0.accept(token).map_err(|error| error.to_string())
+    }
+}
+
+impl std::fmt::Debug for Grammar {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Grammar").finish_non_exhaustive()
+    }
+}
+
+impl Model {
+    /// Compiles a form that holds from the first generated token. What cannot be enforced in full is
+    /// an [`Error::Constraint`]. For a chat, use [`Chat::format`](crate::Chat::format).
+    pub fn grammar(&self, format: &Format) -> Result<Grammar> {
+        let grammar = dacapo_text::Grammar::new(&format.clone().into_shape()).map_err(Error::text)?;
+        self.grammars()?.compile(&grammar).map(Grammar).map_err(Error::text)
+    }
+}

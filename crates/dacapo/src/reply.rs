@@ -1,0 +1,50 @@
+//! The parts of a chat reply.
+
+use dacapo_text::Delta;
+
+/// The next part of a reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Part {
+    /// More of the reasoning, without its marks.
+    Reasoning(String),
+    /// More of the answer.
+    Content(String),
+    /// A call of the named tool begins.
+    Call(String),
+    /// More of the latest call's arguments. Joined, they are a JSON object, whatever the model's own
+    /// syntax, unless the reply was cut short.
+    Arguments(String),
+}
+
+/// Separates a reply's text into [`Part`]s as it arrives. Each reply needs its own clone.
+#[derive(Clone)]
+pub struct ReplyParser(pub(crate) dacapo_text::ReplyParser);
+
+impl ReplyParser {
+    /// Takes the text of an [`Event::Token`](crate::Event::Token). What may be the start of a mark is
+    /// held back.
+    pub fn push(&mut self, text: &str) -> Vec<Part> {
+        self.0.push(text).into_iter().map(part).collect()
+    }
+
+    /// What was still held back when the reply ended.
+    pub fn finish(&mut self) -> Option<Part> {
+        self.0.finish().map(part)
+    }
+}
+
+fn part(delta: Delta) -> Part {
+    match delta {
+        Delta::Reasoning(text) => Part::Reasoning(text),
+        Delta::Content(text) => Part::Content(text),
+        Delta::Call(name) => Part::Call(name),
+        Delta::Arguments(text) => Part::Arguments(text),
+    }
+}
+
+impl std::fmt::Debug for ReplyParser {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ReplyParser").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,86 @@
+//! Who may call: API keys, and which web pages.
+
+use std::net::IpAddr;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use crate::error::{ApiError, Result};
+use crate::{App, Shared};
+
+pub async fn require_key(State(app): Shared, request: Request, next: Next) -> Result<Response> {
+    let headers = request.headers();
+    let text = |name| headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok());
+    let bearer = text("authorization").and_then(|value| value.split_once(' '));
+    let bearer =
+        bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+    let keys = &app.options.api_keys;
+    let is_known = |offered: &str| keys.iter().any(|key| equal_in_constant_time(key, offered));
+    if !keys.is_empty() && !bearer.into_iter().chain(text("x-api-key")).any(is_known) {
+        let message =
+            "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, message));
+    }
+    Ok(next.run(request).await)
+}
+
+fn equal_in_constant_time(left: &str, right: &str) -> bool {
+    left.len() == right.len()
+        && left
+            .bytes()
+            .zip(right.bytes())
+            .fold(0, |bits, (left, right)| std::hint::black_box(bits | left ^ right))
+            == 0
+}
+
+/// Refuses other sites' requests outright: a browser only hides the reply, after the work is done.
+pub async fn check_origin(State(app): Shared, request: Request, next: Next) -> Result<Response> {
+    let Some(origin) = request.headers().get(header::ORIGIN).cloned() else {
+        return Ok(next.run(request).await);
+    };
+    let name = origin.to_str().unwrap_or_default();
+    let allowed = |listed: &String| listed == "*" || listed.trim_end_matches('/').eq_ignore_ascii_case(name);
+    if !app.options.cors_origins.iter().any(allowed) {
+        if is_own_page(&app, name, request.headers()) {
+            return Ok(next.run(request).await);
+        }
+        let message = format!("pages from {name} may not call this server; allow them with --cors-origin");
+        return Err(ApiError::new(StatusCode::FORBIDDEN, message));
+    }
+
+    let mut response = if request.method() == Method::OPTIONS {
+        let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+        let headers = [
+            (header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST")),
+            (header::ACCESS_CONTROL_ALLOW_HEADERS, asked.unwrap_or(HeaderValue::from_static(""))),
+        ];
+        (StatusCode::NO_CONTENT, headers).into_response()
+    } else {
+        next.run(request).await
+    };
+    response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    response.headers_mut().insert(header::VARY, HeaderValue::from_static("origin"));
+    Ok(response)
+}
+
+fn is_own_page(app: &App, origin: &str, headers: &HeaderMap) -> bool {
+    let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let Some(host) = host.filter(|host| origin.split_once("://").is_some_and(|(_, name)| host == name))
+    else {
+        return false;
+    };
+    // Any site can point its own name at the loopback address, and so become the same origin.
+    let is_literal =
+        host.host() == "localhost" || host.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+    is_literal || !app.on_loopback || !app.options.api_keys.is_empty()
+}
+
+pub async fn log(request: Request, next: Next) -> Response {
+    let line = format!("{} {}", request.method(), request.uri().path().escape_debug());
+    let response = next.run(request).await;
+    eprintln!("{line} {}", response.status().as_u16());
+    response
+}

@@ -1,0 +1,89 @@
+//! Errors as clients see them.
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+/// Messages may quote a client's value, which can be as long as its body.
+const MAX_MESSAGE_CHARS: usize = 600;
+
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    pub message: String,
+    /// The prompt's tokens and the context, if the one does not fit the other.
+    overflow: Option<(usize, usize)>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl AsRef<str>) -> Self {
+        Self { status, message: message.as_ref().chars().take(MAX_MESSAGE_CHARS).collect(), overflow: None }
+    }
+
+    pub fn invalid(message: impl AsRef<str>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn unavailable(message: impl AsRef<str>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub fn switched_off(message: &str) -> Self {
+        Self::new(StatusCode::NOT_IMPLEMENTED, message)
+    }
+
+    pub fn internal(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message.to_string())
+    }
+
+    pub fn json(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            _ if self.overflow.is_some() => "exceed_context_size_error",
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            500 => "server_error",
+            501 => "not_supported_error",
+            503 => "unavailable_error",
+            _ => "invalid_request_error",
+        };
+        let mut error = json!({"code": self.status.as_u16(), "message": self.message, "type": kind});
+        if let Some((tokens, context)) = self.overflow {
+            (error["n_prompt_tokens"], error["n_ctx"]) = (tokens.into(), context.into());
+        }
+        json!({"error": error})
+    }
+}
+
+impl From<dacapo::Error> for ApiError {
+    fn from(error: dacapo::Error) -> Self {
+        use dacapo::Error::{Constraint, Invalid, PromptTooLong, Template};
+        match error {
+            PromptTooLong { tokens, context, .. } => {
+                Self { overflow: Some((tokens, context)), ..Self::invalid(error.to_string()) }
+            }
+            Invalid(_) | Template(_) | Constraint(_) => Self::invalid(error.to_string()),
+            _ => Self::internal(error),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.json())).into_response();
+        if self.status == StatusCode::SERVICE_UNAVAILABLE {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(1));
+        }
+        response
+    }
+}
+
+pub struct Json(pub Value);
+
+impl IntoResponse for Json {
+    fn into_response(self) -> Response {
+        ([(header::CONTENT_TYPE, "application/json; charset=utf-8")], self.0.to_string()).into_response()
+    }
+}

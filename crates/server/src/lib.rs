@@ -1,0 +1,93 @@
+//! The HTTP server and its chat page. Internal to dacapo.
+//!
+//! One thread owns the session (`engine`). A route turns its JSON into requests off the I/O threads,
+//! `reply` gathers their events, and the route's `Protocol` writes them whole or as a stream.
+
+mod access;
+mod body;
+mod engine;
+mod error;
+mod fields;
+mod listen;
+mod reply;
+mod routes;
+mod settings;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use dacapo::Sampling;
+
+use body::BodyBudget;
+use engine::Engine;
+use error::ApiError;
+pub use listen::Server;
+
+/// How the server behaves, apart from its address and its model.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The model's name in replies.
+    pub alias: String,
+    /// If there are any, a request must bring one.
+    pub api_keys: Vec<String>,
+    /// Origins whose pages may call the server; `*` is all.
+    pub cors_origins: Vec<String>,
+    pub metrics: bool,
+    /// Present if the model gives embeddings instead of text.
+    pub pooling: Option<Pooling>,
+    /// For the fields that a request leaves out.
+    pub sampling: Sampling,
+    pub max_tokens: Option<usize>,
+    /// The template's `enable_thinking`, unless a request sets it.
+    pub thinking: Option<bool>,
+    /// How long a client may take to send its headers, to send its body, or to read what is waiting.
+    pub timeout: Duration,
+    /// The most sequences that wait beyond those that run.
+    pub queue: usize,
+    /// A line on standard error for each request.
+    pub verbose: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            alias: "model".into(),
+            api_keys: Vec::new(),
+            cors_origins: Vec::new(),
+            metrics: false,
+            pooling: None,
+            sampling: Sampling::default(),
+            max_tokens: None,
+            thinking: None,
+            timeout: Duration::from_secs(30),
+            queue: 1024,
+            verbose: false,
+        }
+    }
+}
+
+/// How a text's rows become one embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooling {
+    Last,
+    Mean,
+}
+
+/// What all routes share.
+struct App {
+    options: Options,
+    on_loopback: bool,
+    bodies: BodyBudget,
+    /// Empty while the model loads.
+    engine: OnceLock<Engine>,
+}
+
+type Shared = axum::extract::State<Arc<App>>;
+
+impl App {
+    fn engine(&self) -> Result<&Engine, ApiError> {
+        self.engine
+            .get()
+            .ok_or_else(|| ApiError::unavailable("the model is still loading; try again shortly"))
+    }
+}

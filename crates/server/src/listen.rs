@@ -1,0 +1,163 @@
+//! The socket, its connections, and the server's start and end.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use axum::Router;
+use dacapo::{Model, Session};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::oneshot;
+use tokio_io_timeout::TimeoutStream;
+
+use crate::engine::Engine;
+use crate::{App, Options, routes};
+
+/// These only copy bytes; more would take cores from the model.
+const IO_THREADS: usize = 2;
+/// Requests whose JSON, template, tokens and grammar are worked on at once.
+const PREPARING_THREADS: usize = 8;
+const BACKLOG: u32 = 4096;
+const MAX_HEADER_BYTES: usize = 64 << 10;
+
+const ENGINE_STOPPED: &str = "the model's thread stopped unexpectedly";
+
+/// A server that has its address and not yet its model.
+pub struct Server {
+    runtime: Runtime,
+    listener: TcpListener,
+    address: SocketAddr,
+}
+
+impl Server {
+    /// Port 0 picks a free one.
+    pub fn bind(host: &str, port: u16) -> io::Result<Self> {
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(IO_THREADS)
+            .max_blocking_threads(PREPARING_THREADS)
+            .enable_all()
+            .build()?;
+        // `localhost` often names both families, and clients that know only one know IPv4.
+        let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
+        let address = addresses.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind(address)?;
+        let listener = runtime.block_on(async { socket.listen(BACKLOG) })?;
+        Ok(Self { address: listener.local_addr()?, listener, runtime })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves until SIGTERM or Ctrl-C, then finishes the requests that it has. A second signal ends it
+    /// at once. `load` runs on the thread that will own the session; until it returns, routes give 503.
+    pub fn run(
+        self,
+        options: Options,
+        load: impl FnOnce() -> Result<(Model, Session)> + Send + 'static,
+    ) -> Result<()> {
+        self.run_until(options, load, stop_signal)
+    }
+
+    /// As [`run`](Self::run), with the futures of `stop` in place of signals.
+    pub fn run_until(
+        self,
+        options: Options,
+        load: impl FnOnce() -> Result<(Model, Session)> + Send + 'static,
+        mut stop: impl AsyncFnMut(),
+    ) -> Result<()> {
+        let Self { runtime, listener, address } = self;
+        let on_loopback = address.ip().is_loopback();
+        let app = Arc::new(App { options, on_loopback, bodies: Default::default(), engine: OnceLock::new() });
+        let (router, timeout) = (routes::router(&app), app.options.timeout);
+
+        let (report, mut failure) = oneshot::channel();
+        let loading = app.clone();
+        let engine_thread = std::thread::spawn(move || {
+            let start = || {
+                let (model, session) = load()?;
+                let (engine, worker) = Engine::new(model, session, loading.options.queue)?;
+                loading.engine.get_or_init(|| engine);
+                Ok(worker)
+            };
+            match start() {
+                Ok(worker) => {
+                    drop(loading);
+                    worker.run();
+                }
+                Err(error) => drop(report.send(error)),
+            }
+        });
+
+        let result = runtime.block_on(async {
+            let connections = GracefulShutdown::new();
+            {
+                let mut stopped = pin!(stop());
+                loop {
+                    tokio::select! {
+                        accepted = listener.accept() => match accepted {
+                            Ok((stream, _)) => serve(stream, router.clone(), timeout, &connections),
+                            // Most likely out of descriptors, which finishing connections give back.
+                            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                        },
+                        error = &mut failure => return Err(error.unwrap_or_else(|_| anyhow!(ENGINE_STOPPED))),
+                        () = &mut stopped => break,
+                    }
+                }
+            }
+            drop((listener, router));
+            tokio::select! {
+                () = connections.shutdown() => Ok(()),
+                () = stop() => Err(anyhow!("stopped before all requests had finished")),
+            }
+        });
+
+        if result.is_ok() && app.engine.get().is_some() {
+            // With its last handle gone the engine ends, and frees the device before the process does.
+            drop((runtime, app));
+            engine_thread.join().map_err(|_| anyhow!(ENGINE_STOPPED))?;
+        } else {
+            runtime.shutdown_background();
+        }
+        result
+    }
+}
+
+fn serve(stream: TcpStream, router: Router, timeout: Duration, connections: &GracefulShutdown) {
+    // Without this a token can wait 40 ms for the previous one's acknowledgement.
+    let _ = stream.set_nodelay(true);
+    let mut stream = TimeoutStream::new(stream);
+    stream.set_write_timeout(Some(timeout));
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(timeout)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router));
+    tokio::spawn(connections.watch(connection));
+}
+
+async fn stop_signal() {
+    #[cfg(unix)]
+    let terminated = async {
+        use tokio::signal::unix::{SignalKind, signal};
+        signal(SignalKind::terminate()).ok()?.recv().await
+    };
+    #[cfg(not(unix))]
+    let terminated = std::future::pending::<Option<()>>();
+    tokio::select! {
+        Some(()) = terminated => {}
+        Ok(()) = tokio::signal::ctrl_c() => {}
+        else => std::future::pending().await,
+    }
+    eprintln!("stopping once the open requests have finished; signal again to stop now");
+}

@@ -1,0 +1,86 @@
+//! The table of routes.
+
+mod anthropic;
+mod chat;
+mod completions;
+mod embeddings;
+mod native;
+mod openai;
+mod responses;
+mod status;
+mod tokens;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::{MethodRouter, get, post};
+use serde_json::Value;
+
+use crate::body::with_json;
+use crate::engine::Engine;
+use crate::error::{ApiError, Json, Result};
+use crate::fields::Field;
+use crate::reply::{Plan, generate};
+use crate::{App, Shared, access};
+
+/// The page can load and call this server only, and no string can become markup.
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+                           base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+pub fn router(app: &Arc<App>) -> Router {
+    let router = Router::new()
+        .route("/v1/chat/completions", generating(chat::plan))
+        .route("/chat/completions", generating(chat::plan))
+        .route("/v1/completions", generating(completions::plan))
+        .route("/v1/responses", generating(responses::plan))
+        .route("/v1/messages", generating(anthropic::plan))
+        .route("/v1/messages/count_tokens", answering(anthropic::count_tokens))
+        .route("/v1/embeddings", post(embeddings::embed))
+        .route("/completion", generating(native::plan))
+        .route("/tokenize", answering(tokens::tokenize))
+        .route("/detokenize", answering(tokens::detokenize))
+        .route("/apply-template", answering(chat::apply_template))
+        .route("/props", get(status::props))
+        .route("/slots", get(status::slots))
+        .route("/metrics", get(status::metrics))
+        .route_layer(from_fn_with_state(app.clone(), access::require_key))
+        .route("/health", get(status::health))
+        .route("/v1/health", get(status::health))
+        .route("/v1/models", get(status::models))
+        .route("/models", get(status::models))
+        .route("/", page("text/html; charset=utf-8", include_str!("../page/index.html")))
+        .route("/page.css", page("text/css; charset=utf-8", include_str!("../page/page.css")))
+        .route("/page.js", page("text/javascript; charset=utf-8", include_str!("../page/page.js")))
+        .route("/markdown.js", page("text/javascript; charset=utf-8", include_str!("../page/markdown.js")))
+        .fallback(async |uri: Uri| {
+            ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+        })
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+        })
+        .layer(from_fn_with_state(app.clone(), access::check_origin))
+        .with_state(app.clone());
+    if app.options.verbose { router.layer(from_fn(access::log)) } else { router }
+}
+
+fn generating(plan: fn(&App, &Engine, &Field) -> Result<Plan>) -> MethodRouter<Arc<App>> {
+    post(move |State(app): Shared, body: Body| generate(app, body, plan))
+}
+
+fn answering(answer: fn(&App, &Engine, &Field) -> Result<Value>) -> MethodRouter<Arc<App>> {
+    post(move |State(app): Shared, body: Body| async move { with_json(&app, body, answer).await.map(Json) })
+}
+
+fn page(media_type: &'static str, text: &'static str) -> MethodRouter<Arc<App>> {
+    let headers = [
+        (header::CONTENT_TYPE, media_type),
+        (header::CONTENT_SECURITY_POLICY, PAGE_POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-cache"),
+    ];
+    get(move || std::future::ready((headers, text)))
+}

@@ -1,0 +1,93 @@
+//! `/completion`, in llama-server's own shape.
+
+use dacapo::{Finish, Logprobs, Tokenizer};
+use serde_json::{Value, json};
+
+use super::openai::{Sent, scored_token};
+use crate::App;
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::fields::Field;
+use crate::reply::{Choice, Kind, Moment, Plan, Protocol, Sse, merged, timings};
+use crate::settings::{self, MAX_TOP_LOGPROBS, Settings};
+
+pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
+    let mut settings = Settings::read(app, engine, body)?;
+    settings.logprobs = body.at("n_probs").count(0..=MAX_TOP_LOGPROBS)?.filter(|&top| top > 0);
+    let prompts = settings::plain_prompts(
+        engine,
+        &body.at("prompt"),
+        settings::format(body, body.at("response_format"))?,
+    )?;
+    let protocol = Native {
+        model: app.options.alias.clone(),
+        return_tokens: body.at("return_tokens").flag()?,
+        tokenizer: engine.tokenizer.clone(),
+        sent: Sent::default(),
+    };
+    settings.plan(engine, prompts, protocol)
+}
+
+struct Native {
+    model: String,
+    return_tokens: bool,
+    tokenizer: Tokenizer,
+    sent: Sent,
+}
+
+impl Native {
+    fn entry(
+        &self,
+        index: usize,
+        choice: &Choice,
+        content: &str,
+        scored: &[(u32, Option<Logprobs>)],
+    ) -> Value {
+        let mut entry = json!({
+            "index": index,
+            "content": content,
+            "stop": choice.finish.is_some(),
+            "tokens_predicted": choice.generated.len(),
+            "tokens_evaluated": choice.usage.prompt_tokens,
+        });
+        if !scored.is_empty() {
+            entry["completion_probabilities"] =
+                scored.iter().map(|token| scored_token(&self.tokenizer, token)).collect();
+        }
+        let stop_type = match &choice.finish {
+            None => return entry,
+            Some(Finish::EndOfText) => "eos",
+            Some(Finish::Stop(_)) => "word",
+            Some(_) => "limit",
+        };
+        let ending = json!({
+            "model": self.model,
+            "tokens": if self.return_tokens { &choice.generated[..] } else { &[] },
+            "stop_type": stop_type,
+            "stopping_word": choice.stop_string().unwrap_or_default(),
+            "truncated": choice.finish == Some(Finish::ContextFull),
+            "timings": timings(std::slice::from_ref(choice)),
+        });
+        merged(entry, ending)
+    }
+}
+
+impl Protocol for Native {
+    fn whole(&self, choices: &[Choice]) -> Value {
+        let entry = |(index, choice): (usize, &Choice)| {
+            self.entry(index, choice, &choice.text(&Kind::Content), &choice.scored)
+        };
+        if let [only] = choices { entry((0, only)) } else { choices.iter().enumerate().map(entry).collect() }
+    }
+
+    fn stream(&mut self, moment: Moment, choices: &[Choice], out: &mut Sse) {
+        let (index, text) = match moment {
+            Moment::Text(index, text) => (index, text),
+            Moment::Finished(index) => (index, ""),
+            Moment::Failed(error) => return out.data(error.json()),
+            _ => return,
+        };
+        let scored = self.sent.take(choices, index);
+        out.data(self.entry(index, &choices[index], text, scored));
+    }
+}

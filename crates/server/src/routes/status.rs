@@ -1,0 +1,103 @@
+//! The routes that describe the server.
+
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+use serde_json::json;
+
+use crate::Shared;
+use crate::error::{ApiError, Json, Result};
+use crate::reply::unix_time;
+
+pub async fn health(State(app): Shared) -> Result<Json> {
+    app.engine().map(|_| Json(json!({"status": "ok"})))
+}
+
+pub async fn models(State(app): Shared) -> Result<Json> {
+    let engine = app.engine()?;
+    let info = engine.model.info();
+    let meta = json!({
+        "n_ctx": engine.layout.context,
+        "n_ctx_train": info.context,
+        "n_vocab": info.vocabulary,
+        "n_embd": info.width,
+        "n_params": info.parameters,
+        "size": info.bytes,
+    });
+    let model = json!({"id": app.options.alias, "object": "model", "created": unix_time(), "owned_by": "dacapo", "meta": meta});
+    Ok(Json(json!({"object": "list", "data": [model]})))
+}
+
+pub async fn props(State(app): Shared) -> Result<Json> {
+    let (engine, sampling) = (app.engine()?, &app.options.sampling);
+    let params = json!({
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repeat_last_n": sampling.penalty_window,
+        "repeat_penalty": sampling.repeat_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "n_predict": app.options.max_tokens.map_or(json!(-1), |limit| json!(limit)),
+    });
+    Ok(Json(json!({
+        "default_generation_settings": {"n_ctx": engine.layout.context, "params": params},
+        "total_slots": engine.layout.sequences,
+        "model_alias": app.options.alias,
+        "chat_template": engine.model.chat_template().unwrap_or_default(),
+        "modalities": {"vision": false, "audio": false},
+        "build_info": concat!("dacapo ", env!("CARGO_PKG_VERSION")),
+    })))
+}
+
+/// Requests share one cache and own no slot, so the busy ones are simply listed first.
+pub async fn slots(State(app): Shared) -> Result<Json> {
+    let engine = app.engine()?;
+    let running = engine.totals().stats.running;
+    let slot = |id| json!({"id": id, "n_ctx": engine.layout.context, "is_processing": id < running});
+    Ok(Json((0..engine.layout.sequences).map(slot).collect()))
+}
+
+pub async fn metrics(State(app): Shared) -> Result<impl IntoResponse> {
+    if !app.options.metrics {
+        return Err(ApiError::switched_off("metrics are off; start the server with --metrics"));
+    }
+    let totals = app.engine()?.totals();
+    let metrics = [
+        ("prompt_tokens_total", totals.prompt_tokens as f64, "Prompt tokens computed"),
+        (
+            "prompt_tokens_cached_total",
+            totals.cached_tokens as f64,
+            "Prompt tokens taken from the prefix cache",
+        ),
+        ("prompt_seconds_total", totals.prompt_time.as_secs_f64(), "Time on prompts, summed over sequences"),
+        ("tokens_predicted_total", totals.generated_tokens as f64, "Tokens generated"),
+        (
+            "tokens_predicted_seconds_total",
+            totals.generation_time.as_secs_f64(),
+            "Time generating, summed over sequences",
+        ),
+        (
+            "queue_seconds_total",
+            totals.queue_time.as_secs_f64(),
+            "Time before the first step, summed over sequences",
+        ),
+        ("n_decode_total", totals.stats.steps as f64, "Steps run"),
+        (
+            "preemptions_total",
+            totals.stats.preemptions as f64,
+            "Times that a sequence gave up its cache to resume later",
+        ),
+        ("requests_finished_total", totals.finished as f64, "Sequences that ran to their end"),
+        ("requests_cancelled_total", totals.cancelled as f64, "Sequences whose client left"),
+        ("requests_failed_total", totals.failed as f64, "Sequences that failed"),
+        ("requests_processing", totals.stats.running as f64, "Sequences running"),
+        ("requests_deferred", totals.stats.waiting as f64, "Sequences waiting"),
+    ];
+    let lines = metrics.map(|(name, value, help)| {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        format!("# HELP llamacpp:{name} {help}.\n# TYPE llamacpp:{name} {kind}\nllamacpp:{name} {value}\n")
+    });
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], lines.concat()))
+}

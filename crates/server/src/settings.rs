@@ -1,0 +1,261 @@
+//! The fields that every generating route shares, and the requests that they make.
+
+use dacapo::{Chat, Format, Grammar, ReplyParser, Request, Sampling, Tokenizer};
+use serde_json::{Value, json};
+
+use crate::App;
+use crate::engine::Engine;
+use crate::error::{ApiError, Result};
+use crate::fields::Field;
+use crate::reply::{Choice, Plan, Protocol};
+
+pub const MAX_TOP_LOGPROBS: i64 = 100;
+const MAX_CHOICES: i64 = 128;
+
+pub struct Settings {
+    sampling: Sampling,
+    max_tokens: usize,
+    stops: Vec<String>,
+    ignore_eos: bool,
+    cache_prompt: bool,
+    stream: bool,
+    /// Replies to each prompt.
+    pub choices: usize,
+    /// The number of alternatives, if log-probabilities are wanted.
+    pub logprobs: Option<usize>,
+    /// Replies start with their prompts.
+    pub echo: bool,
+}
+
+/// One prompt, with what its replies need.
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    /// As the client wrote it, if it wrote text.
+    pub text: Option<String>,
+    pub grammar: Option<Grammar>,
+    pub parser: Option<ReplyParser>,
+}
+
+impl Settings {
+    pub fn read(app: &App, engine: &Engine, body: &Field) -> Result<Self> {
+        if app.options.pooling.is_some() {
+            return Err(ApiError::switched_off(
+                "this server gives only embeddings; start it without --embeddings",
+            ));
+        }
+        let limit = body.any_of(&["max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"]);
+        let limit = limit.integer(-1..=i64::MAX)?.and_then(|limit| usize::try_from(limit).ok());
+        let stop = body.any_of(&["stop", "stop_sequences"]);
+        Ok(Self {
+            sampling: sampling(app.options.sampling.clone(), engine, body)?,
+            max_tokens: limit.or(app.options.max_tokens).unwrap_or(usize::MAX),
+            stops: match stop.value {
+                Value::String(text) => vec![text.clone()],
+                _ => stop.get()?.unwrap_or_default(),
+            },
+            ignore_eos: body.at("ignore_eos").flag()?,
+            cache_prompt: body.at("cache_prompt").get()?.unwrap_or(true),
+            stream: body.at("stream").flag()?,
+            choices: body.at("n").count(1..=MAX_CHOICES)?.unwrap_or(1),
+            logprobs: None,
+            echo: false,
+        })
+    }
+
+    /// For the routes whose replies have no room for several choices.
+    pub fn read_single(app: &App, engine: &Engine, body: &Field) -> Result<Self> {
+        body.at("n").count(1..=1)?;
+        Self::read(app, engine, body)
+    }
+
+    pub fn plan(
+        self,
+        engine: &Engine,
+        prompts: Vec<Prompt>,
+        protocol: impl Protocol + 'static,
+    ) -> Result<Plan> {
+        engine.check_count(prompts.len() * self.choices)?;
+        let (mut requests, mut choices) = (Vec::new(), Vec::new());
+        for prompt in prompts {
+            if self.ignore_eos && prompt.grammar.is_some() {
+                return Err(ApiError::invalid(
+                    "ignore_eos cannot be combined with a schema, a grammar or tools",
+                ));
+            }
+            // A prompt that the session will refuse is not worth copying.
+            let copies = if prompt.tokens.len() > engine.layout.context { 1 } else { self.choices };
+            for copy in 0..copies {
+                requests.push(self.request(&prompt, copy));
+                let mut choice = Choice::new(prompt.tokens.len(), copy == 0, prompt.parser.clone());
+                if self.echo {
+                    let text = prompt.text.clone().unwrap_or_else(|| engine.tokenizer.decode(&prompt.tokens));
+                    choice.echo(text, prompt.tokens.first().copied().filter(|_| self.logprobs.is_some()));
+                }
+                choices.push(choice);
+            }
+        }
+        Ok(Plan { requests, choices, protocol: Box::new(protocol), stream: self.stream })
+    }
+
+    fn request(&self, prompt: &Prompt, copy: usize) -> Request {
+        let mut sampling = self.sampling.clone();
+        sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(copy as u64));
+        let mut request = Request::new(prompt.tokens.clone())
+            .sampling(sampling)
+            .max_tokens(self.max_tokens)
+            .ignore_end_of_text(self.ignore_eos)
+            .cache_prompt(self.cache_prompt);
+        request = self.stops.iter().fold(request, Request::stop);
+        if let Some(top) = self.logprobs {
+            request =
+                if self.echo { request.logprobs(top).prompt_logprobs(1) } else { request.logprobs(top) };
+        }
+        match &prompt.grammar {
+            Some(grammar) => request.constraint(grammar.clone()),
+            None => request,
+        }
+    }
+}
+
+fn sampling(mut sampling: Sampling, engine: &Engine, body: &Field) -> Result<Sampling> {
+    for (keys, value) in [
+        (&["temperature"][..], &mut sampling.temperature),
+        (&["top_p"], &mut sampling.top_p),
+        (&["min_p"], &mut sampling.min_p),
+        (&["repeat_penalty", "repetition_penalty"], &mut sampling.repeat_penalty),
+        (&["presence_penalty"], &mut sampling.presence_penalty),
+        (&["frequency_penalty"], &mut sampling.frequency_penalty),
+    ] {
+        *value = body.any_of(keys).get()?.unwrap_or(*value);
+    }
+    if let Some(top_k) = body.at("top_k").integer(-1..=i64::MAX)? {
+        sampling.top_k = usize::try_from(top_k).unwrap_or(0);
+    }
+    if let Some(window) = body.at("repeat_last_n").integer(-1..=i64::MAX)? {
+        sampling.penalty_window = usize::try_from(window).unwrap_or(usize::MAX);
+    }
+    if let Some(seed) = body.at("seed").integer(i64::MIN..=i64::MAX)? {
+        sampling.seed = (seed != -1).then_some(seed as u64);
+    }
+    sampling.bias = logit_bias(&body.at("logit_bias"), engine.model.info().vocabulary)?;
+    sampling.validate()?;
+    Ok(sampling)
+}
+
+/// OpenAI's `{"ID": BIAS}` or llama-server's `[[ID, BIAS]]`, where `false` bans a token.
+fn logit_bias(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>> {
+    let entry = |id: Option<u64>, bias: &Value| {
+        let bias =
+            if bias == false { Some(f32::NEG_INFINITY) } else { bias.as_f64().map(|bias| bias as f32) };
+        let entry = id.filter(|&id| id < vocabulary as u64).map(|id| id as u32).zip(bias);
+        entry.ok_or_else(|| field.error(&format!("must map token ids below {vocabulary} to numbers")))
+    };
+    match field.value {
+        Value::Object(biases) => biases.iter().map(|(id, bias)| entry(id.parse().ok(), bias)).collect(),
+        _ => field.items()?.map(|pair| entry(pair.value[0].as_u64(), &pair.value[1])).collect(),
+    }
+}
+
+/// A form for the reply, with the field that asked for it.
+pub type AskedFormat<'a> = Option<(Field<'a>, Format)>;
+
+/// From `typed`, which is the route's `{"type": ...}` object, or from `json_schema` or `grammar`.
+pub fn format<'a>(body: &Field<'a>, typed: Field<'a>) -> Result<AskedFormat<'a>> {
+    let typed = typed.object()?;
+    let schema = [&typed.value["json_schema"]["schema"], &typed.value["schema"]]
+        .into_iter()
+        .find(|schema| !schema.is_null());
+    let by_type = match (typed.at("type").get()?, schema) {
+        (None, _) if !typed.is_present() => None,
+        (Some("text"), _) => None,
+        (Some("json_object" | "json_schema"), Some(schema)) if *schema != json!({}) => Some(schema.clone()),
+        (Some("json_object"), _) => Some(json!({"type": "object"})),
+        (Some("json_schema"), Some(schema)) => Some(schema.clone()),
+        (Some("json_schema"), None) => return Err(typed.error("has the type json_schema and no schema")),
+        _ => return Err(typed.at("type").error("must be text, json_object or json_schema")),
+    };
+    let (schema, grammar) = (body.at("json_schema"), body.at("grammar"));
+    let formats = [
+        by_type.map(|schema| (typed, Format::JsonSchema(schema))),
+        schema.get()?.map(|value| (schema, Format::JsonSchema(value))),
+        grammar
+            .get()?
+            .filter(|source: &String| !source.is_empty())
+            .map(|source| (grammar, Format::Gbnf(source))),
+    ];
+    let mut formats = formats.into_iter().flatten();
+    match (formats.next(), formats.next()) {
+        (Some(_), Some((second, _))) => {
+            Err(second.error("cannot be combined with another constraint on the reply"))
+        }
+        (format, _) => Ok(format),
+    }
+}
+
+/// Blames `field` if the error is that a grammar cannot be enforced.
+fn blame(field: &Field, error: dacapo::Error) -> ApiError {
+    match error {
+        dacapo::Error::Constraint(cause) => field.error(&format!("cannot be enforced: {cause}")),
+        other => other.into(),
+    }
+}
+
+/// Renders a conversation. `thinking` is what the route's own fields say about reasoning.
+pub fn chat_prompt(
+    app: &App,
+    engine: &Engine,
+    body: &Field,
+    mut chat: Chat,
+    format: AskedFormat,
+    thinking: Option<bool>,
+) -> Result<Prompt> {
+    if let Some(thinking) = thinking.or(app.options.thinking) {
+        chat = chat.variable("enable_thinking", thinking);
+    }
+    for (name, value) in body.at("chat_template_kwargs").object()?.value.as_object().into_iter().flatten() {
+        chat = chat.variable(name, value.clone());
+    }
+    let (field, format) = format.unzip();
+    let turn = engine
+        .model
+        .turn(&chat.format(format))
+        .map_err(|error| blame(&field.unwrap_or(body.at("tools")), error))?;
+    let tokens = engine.tokenizer.encode(&turn.prompt);
+    Ok(Prompt { tokens, text: Some(turn.prompt), grammar: turn.grammar, parser: Some(turn.parser) })
+}
+
+/// Text, token ids, a list that mixes the two, or a list of such prompts.
+pub fn plain_prompts(engine: &Engine, field: &Field, format: AskedFormat) -> Result<Vec<Prompt>> {
+    let fields: Vec<Field> = match field.value {
+        Value::Array(items) if !items.is_empty() && !items.iter().any(Value::is_number) => {
+            engine.check_count(items.len())?;
+            field.items()?.collect()
+        }
+        _ => vec![field.clone()],
+    };
+    let grammar = format
+        .map(|(field, format)| engine.model.grammar(&format).map_err(|error| blame(&field, error)))
+        .transpose()?;
+    let prompt = |field: &Field| {
+        let (tokens, text) = (tokens(&engine.tokenizer, field)?, field.value.as_str().map(str::to_owned));
+        Ok(Prompt { tokens, text, grammar: grammar.clone(), parser: None })
+    };
+    fields.iter().map(prompt).collect()
+}
+
+fn tokens(tokenizer: &Tokenizer, field: &Field) -> Result<Vec<u32>> {
+    let wrong = || field.error("must be text, token ids, or a list of those");
+    let parts = field.value.as_array().map_or(std::slice::from_ref(field.value), Vec::as_slice);
+    let mut tokens = Vec::new();
+    for (index, part) in parts.iter().enumerate() {
+        match part {
+            Value::String(text) if index == 0 => tokens = tokenizer.encode(text),
+            Value::String(text) => tokens.extend(tokenizer.encode_bytes(text.as_bytes(), false, true)),
+            Value::Number(id) if field.value.is_array() => {
+                tokens.push(id.as_u64().and_then(|id| id.try_into().ok()).ok_or_else(wrong)?)
+            }
+            _ => return Err(wrong()),
+        }
+    }
+    Ok(tokens)
+}
