@@ -158,6 +158,9 @@ pub struct SessionArgs {
     /// An upper bound on the tokens in a step
     #[arg(short, long, value_name = "N", env = "LLAMA_ARG_BATCH")]
     batch_size: Option<usize>,
+    /// Make results independent of other requests, of -ub and of cache hits
+    #[arg(long)]
+    deterministic: bool,
 }
 
 impl SessionArgs {
@@ -170,7 +173,11 @@ impl SessionArgs {
     }
 
     pub fn options(&self) -> SessionOptions {
-        SessionOptions::new().context(self.context()).micro_batch(self.micro_batch()).batch(self.batch_size)
+        SessionOptions::new()
+            .context(self.context())
+            .micro_batch(self.micro_batch())
+            .batch(self.batch_size)
+            .deterministic(self.deterministic)
     }
 }
 

@@ -23,6 +23,9 @@ pub struct Limits {
     pub pages: Vec<usize>,
     /// Slots of recurrent state.
     pub state_slots: usize,
+    /// A token's results must have the same bits whatever the other rows of its step, and however its
+    /// sequence was cut into steps.
+    pub deterministic: bool,
 }
 
 /// Where a span's recurrent state comes from and goes to. The two may be the same slot.

@@ -172,6 +172,7 @@ impl Planner<'_> {
             context,
             pages: self.graph.pools.iter().map(pages).collect(),
             state_slots: self.state_slots(sizes, options),
+            deterministic: options.deterministic,
         }
     }
 

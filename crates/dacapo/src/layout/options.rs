@@ -15,6 +15,7 @@ pub struct SessionOptions {
     pub(super) whole_contexts: usize,
     pub(super) all_logits: bool,
     pub(super) prefix_cache: bool,
+    pub(super) deterministic: bool,
 }
 
 impl Default for SessionOptions {
@@ -27,6 +28,7 @@ impl Default for SessionOptions {
             whole_contexts: 1,
             all_logits: false,
             prefix_cache: true,
+            deterministic: false,
         }
     }
 }
@@ -80,6 +82,13 @@ impl SessionOptions {
     /// It costs memory only for models with sliding windows or recurrent state.
     pub fn prefix_cache(self, prefix_cache: bool) -> Self {
         Self { prefix_cache, ..self }
+    }
+
+    /// Makes a token's logits the same to the bit whatever else is in its step, whatever the
+    /// micro-batch, and whether or not its prefix was cached. The CPU always does that; a GPU gives up
+    /// some speed for it.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {
