@@ -27,6 +27,9 @@ pub struct GenerateArgs {
     /// Never let the model end its text
     #[arg(long, conflicts_with = "format")]
     ignore_eos: bool,
+    /// When the context fills, forget its older half and go on
+    #[arg(long)]
+    context_shift: bool,
     /// Stop before this text; may be repeated
     #[arg(long, short = 'r', alias = "reverse-prompt", value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
@@ -74,6 +77,7 @@ impl GenerateArgs {
         let request = Request::new(prompt)
             .sampling(self.sampling.sampling()?)
             .max_tokens(self.n_predict.0.unwrap_or(usize::MAX))
+            .context_shift(self.context_shift)
             .ignore_end_of_text(self.ignore_eos);
         let request = grammar.into_iter().fold(request, Request::constraint);
         self.stop.iter().try_fold(request, |request, stop| Ok(request.stop(text.typed(stop)?)))

@@ -152,4 +152,9 @@ impl Executor for CpuExecutor {
     fn counters(&self) -> Counters {
         Counters { steps: self.steps, plans_built: 1, graph_launches: 0 }
     }
+
+    fn claim_memory(&mut self) {
+        let Memory { arena, scratch, partials, caches, states, .. } = &mut self.memory;
+        [arena, scratch, partials, caches, states].into_iter().for_each(Region::claim);
+    }
 }

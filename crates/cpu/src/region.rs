@@ -5,6 +5,7 @@ use dacapo_graph::{Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
 pub const CACHE_LINE: usize = 64;
+const SMALL_PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
 pub struct Region(MmapRaw);
@@ -20,6 +21,15 @@ impl Region {
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         Ok(Self(map.into()))
+    }
+
+    /// Makes the system provide every page now.
+    pub fn claim(&mut self) {
+        for offset in (0..self.0.len()).step_by(SMALL_PAGE) {
+            let byte = self.0.as_mut_ptr().wrapping_add(offset);
+            // SAFETY: the byte is in bounds, and `self` is borrowed exclusively.
+            unsafe { byte.write_volatile(byte.read_volatile()) };
+        }
     }
 
     /// `len` values from the `start`th on. Panics if they are out of bounds.

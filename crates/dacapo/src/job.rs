@@ -5,7 +5,7 @@ use std::time::Instant;
 use dacapo_text::StreamDecoder;
 
 use crate::sampling::{self, Sampler};
-use crate::scheduler::Sequence;
+use crate::scheduler::{Chunk, Sequence};
 use crate::stop::StopFilter;
 use crate::{Constraint, Error, Event, Finish, Logprobs, Model, Request, Result, Tokenizer, Usage};
 
@@ -27,7 +27,7 @@ impl Job {
     /// Takes all of the request but its prompt, which the scheduler keeps.
     pub fn new(request: Request, prompt_tokens: usize, model: &Model, context: usize) -> Result<Self> {
         let Request { manual, logits, prompt_logprobs, logprobs, max_tokens, .. } = request;
-        let room = context - prompt_tokens;
+        let room = if request.context_shift { usize::MAX } else { context - prompt_tokens };
         let limit =
             if max_tokens <= room { (max_tokens, Finish::MaxTokens) } else { (room, Finish::ContextFull) };
         let generates = max_tokens > 0 && !manual;
@@ -65,11 +65,32 @@ impl Job {
         }
     }
 
-    /// Takes the logits that follow `position`; `usable` of them are tokens that the model can read
-    /// back. Appends a sampled token to the sequence, or says why the request is complete.
-    pub fn read(
+    /// Takes a chunk's rows of logits, `usable` of each being tokens that the model can read back. A
+    /// sampled token, or else the request's end, is the last of the events.
+    pub fn read<'a>(
         &mut self,
-        sequence: &mut Sequence,
+        sequence: &Sequence,
+        chunk: &Chunk,
+        rows: impl Iterator<Item = &'a [f32]>,
+        usable: usize,
+    ) -> Vec<Event> {
+        let (request, mut events) = (sequence.id, Vec::new());
+        for (position, row) in (chunk.end - chunk.outputs..).zip(rows) {
+            let end = match self.read_row(sequence, position, (row, usable), &mut events) {
+                Ok(None) => continue,
+                Ok(Some(reason)) => Event::Finished { request, reason, usage: self.usage },
+                Err(error) => Event::Failed { request, error },
+            };
+            events.push(end);
+            break;
+        }
+        events
+    }
+
+    /// Takes the logits that follow `position`, and says why the request is complete, if it is.
+    fn read_row(
+        &mut self,
+        sequence: &Sequence,
         position: usize,
         (logits, usable): (&[f32], usize),
         events: &mut Vec<Event>,
@@ -98,10 +119,11 @@ impl Job {
         let logprobs: Option<Logprobs> =
             self.logprobs.map(|top| sampling::logprobs(logits, id, top)).transpose()?;
         self.usage.generated_tokens += 1;
+        // After a shift of the context, generated tokens take the prompt's positions.
+        self.prompt_logprobs = None;
         let at_limit = (self.usage.generated_tokens == self.limit.0).then(|| self.limit.1.clone());
         let (text, finish) = writer.write(id, at_limit);
         events.push(Event::Token { request, id, text, logprobs });
-        sequence.tokens.push(id);
         Ok(finish)
     }
 }

@@ -23,8 +23,9 @@
 //! # }
 //! ```
 //!
-//! To serve many users, ask for several [`SessionOptions::sequences`], give the session a thread,
-//! and call [`Session::submit`] and [`Session::cancel`] between calls of [`Session::step`].
+//! To serve many users, ask for [`SessionOptions::serving`] and several [`SessionOptions::sequences`],
+//! give the session a thread, and call [`Session::submit`] and [`Session::cancel`] between calls of
+//! [`Session::step`].
 //!
 //! This crate is dacapo's only public interface; the other `dacapo-*` crates are internal.
 
@@ -45,6 +46,7 @@ mod scheduler;
 mod session;
 mod stop;
 mod tokenizer;
+mod warm_up;
 
 pub use chat::{Chat, Message, ToolChoice, Turn};
 pub use device::{Device, DeviceInfo};

@@ -170,7 +170,7 @@ impl Model {
             }
         };
         let executor = weights.clone().executor(layout.limits.clone()).map_err(Error::backend)?;
-        Ok(Session::new(self.clone(), layout, executor))
+        Session::new(self.clone(), layout, executor)
     }
 
     fn resident(&self) -> MutexGuard<'_, Option<Arc<dyn Resident>>> {

@@ -37,6 +37,7 @@ pub struct Request {
     pub(crate) prompt_logprobs: Option<usize>,
     pub(crate) logits: Option<usize>,
     pub(crate) cache_prompt: bool,
+    pub(crate) context_shift: bool,
 }
 
 impl Request {
@@ -55,6 +56,7 @@ impl Request {
             prompt_logprobs: None,
             logits: None,
             cache_prompt: true,
+            context_shift: false,
         }
     }
 
@@ -121,7 +123,14 @@ impl Request {
         Self { cache_prompt, ..self }
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
+    /// When the context fills, forgets its older half, except for the first token, and goes on. The
+    /// rest is computed again. A prompt must still fit.
+    pub fn context_shift(self, context_shift: bool) -> Self {
+        Self { context_shift, ..self }
+    }
+
+    /// Refuses what [`Session::submit`](crate::Session::submit) would refuse for any model.
+    pub fn validate(&self) -> Result<()> {
         if self.prompt.is_empty() && !self.manual {
             return Err(Error::Invalid("the prompt is empty; give at least one token".into()));
         }

@@ -4,10 +4,16 @@ use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use dacapo_graph::{Executor, Step};
+use rayon::prelude::*;
 
 use crate::job::Job;
-use crate::scheduler::{Scheduler, Sequence};
+use crate::scheduler::{Chunk, Scheduler, Sequence};
+use crate::warm_up::build_plans;
 use crate::{Error, Event, Layout, Model, Request, RequestId, Result, Usage};
+
+/// From this many logits in a step, threads share the sampling. A GPU would wait for one core
+/// to read them all.
+const PARALLEL_LOGITS: usize = 1 << 19;
 
 /// Runs requests, batching them continuously over one cache. [`Model::session`] makes one.
 ///
@@ -58,17 +64,17 @@ pub struct Task {
 }
 
 impl Session {
-    pub(crate) fn new(model: Model, layout: Layout, executor: Box<dyn Executor>) -> Self {
-        let scheduler = Scheduler::new(&model.graph().pools, layout.limits.clone());
-        Self {
-            model,
-            layout,
-            executor,
-            scheduler,
-            jobs: HashMap::new(),
-            submitted: 0,
-            unread: VecDeque::new(),
+    pub(crate) fn new(model: Model, layout: Layout, mut executor: Box<dyn Executor>) -> Result<Self> {
+        let mut scheduler = Scheduler::new(&model.graph().pools, layout.limits.clone());
+        if layout.serving {
+            scheduler.keep_pace();
+            executor.claim_memory();
+            if model.device().device.is_gpu() {
+                build_plans(&mut *executor, &layout.limits).map_err(Error::backend)?;
+            }
         }
+        let (jobs, unread) = (HashMap::new(), VecDeque::new());
+        Ok(Self { model, layout, executor, scheduler, jobs, submitted: 0, unread })
     }
 
     /// The sizes that the session was given.
@@ -148,31 +154,61 @@ impl Session {
         if chunks.is_empty() {
             return events;
         }
-        let (width, usable) = (self.model.graph().output_width(), self.model.info().vocabulary);
-        let logits =
-            self.executor.run(Step { spans: &self.scheduler.spans(&chunks) }).map_err(Error::backend);
-        let mut rows = logits.map(|logits| logits.chunks_exact(width));
-        for chunk in &chunks {
-            let (request, job) = (chunk.id, self.jobs.get_mut(&chunk.id).expect("every sequence has a job"));
-            job.ran(chunk.start, started);
-            let outcome = rows.as_mut().map_err(|error| error.clone()).and_then(|rows| {
-                let sequence = self.scheduler.advance(chunk);
-                let mut outcome = Ok(None);
-                // Even after a failure all rows are taken, since the next chunk's follow them.
-                for (position, row) in (chunk.end - chunk.outputs..chunk.end).zip(rows) {
-                    outcome = outcome.and_then(|_| job.read(sequence, position, (row, usable), &mut events));
+        let outcomes = self.run(&chunks, started).unwrap_or_else(|error| {
+            let fail = |chunk: &Chunk| vec![Event::Failed { request: chunk.id, error: error.clone() }];
+            chunks.iter().map(fail).collect()
+        });
+        for outcome in outcomes {
+            match outcome.last() {
+                Some(&Event::Token { request, id, .. }) => self.append(request, id),
+                Some(&(Event::Finished { request, .. } | Event::Failed { request, .. })) => {
+                    self.scheduler.remove(request);
+                    self.jobs.remove(&request);
                 }
-                outcome
-            });
-            events.push(match outcome {
-                Ok(None) => continue,
-                Ok(Some(reason)) => Event::Finished { request, reason, usage: job.usage() },
-                Err(error) => Event::Failed { request, error },
-            });
-            self.scheduler.remove(request);
-            self.jobs.remove(&request);
+                _ => {}
+            }
+            events.extend(outcome);
         }
+        self.scheduler.took(&chunks, started.elapsed());
         events
+    }
+
+    /// Only a request that may shift its context goes on until it is full.
+    fn append(&mut self, id: RequestId, token: u32) {
+        let sequence = self.scheduler.sequence(id).expect("it has just run");
+        sequence.tokens.push(token);
+        let (len, shared_len) = (sequence.tokens.len(), sequence.shared_len);
+        if len > self.layout.context {
+            let tokens = [&sequence.tokens[..1], &sequence.tokens[len / 2 + 1..]].concat();
+            self.scheduler.remove(id);
+            self.scheduler.add(Sequence { id, logits_from: tokens.len() - 1, tokens, shared_len });
+        }
+    }
+
+    /// Computes the chunks, and returns the events of each.
+    fn run(&mut self, chunks: &[Chunk], started: Instant) -> Result<Vec<Vec<Event>>> {
+        let (width, usable) = (self.model.graph().output_width(), self.model.info().vocabulary);
+        let step = Step { spans: &self.scheduler.spans(chunks) };
+        let mut logits = self.executor.run(step).map_err(Error::backend)?;
+        let is_large = logits.len() >= PARALLEL_LOGITS;
+        let mut work = Vec::with_capacity(chunks.len());
+        for chunk in chunks {
+            self.scheduler.advance(chunk);
+            let mut job = self.jobs.remove(&chunk.id).expect("every sequence has a job");
+            job.ran(chunk.start, started);
+            let rows = logits.split_off(..chunk.outputs * width).expect("every output has a row");
+            work.push((chunk, job, rows));
+        }
+        let scheduler = &self.scheduler;
+        let read = |(chunk, job, rows): &mut (&Chunk, Job, &[f32])| {
+            job.read(scheduler.sequence_of(chunk), chunk, rows.chunks_exact(width), usable)
+        };
+        let events = match is_large && work.len() > 1 {
+            true => work.par_iter_mut().map(read).collect(),
+            false => work.iter_mut().map(read).collect(),
+        };
+        self.jobs.extend(work.into_iter().map(|(chunk, job, _)| (chunk.id, job)));
+        Ok(events)
     }
 
     /// The events of all steps from now until the session is idle. Steps run as they are needed.

@@ -75,4 +75,7 @@ pub trait Executor: Send {
     fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>>;
 
     fn counters(&self) -> Counters;
+
+    /// Takes the memory that is so far only reserved, where the system tells the two apart.
+    fn claim_memory(&mut self) {}
 }

@@ -9,7 +9,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use crate::error::{ApiError, Result};
-use crate::{App, Shared};
+use crate::{App, Shared, report};
 
 pub async fn require_key(State(app): Shared, request: Request, next: Next) -> Result<Response> {
     let headers = request.headers();
@@ -81,6 +81,6 @@ fn is_own_page(app: &App, origin: &str, headers: &HeaderMap) -> bool {
 pub async fn log(request: Request, next: Next) -> Response {
     let line = format!("{} {}", request.method(), request.uri().path().escape_debug());
     let response = next.run(request).await;
-    eprintln!("{line} {}", response.status().as_u16());
+    report(&format!("{line} {}", response.status().as_u16()));
     response
 }

@@ -15,13 +15,20 @@ use crate::fields::Field;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 const MAX_TOTAL_BYTES: usize = 16 * MAX_BODY_BYTES;
+/// Larger bodies take seconds and many times their size, so they are worked on a few at a time.
+const SMALL_BODY_BYTES: usize = 1 << 20;
+const LARGE_BODIES_AT_ONCE: usize = 2;
 
-/// The bytes of all bodies that have arrived and are not yet parsed.
-pub struct BodyBudget(Arc<Semaphore>);
+pub struct BodyBudget {
+    /// Of all bodies that have arrived and are not yet parsed.
+    bytes: Arc<Semaphore>,
+    large_bodies: Arc<Semaphore>,
+}
 
 impl Default for BodyBudget {
     fn default() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_TOTAL_BYTES)))
+        let semaphore = |count| Arc::new(Semaphore::new(count));
+        Self { bytes: semaphore(MAX_TOTAL_BYTES), large_bodies: semaphore(LARGE_BODIES_AT_ONCE) }
     }
 }
 
@@ -29,7 +36,7 @@ impl BodyBudget {
     fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
         let full =
             |_| ApiError::unavailable("too many large requests are arriving at once; try again shortly");
-        self.0.clone().try_acquire_many_owned(bytes as u32).map_err(full)
+        self.bytes.clone().try_acquire_many_owned(bytes as u32).map_err(full)
     }
 
     async fn read(&self, body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
@@ -67,9 +74,10 @@ pub async fn with_json<T: Send + 'static>(
         ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {timeout:?} to arrive"))
     };
     let (bytes, share) = tokio::time::timeout(timeout, app.bodies.read(body)).await.map_err(late)??;
-    let app = app.clone();
+    let turn = app.bodies.large_bodies.clone().acquire_many_owned((bytes.len() > SMALL_BODY_BYTES).into());
+    let (turn, app) = (turn.await, app.clone());
     let task = tokio::task::spawn_blocking(move || {
-        let _share = share;
+        let _held = (share, turn);
         work(&app, app.engine()?, &Field::root(&parse(&bytes)?))
     });
     task.await.map_err(ApiError::internal)?

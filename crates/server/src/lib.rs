@@ -13,6 +13,7 @@ mod reply;
 mod routes;
 mod settings;
 
+use std::io::Write;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -38,6 +39,8 @@ pub struct Options {
     /// For the fields that a request leaves out.
     pub sampling: Sampling,
     pub max_tokens: Option<usize>,
+    /// Generation goes on when the context is full, with the older half forgotten.
+    pub context_shift: bool,
     /// The template's `enable_thinking`, unless a request sets it.
     pub thinking: Option<bool>,
     /// How long a client may take to send its headers, to send its body, or to read what is waiting.
@@ -58,6 +61,7 @@ impl Default for Options {
             pooling: None,
             sampling: Sampling::default(),
             max_tokens: None,
+            context_shift: false,
             thinking: None,
             timeout: Duration::from_secs(30),
             queue: 1024,
@@ -90,4 +94,9 @@ impl App {
             .get()
             .ok_or_else(|| ApiError::unavailable("the model is still loading; try again shortly"))
     }
+}
+
+/// A closed standard error is no reason to stop serving.
+fn report(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{line}");
 }

@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use tokio_io_timeout::TimeoutStream;
 
 use crate::engine::Engine;
-use crate::{App, Options, routes};
+use crate::{App, Options, report, routes};
 
 /// These only copy bytes; more would take cores from the model.
 const IO_THREADS: usize = 2;
@@ -66,16 +66,6 @@ impl Server {
         options: Options,
         load: impl FnOnce() -> Result<(Model, Session)> + Send + 'static,
     ) -> Result<()> {
-        self.run_until(options, load, stop_signal)
-    }
-
-    /// As [`run`](Self::run), with the futures of `stop` in place of signals.
-    pub fn run_until(
-        self,
-        options: Options,
-        load: impl FnOnce() -> Result<(Model, Session)> + Send + 'static,
-        mut stop: impl AsyncFnMut(),
-    ) -> Result<()> {
         let Self { runtime, listener, address } = self;
         let on_loopback = address.ip().is_loopback();
         let app = Arc::new(App { options, on_loopback, bodies: Default::default(), engine: OnceLock::new() });
@@ -102,7 +92,7 @@ impl Server {
         let result = runtime.block_on(async {
             let connections = GracefulShutdown::new();
             {
-                let mut stopped = pin!(stop());
+                let mut stopped = pin!(stop_signal());
                 loop {
                     tokio::select! {
                         accepted = listener.accept() => match accepted {
@@ -118,7 +108,7 @@ impl Server {
             drop((listener, router));
             tokio::select! {
                 () = connections.shutdown() => Ok(()),
-                () = stop() => Err(anyhow!("stopped before all requests had finished")),
+                () = stop_signal() => Err(anyhow!("stopped before all requests had finished")),
             }
         });
 
@@ -159,5 +149,5 @@ async fn stop_signal() {
         Ok(()) = tokio::signal::ctrl_c() => {}
         else => std::future::pending().await,
     }
-    eprintln!("stopping once the open requests have finished; signal again to stop now");
+    report("stopping once the open requests have finished; signal again to stop now");
 }

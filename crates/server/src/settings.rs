@@ -11,6 +11,7 @@ use crate::reply::{Choice, Plan, Protocol};
 
 pub const MAX_TOP_LOGPROBS: i64 = 100;
 const MAX_CHOICES: i64 = 128;
+const MAX_BIASES: usize = 1 << 14;
 
 pub struct Settings {
     sampling: Sampling,
@@ -18,6 +19,7 @@ pub struct Settings {
     stops: Vec<String>,
     ignore_eos: bool,
     cache_prompt: bool,
+    context_shift: bool,
     stream: bool,
     /// Replies to each prompt.
     pub choices: usize,
@@ -55,6 +57,7 @@ impl Settings {
             },
             ignore_eos: body.at("ignore_eos").flag()?,
             cache_prompt: body.at("cache_prompt").get()?.unwrap_or(true),
+            context_shift: app.options.context_shift,
             stream: body.at("stream").flag()?,
             choices: body.at("n").count(1..=MAX_CHOICES)?.unwrap_or(1),
             logprobs: None,
@@ -85,7 +88,9 @@ impl Settings {
             // A prompt that the session will refuse is not worth copying.
             let copies = if prompt.tokens.len() > engine.layout.context { 1 } else { self.choices };
             for copy in 0..copies {
-                requests.push(self.request(&prompt, copy));
+                let request = self.request(&prompt, copy);
+                request.validate()?;
+                requests.push(request);
                 let mut choice = Choice::new(prompt.tokens.len(), copy == 0, prompt.parser.clone());
                 if self.echo {
                     let text = prompt.text.clone().unwrap_or_else(|| engine.tokenizer.decode(&prompt.tokens));
@@ -104,7 +109,8 @@ impl Settings {
             .sampling(sampling)
             .max_tokens(self.max_tokens)
             .ignore_end_of_text(self.ignore_eos)
-            .cache_prompt(self.cache_prompt);
+            .cache_prompt(self.cache_prompt)
+            .context_shift(self.context_shift);
         request = self.stops.iter().fold(request, Request::stop);
         if let Some(top) = self.logprobs {
             request =
@@ -150,10 +156,14 @@ fn logit_bias(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>> {
         let entry = id.filter(|&id| id < vocabulary as u64).map(|id| id as u32).zip(bias);
         entry.ok_or_else(|| field.error(&format!("must map token ids below {vocabulary} to numbers")))
     };
-    match field.value {
+    let biases: Vec<_> = match field.value {
         Value::Object(biases) => biases.iter().map(|(id, bias)| entry(id.parse().ok(), bias)).collect(),
-        _ => field.items()?.map(|pair| entry(pair.value[0].as_u64(), &pair.value[1])).collect(),
+        _ => field.items()?.map(|pair| entry(pair.value[0].as_u64(), &pair.value[1])).collect::<Result<_>>(),
+    }?;
+    if biases.len() > MAX_BIASES {
+        return Err(field.error(&format!("has more than {MAX_BIASES} entries")));
     }
+    Ok(biases)
 }
 
 /// A form for the reply, with the field that asked for it.
@@ -161,6 +171,10 @@ pub type AskedFormat<'a> = Option<(Field<'a>, Format)>;
 
 /// From `typed`, which is the route's `{"type": ...}` object, or from `json_schema` or `grammar`.
 pub fn format<'a>(body: &Field<'a>, typed: Field<'a>) -> Result<AskedFormat<'a>> {
+    // Other servers' spellings must not pass as unknown fields, with the reply left free.
+    for key in ["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"] {
+        body.at(key).refuse("use json_schema or grammar")?;
+    }
     let typed = typed.object()?;
     let schema = [&typed.value["json_schema"]["schema"], &typed.value["schema"]]
         .into_iter()

@@ -58,6 +58,12 @@ pub struct Args {
         env = "LLAMA_ARG_N_PREDICT"
     )]
     n_predict: Auto,
+    /// When the context fills, forget its older half and go on
+    #[arg(long, env = "LLAMA_ARG_CONTEXT_SHIFT", value_parser = clap::builder::FalseyValueParser::new())]
+    context_shift: bool,
+    /// With `off`, a context of 0 is the model's own, and is refused if it does not fit
+    #[arg(long, value_parser = ["on", "off"], default_value = "on", env = "LLAMA_ARG_FIT")]
+    fit: String,
     /// Seconds that a client has to send its headers, to send its body, or to resume reading
     #[arg(long, alias = "to", value_name = "S", default_value_t = Options::default().timeout.as_secs() as u32)]
     #[arg(env = "LLAMA_ARG_TIMEOUT", value_parser = clap::value_parser!(u32).range(1..))]
@@ -65,8 +71,8 @@ pub struct Args {
     /// Print a line for each request
     #[arg(short, long)]
     verbose: bool,
-    /// llama-server needs this to do what `serve` always does.
-    #[arg(long, hide = true)]
+    /// llama-server takes these to do what `serve` does anyway.
+    #[arg(long, hide = true, aliases = ["slots", "cont-batching", "cb", "kv-unified", "no-context-shift"])]
     jinja: bool,
     #[command(flatten)]
     model: ModelArgs,
@@ -97,6 +103,7 @@ pub fn run(args: Args) -> Result<()> {
         }),
         sampling: args.sampling.sampling()?,
         max_tokens: args.n_predict.0,
+        context_shift: args.context_shift,
         thinking: (args.reasoning != "auto").then_some(args.reasoning == "on"),
         timeout: Duration::from_secs(args.timeout.into()),
         queue: args.queue.into(),
@@ -122,8 +129,9 @@ fn load(args: &Args, path: &Path) -> Result<(Model, Session)> {
         _ => {}
     }
     let sequences = args.parallel.nonzero().unwrap_or(DEFAULT_PARALLEL);
-    let session =
-        options::start(&model, &args.session.options().sequences(sequences).all_logits(args.embeddings))?;
+    let context = args.session.context().or((args.fit == "off").then(|| model.info().context));
+    let sizes = args.session.options().context(context).sequences(sequences);
+    let session = options::start(&model, &sizes.serving(true).all_logits(args.embeddings))?;
     let layout = session.layout();
     report!(
         "serving up to {} requests at once, of up to {} tokens, on {}",

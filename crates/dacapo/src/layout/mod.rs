@@ -50,6 +50,7 @@ pub struct Layout {
     pub notes: Vec<String>,
     pub(crate) limits: Limits,
     pub(crate) prefix_cache: bool,
+    pub(crate) serving: bool,
 }
 
 /// A model and the device that is to run it.
@@ -116,6 +117,7 @@ impl Planner<'_> {
             notes: self.notes(sizes, modest, options),
             limits: self.limits(sizes, options),
             prefix_cache: options.prefix_cache,
+            serving: options.serving,
         })
     }
 
@@ -137,9 +139,21 @@ impl Planner<'_> {
             let needs = self.needs(sizes, options)?;
             let paged = needs.caches.saturating_sub(self.state_bytes(sizes, options));
             match sizes.with_less_cache(2, options) {
-                Some(smaller) if paged > MODEST_CACHE[usize::from(options.sequences > 1)] => sizes = smaller,
+                Some(smaller) if paged > self.modest_cache(smaller.context == context, options) => {
+                    sizes = smaller
+                }
                 _ => return Ok((sizes, needs)),
             }
+        }
+    }
+
+    /// The most that keys and values take unasked, if the context would or would not survive a cut.
+    fn modest_cache(&self, keeps_context: bool, options: &SessionOptions) -> u64 {
+        // A server takes all of its cache at once, and on the CPU that memory is everybody's.
+        match (options.serving && !self.is_gpu, keeps_context) {
+            (true, true) => MODEST_EXTRA,
+            (true, false) => MODEST_CACHE[0],
+            (false, _) => MODEST_CACHE[usize::from(options.sequences > 1)],
         }
     }
 

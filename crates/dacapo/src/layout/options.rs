@@ -16,6 +16,7 @@ pub struct SessionOptions {
     pub(super) all_logits: bool,
     pub(super) prefix_cache: bool,
     pub(super) deterministic: bool,
+    pub(super) serving: bool,
 }
 
 impl Default for SessionOptions {
@@ -29,6 +30,7 @@ impl Default for SessionOptions {
             all_logits: false,
             prefix_cache: true,
             deterministic: false,
+            serving: false,
         }
     }
 }
@@ -89,6 +91,13 @@ impl SessionOptions {
     /// some speed for it.
     pub fn deterministic(self, deterministic: bool) -> Self {
         Self { deterministic, ..self }
+    }
+
+    /// Prepares for steady service of many users. Memory is taken and plans are built at the start
+    /// rather than on first use, and prompts are cut by the clock: into steps of about 50 ms while
+    /// other requests generate, and of about half a second otherwise.
+    pub fn serving(self, serving: bool) -> Self {
+        Self { serving, ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

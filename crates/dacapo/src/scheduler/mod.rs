@@ -5,17 +5,20 @@
 //! sequence can thus always go on, and none fails for another's sake.
 
 mod cache;
+mod pace;
 mod pool;
 mod prefix;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use dacapo_graph::{Limits, Span, Window};
 
 pub use cache::pool_pages;
 use cache::{Cache, Lease};
+use pace::Pace;
 
 use crate::RequestId;
 
@@ -23,6 +26,11 @@ use crate::RequestId;
 /// prompt does not stall their streams, but not to fewer tokens than keep a device busy.
 const MIXED_STEP_DIVISOR: usize = 4;
 const MIXED_STEP_MIN_TOKENS: usize = 128;
+
+/// The most tokens in a step in which `decoding` sequences, at least one, decode.
+pub fn mixed_step_tokens(limits: &Limits, decoding: usize) -> usize {
+    (limits.tokens / MIXED_STEP_DIVISOR).max(MIXED_STEP_MIN_TOKENS).max(2 * decoding).min(limits.tokens)
+}
 
 pub struct Sequence {
     pub id: RequestId,
@@ -82,13 +90,30 @@ pub struct Scheduler {
     /// The first waiting sequence did not fit, and nothing has happened since that could change it.
     full: bool,
     preemptions: u64,
+    /// Present if steps are cut by the clock.
+    pace: Option<Pace>,
+    /// The sequences that had one token to compute when the last step was scheduled.
+    decoding: usize,
 }
 
 impl Scheduler {
     /// `limits` must leave room for any one sequence alone, as [`pool_pages`] does.
     pub fn new(windows: &[Window], limits: Limits) -> Self {
         let cache = Cache::new(windows, &limits);
-        Self { limits, cache, running: Vec::new(), waiting: VecDeque::new(), full: false, preemptions: 0 }
+        let (running, waiting) = (Vec::new(), VecDeque::new());
+        Self { limits, cache, running, waiting, full: false, preemptions: 0, pace: None, decoding: 0 }
+    }
+
+    /// From now on, steps are sized by the times that [`took`](Self::took) hears.
+    pub fn keep_pace(&mut self) {
+        self.pace = Some(Pace::new());
+    }
+
+    /// Notes how long the last step took.
+    pub fn took(&mut self, chunks: &[Chunk], time: Duration) {
+        if let Some(pace) = &mut self.pace {
+            pace.observe(chunks.iter().map(|chunk| chunk.end - chunk.start).sum(), self.decoding, time);
+        }
     }
 
     pub fn add(&mut self, sequence: Sequence) {
@@ -155,14 +180,18 @@ impl Scheduler {
         }
     }
 
+    fn step_tokens(&self) -> usize {
+        let most = match self.decoding {
+            0 => self.limits.tokens,
+            decoding => mixed_step_tokens(&self.limits, decoding),
+        };
+        self.pace.as_ref().map_or(most, |pace| pace.tokens(self.decoding).min(most))
+    }
+
     fn continue_running(&mut self, chunks: &mut Vec<Chunk>) -> Budget {
         let count_decoding = |all: &[Running]| all.iter().filter(|running| running.pending() == 1).count();
-        let decoding = count_decoding(&self.running);
-        let mut budget = Budget { tokens: self.limits.tokens, outputs: self.limits.outputs };
-        if decoding > 0 {
-            let mixed = (budget.tokens / MIXED_STEP_DIVISOR).max(MIXED_STEP_MIN_TOKENS).max(2 * decoding);
-            budget.tokens = budget.tokens.min(mixed);
-        }
+        self.decoding = count_decoding(&self.running);
+        let mut budget = Budget { tokens: self.step_tokens(), outputs: self.limits.outputs };
         let mut place = 0;
         while let Some(running) = self.running.get(place) {
             // A prompt leaves room for the sequences behind it that decode.
@@ -250,6 +279,10 @@ impl Scheduler {
             }
         };
         chunks.iter().map(span).collect()
+    }
+
+    pub fn sequence_of(&self, chunk: &Chunk) -> &Sequence {
+        &self.running[self.scheduled(chunk)].sequence
     }
 
     /// Records that a chunk has run, and returns its sequence.

@@ -84,6 +84,7 @@ pub async fn metrics(State(app): Shared) -> Result<impl IntoResponse> {
             "Time before the first step, summed over sequences",
         ),
         ("n_decode_total", totals.stats.steps as f64, "Steps run"),
+        ("plans_built_total", totals.stats.plans_built as f64, "Plans compiled"),
         (
             "preemptions_total",
             totals.stats.preemptions as f64,

@@ -1,0 +1,72 @@
+//! Builds plans ahead of their use. A GPU compiles one for each size of step, which takes far longer
+//! than the step, and every stream would wait for it.
+
+use dacapo_graph::{Executor, Limits, PAGE_TOKENS, Result, Span, StateSlots, Step};
+
+use crate::scheduler::mixed_step_tokens;
+
+/// Runs a step of each size that can occur while a sequence decodes. The cache must be empty.
+pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {
+    let most = mixed_step_tokens(limits, limits.sequences).min(limits.context);
+    let tokens = vec![0; most];
+    // The results are not wanted, so all sequences can scribble on the same pages.
+    let table = |&count: &usize| (0..most.div_ceil(PAGE_TOKENS)).map(|page| (page % count) as u32).collect();
+    let pages: Vec<Vec<u32>> = limits.pages.iter().map(table).collect();
+    for (count, outputs, spans) in shapes(most, limits) {
+        let span = |index: usize| {
+            let share = |total: usize| if index == 0 { total + 1 - spans } else { 1 };
+            let state = StateSlots { from: None, to: index as u32 };
+            Span {
+                tokens: &tokens[..share(count)],
+                position: 0,
+                outputs: share(outputs),
+                pages: &pages,
+                state,
+            }
+        };
+        executor.run(Step { spans: &Vec::from_iter((0..spans).map(span)) })?;
+    }
+    Ok(())
+}
+
+/// Tokens, outputs and spans: of steps that only decode, then of those with a part of a prompt.
+fn shapes(most: usize, limits: &Limits) -> Vec<(usize, usize, usize)> {
+    let decoding = most.min(limits.sequences).min(limits.outputs);
+    let mut shapes: Vec<_> = half_octaves(decoding).map(|count| (count, count, count)).collect();
+    for tokens in half_octaves(most).skip(1) {
+        let mixed = |outputs: usize| (tokens, outputs, outputs.min(tokens - 1));
+        shapes.extend(half_octaves(decoding.min(tokens)).map(mixed));
+    }
+    shapes
+}
+
+/// The capacities of plans, which are 1, 2, 4, 8, 12, 16, 24 and so on, ending with `most`.
+fn half_octaves(most: usize) -> impl Iterator<Item = usize> {
+    let all = [1, 2, 4].into_iter().chain((2..).flat_map(|octave| [2 << octave, 3 << octave]));
+    all.take_while(move |&count| count < most).chain([most])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use dacapo_graph::{Backend, Reference};
+
+    use super::*;
+    use crate::{Device, Model, ModelOptions, SessionOptions};
+
+    #[test]
+    fn every_size_of_step_is_run_and_is_valid_for_each_kind_of_cache() {
+        assert_eq!(Vec::from_iter(half_octaves(40)), [1, 2, 4, 8, 12, 16, 24, 32, 40]);
+        for (name, sequences, steps) in [("gemma3", 1, 7), ("qwen35", 3, 20)] {
+            let path = format!("{}/../../testdata/fixtures/{name}.gguf", env!("CARGO_MANIFEST_DIR"));
+            let model = Model::open(path, &ModelOptions::new().device(Device::Reference)).unwrap();
+            let options = SessionOptions::new().context(64).micro_batch(20).sequences(sequences);
+            let limits = model.layout(&options).unwrap().limits;
+            let weights = Reference.load(Arc::new(model.graph().clone())).unwrap();
+            let mut executor = weights.executor(limits.clone()).unwrap();
+            build_plans(&mut *executor, &limits).unwrap();
+            assert_eq!(executor.counters().steps, steps);
+        }
+    }
+}
