@@ -1,0 +1,132 @@
+//! `dacapo serve` as its clients meet it, on loopback, with the tiny models of testdata.
+
+mod batching;
+mod chat;
+mod completions;
+mod constraints;
+mod http;
+mod limits;
+mod model;
+mod other_apis;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use http::{Connection, Reply};
+use model::Model;
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+
+struct Server {
+    process: Child,
+    address: String,
+    _folder: TempDir,
+}
+
+impl Server {
+    fn new(flags: &str) -> Self {
+        Self::of(Model::default(), flags)
+    }
+
+    fn of(model: Model, flags: &str) -> Self {
+        let server = Self::loading(model, flags, Stdio::null());
+        eventually(60, || server.get("/health").status == 200);
+        server
+    }
+
+    /// `flags` are split at spaces. The model may not be ready yet.
+    fn loading(model: Model, flags: &str, input: Stdio) -> Self {
+        let folder = TempDir::new().unwrap();
+        model.write(&folder.path().join("m.gguf"));
+        let mut process = Command::new(env!("CARGO_BIN_EXE_dacapo"))
+            .args("serve -m m.gguf --port 0 --device cpu -t 1 -c 1024".split(' '))
+            .args(flags.split_whitespace())
+            .current_dir(folder.path())
+            .stdin(input)
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let first = log.next().unwrap_or_default();
+        std::thread::spawn(move || log.for_each(|line| println!("{line}")));
+        let address = first.strip_prefix("listening on http://").expect(&first).to_owned();
+        assert!(address.starts_with("127.0.0.1:"));
+        Self { process, address, _folder: folder }
+    }
+
+    fn connect(&self) -> Connection {
+        Connection::open(&self.address)
+    }
+
+    fn get(&self, path: &str) -> Reply {
+        self.connect().send("GET", path, &[], "").reply()
+    }
+
+    /// Sends a request without waiting for its reply.
+    fn start(&self, path: &str, body: &Value) -> Connection {
+        self.connect().send("POST", path, &[], &body.to_string())
+    }
+
+    fn post(&self, path: &str, body: &Value) -> Reply {
+        self.start(path, body).reply()
+    }
+
+    #[track_caller]
+    fn ask(&self, path: &str, body: &Value) -> Value {
+        self.post(path, body).ok()
+    }
+
+    #[track_caller]
+    fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
+        self.post(path, &with(body, json!({"stream": true}))).events()
+    }
+
+    fn metric(&self, name: &str) -> f64 {
+        let text = self.get("/metrics").body;
+        let value = text.lines().find_map(|line| line.strip_prefix(&format!("llamacpp:{name} ")));
+        value.expect(&text).parse().unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+#[track_caller]
+fn eventually(seconds: u64, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(seconds);
+    while !holds() {
+        assert!(Instant::now() < deadline, "it did not happen within {seconds} s");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// An object with some fields added or replaced.
+fn with(object: &Value, fields: Value) -> Value {
+    let mut all = object.as_object().unwrap().clone();
+    all.extend(fields.as_object().unwrap().clone());
+    all.into()
+}
+
+/// A chat request with these further fields.
+fn hello(fields: Value) -> Value {
+    with(&json!({"model": "any", "messages": [{"role": "user", "content": "Hello"}]}), fields)
+}
+
+/// The strings at a JSON pointer in each event, joined.
+fn joined(events: &[Value], pointer: &str) -> String {
+    events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
+}
+
+fn random_prompt(seed: u64, len: usize) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| model::byte_token(random.u8(b'a'..=b'z'))).collect()
+}
