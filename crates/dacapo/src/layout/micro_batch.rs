@@ -59,6 +59,18 @@ mod tests {
     }
 
     #[test]
+    fn the_order_of_devices_that_disagree_does_not_matter() {
+        let mut devices = [cpu(Some(512)), gpu(Some(8192)), gpu(None), cpu(None), gpu(Some(1024))];
+        for _ in 0..devices.len() {
+            devices.rotate_left(1);
+            assert_eq!(automatic(&devices), 1024);
+            assert_eq!(resolve(Some(4096), None, 1 << 20, &devices), 4096);
+            assert_eq!(resolve(None, Some(2048), 1 << 20, &devices), 1024);
+            assert_eq!(resolve(None, Some(768), 600, &devices), 600);
+        }
+    }
+
+    #[test]
     fn only_the_context_and_an_explicit_batch_clamp() {
         let devices = [gpu(Some(8192)), cpu(Some(512))];
         assert_eq!(resolve(Some(7), None, 4096, &devices), 7);
