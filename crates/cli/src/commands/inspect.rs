@@ -22,6 +22,9 @@ pub struct Args {
     /// Sequences at once
     #[arg(long, alias = "np", value_name = "N", default_value_t = 1)]
     parallel: usize,
+    /// Show the memory without a prefix cache, as `run` and `bench` take it
+    #[arg(long, conflicts_with_all = ["plan", "profile"])]
+    no_cache_prompt: bool,
     /// Runs of the step that the times are the mean of
     #[arg(short, long, value_name = "N", default_value_t = 10, requires = "profile")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
@@ -77,7 +80,8 @@ fn print_file(out: &mut impl Write, file: &Gguf) -> Result<()> {
 }
 
 fn print_memory(out: &mut impl Write, args: &Args, model: &Model) -> Result<()> {
-    let (info, layout) = (model.info(), model.layout(&args.session.options().sequences(args.parallel))?);
+    let sizes = args.session.options().sequences(args.parallel).prefix_cache(!args.no_cache_prompt);
+    let (info, layout) = (model.info(), model.layout(&sizes)?);
     options::print_notes(&layout.notes);
     writeln!(
         out,

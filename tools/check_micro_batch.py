@@ -1,0 +1,211 @@
+#!/usr/bin/env python3
+"""Check the automatic micro-batch and the predicted memory on an NVIDIA GPU, for every spec in models/.
+
+    check_micro_batch.py BINARY [--models A,B] [--files FOLDER] [--repeats N] [--json OUT]
+
+Each model gets one `inspect` and one `bench -p 8192 -n 0 -ub auto,512,1024,2048,4096,8192`, which must
+show that:
+
+speed    `auto` is within 3% of the best explicit size, and no slower than 512. Rates are medians.
+memory   The card's peak use, from the start of `bench` to the end of `auto`'s test, is within 5% of what
+         `inspect` predicts, and at most the file's size + the caches + 2 GiB.
+
+The peak includes the driver's context. `bare` is what `inspect` itself took, which opens the card and
+allocates nothing. Nothing else may use the card meanwhile. A profile of `dacapo tune` changes `auto`.
+
+FOLDER/NAME.gguf is used if it exists. Other models are synthesized in the background, a few ahead,
+and deleted after use. Needs numpy.
+"""
+
+import argparse
+import ctypes
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+PEER = json.loads((HERE / "peer-h100.json").read_text())
+
+PROMPT, SIZES = 8192, [512, 1024, 2048, 4096, 8192]
+LEAST_SHARE, MOST_ERROR, ALLOWANCE_MIB = 0.97, 0.05, 2048
+MIB = 1 << 20
+AHEAD = 4
+POLL_SECONDS = 0.01
+SECONDS_PER_COMMAND = 300
+
+Row = dict[str, Any]
+
+
+class Failure(Exception):
+    """A command failed."""
+
+
+class Card:
+    """The memory in use on one GPU, as NVML reports it."""
+
+    def __init__(self, index: int) -> None:
+        self.nvml, self.handle = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
+        if self.nvml.nvmlInit_v2() or self.nvml.nvmlDeviceGetHandleByIndex_v2(
+            index, ctypes.byref(self.handle)
+        ):
+            raise OSError(f"NVML has no GPU {index}")
+
+    def used_mib(self) -> float:
+        total_free_used = (ctypes.c_ulonglong * 3)()
+        if status := self.nvml.nvmlDeviceGetMemoryInfo(self.handle, total_free_used):
+            raise Failure(f"NVML cannot read the memory in use: error {status}")
+        return float(total_free_used[2] / MIB)
+
+    def watch(self, command: list[str], first_line_only: bool) -> tuple[list[str], float]:
+        """A command's lines, and the most memory that it took, perhaps only until the first of them."""
+        idle = peak = self.used_mib()
+        lines: list[str] = []
+        with (
+            tempfile.TemporaryFile("w+") as log,
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+        ):
+            reader = threading.Thread(target=lambda: lines.extend(process.stdout or []))
+            reader.start()
+            deadline = time.monotonic() + SECONDS_PER_COMMAND
+            while reader.is_alive():
+                if time.monotonic() > deadline:
+                    process.kill()
+                if not (first_line_only and lines):
+                    peak = max(peak, self.used_mib())
+                reader.join(POLL_SECONDS)
+            if process.wait():
+                log.seek(0)
+                raise Failure(f"{command[1]} exited with {process.returncode}: {log.read()[-400:].strip()}")
+        return lines, peak - idle
+
+
+def spec(model: str) -> Path:
+    return HERE / "models" / f"{model}.json"
+
+
+def rough_size(model: str) -> int:
+    metadata = json.loads(spec(model).read_text())["metadata"]
+    width: int = metadata["embedding_length"] * (2 if "expert_count" in metadata else 1)
+    return int(metadata["block_count"] * width**2)
+
+
+def files(models: list[str], given: Path | None) -> Iterator[tuple[str, Path]]:
+    """Each model's file, which lasts until the next is asked for."""
+    memory = Path("/dev/shm")
+    with (
+        tempfile.TemporaryDirectory(dir=memory if memory.is_dir() else None) as folder,
+        ThreadPoolExecutor(AHEAD) as pool,
+    ):
+
+        def make(model: str) -> Path:
+            if given and (file := given / f"{model}.gguf").exists():
+                return file
+            file = Path(folder) / f"{model}.gguf"
+            synth = [HERE / "synth_gguf.py", spec(model), file, "--type", PEER[model]["type"]]
+            subprocess.run([sys.executable, *map(str, synth)], check=True, stdout=subprocess.DEVNULL)
+            return file
+
+        coming = deque(pool.submit(make, model) for model in models[:AHEAD])
+        for index, model in enumerate(models):
+            file = coming.popleft().result()
+            coming.extend(pool.submit(make, later) for later in models[index + AHEAD :][:1])
+            yield model, file
+            if file.parent == Path(folder):
+                file.unlink()
+
+
+def measure(args: argparse.Namespace, card: Card, file: Path) -> Row:
+    def command(name: str, flags: str) -> list[str]:
+        return [str(args.binary.resolve()), name, "-m", str(file), "--device", args.device, *flags.split()]
+
+    lines, bare = card.watch(command("inspect", f"-c {PROMPT} --no-cache-prompt"), first_line_only=False)
+    predicted = dict(re.findall(r"^  (caches|total) +([\d.]+) MiB$", "".join(lines), re.MULTILINE))
+    flags = f"-p {PROMPT} -n 0 -ub auto,{','.join(map(str, SIZES))} -r {args.repeats} -o jsonl"
+    lines, peak = card.watch(command("bench", flags), first_line_only=True)
+    tests = [json.loads(line) for line in lines]
+    auto, *rates = (statistics.median(test["samples_ts"]) for test in tests)
+    return {
+        "auto_size": tests[0]["n_ubatch"],
+        "auto_rate": auto,
+        "rates": dict(zip(SIZES, rates, strict=True)),
+        "share": auto / max(rates),
+        "peak_mib": peak,
+        "bare_mib": bare,
+        "predicted_mib": float(predicted["total"]),
+        "error": peak / float(predicted["total"]) - 1,
+        "bound_mib": file.stat().st_size / MIB + float(predicted["caches"]) + ALLOWANCE_MIB,
+    }
+
+
+def faults(row: Row) -> list[str]:
+    slower_than_512 = row["auto_size"] != SIZES[0] and row["auto_rate"] < row["rates"][SIZES[0]]
+    found = {
+        "not near the best": row["share"] < LEAST_SHARE,
+        "slower than 512": slower_than_512,
+        "memory mispredicted": abs(row["error"]) > MOST_ERROR,
+        "memory past the bound": row["peak_mib"] > row["bound_mib"],
+    }
+    return [fault for fault, holds in found.items() if holds]
+
+
+HEADING = (
+    f"{'model':17}{'auto':>5}{'t/s':>8}{''.join(f'{size:8}' for size in SIZES)}{'share':>7}"
+    f"{'peak MiB':>10}{'predicted':>10}{'error':>8}{'bare':>6}{'bound':>7}"
+)
+
+
+def cells(row: Row) -> str:
+    rates = "".join(f"{rate:8.0f}" for rate in [row["auto_rate"], *row["rates"].values()])
+    memory = "{peak_mib:10.0f}{predicted_mib:10.0f}{error:+8.1%}{bare_mib:6.0f}{bound_mib:7.0f}".format(**row)
+    return f"{row['auto_size']:5}{rates}{row['share']:7.1%}{memory}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("--models", help="names of specs; all of them, the small ones first, by default")
+    parser.add_argument("--files", type=Path, metavar="FOLDER")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--gpu", type=int, default=0, help="the card's index in nvidia-smi")
+    parser.add_argument("--json", type=Path, help="is rewritten after each model")
+    args = parser.parse_args()
+    models = list(dict.fromkeys(args.models.split(","))) if args.models else sorted(PEER, key=rough_size)
+    if unknown := [model for model in models if model not in PEER]:
+        parser.error(f"there is no spec {unknown[0]}; choose from {', '.join(PEER)}")
+    if not args.binary.is_file():
+        parser.error(f"there is no file {args.binary}")
+    try:
+        card = Card(args.gpu)
+    except OSError as error:
+        parser.error(f"an NVIDIA driver is needed: {error}")
+
+    print(HEADING, flush=True)
+    rows: list[Row] = []
+    for model, file in files(models, args.files):
+        try:
+            row = measure(args, card, file)
+            shown, found = cells(row), faults(row)
+        except Failure as failure:
+            row, shown, found = {}, "", [str(failure)]
+        rows.append({"model": model, **row, "faults": found})
+        print(f"{model:17}{shown}  {'; '.join(found) or 'ok'}", flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(rows, indent=1))
+    passed = sum(not row["faults"] for row in rows)
+    print(f"{passed}/{len(rows)} models passed")
+    sys.exit(0 if passed == len(rows) else 1)
+
+
+if __name__ == "__main__":
+    main()
