@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, chat, convert, devices, inspect, logits, ops, perplexity, run, serve, tokenize};
+use commands::{bench, chat, convert, devices, inspect, logits, ops, perplexity, run, serve, tokenize, tune};
 
 /// Runs GGUF language models on the CPU or an NVIDIA GPU.
 #[derive(Parser)]
@@ -36,6 +36,8 @@ enum Command {
     Serve(serve::Args),
     /// Measure prompt and generation speed, as llama-bench does
     Bench(bench::Args),
+    /// Measure the best micro-batch for a model on this device, and remember it
+    Tune(tune::Args),
     /// Measure perplexity on a text, as llama-perplexity does
     Perplexity(perplexity::Args),
     /// Write the logits at every position of a list of tokens
@@ -59,6 +61,7 @@ impl Command {
             Self::Run(args) => run::run(args),
             Self::Serve(args) => serve::run(args),
             Self::Bench(args) => bench::run(args),
+            Self::Tune(args) => tune::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Tokenize(args) => tokenize::run(args),

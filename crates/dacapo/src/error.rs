@@ -30,6 +30,9 @@ pub enum Error {
     /// or allowed no token.
     #[error("the output cannot meet its constraint: {0}")]
     Constraint(String),
+    /// A file of dacapo's own cannot be written.
+    #[error("{0}")]
+    Storage(String),
     /// The model computed logits that are NaN or infinite.
     #[error(
         "the model's logits are NaN or infinite; its weights are probably damaged, so download or \

@@ -1,6 +1,6 @@
 //! A model file, opened for one device.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dacapo_gguf::{BlockType, Gguf};
@@ -8,7 +8,7 @@ use dacapo_graph::{Graph, Op, Resident};
 use dacapo_text::{ChatFormat, ChatTemplate, GrammarCompiler};
 
 use crate::device::{self, Opened};
-use crate::layout::Planner;
+use crate::layout::{Planner, tuning};
 use crate::{Device, DeviceInfo, Error, Layout, Result, Session, SessionOptions, Tokenizer};
 
 /// How a [`Model`] is opened.
@@ -173,6 +173,17 @@ impl Model {
         Session::new(self.clone(), layout, executor)
     }
 
+    /// Makes this the automatic micro-batch for all models of the same shapes and block types on this
+    /// device, also in later processes, as `dacapo tune` does. Returns the file that holds it.
+    pub fn store_micro_batch(&self, tokens: usize) -> Result<PathBuf> {
+        SessionOptions::new().micro_batch(tokens).validate()?;
+        self.tuning().store(tokens)
+    }
+
+    fn tuning(&self) -> tuning::Subject {
+        tuning::Subject::new(self.device(), &self.info().architecture, self.0.file.tensors())
+    }
+
     fn resident(&self) -> MutexGuard<'_, Option<Arc<dyn Resident>>> {
         self.0.resident.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -184,6 +195,7 @@ impl Model {
             backend: &*self.0.device.backend,
             is_gpu: self.device().device.is_gpu(),
             weights_loaded,
+            tuned: self.tuning().load(),
         }
     }
 

@@ -24,6 +24,7 @@ pub use error::{Error, Problem, Result};
 pub use file::Gguf;
 pub use metadata::{FromValue, Metadata};
 pub use split::SplitName;
+pub use staged::StagedFile;
 pub use tensor::{Tensor, TensorInfo};
 pub use value::{Array, Value, ValueType};
 pub use writer::{Writer, write};

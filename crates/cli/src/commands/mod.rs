@@ -11,3 +11,4 @@ pub mod perplexity;
 pub mod run;
 pub mod serve;
 pub mod tokenize;
+pub mod tune;

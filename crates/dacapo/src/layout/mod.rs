@@ -4,6 +4,7 @@ mod micro_batch;
 mod options;
 #[cfg(test)]
 mod tests;
+pub(crate) mod tuning;
 
 use dacapo_graph::{Backend, Graph, Limits, MemoryNeeds, PAGE_TOKENS};
 
@@ -61,6 +62,8 @@ pub(crate) struct Planner<'a> {
     pub is_gpu: bool,
     /// The weights are on the device already, so its free memory is what they have left.
     pub weights_loaded: bool,
+    /// The micro-batch of the stored profile, or a warning about it.
+    pub tuned: Result<Option<usize>, String>,
 }
 
 /// One attempt at a layout.
@@ -125,7 +128,8 @@ impl Planner<'_> {
     fn modest(&self, options: &SessionOptions) -> Result<(Sizes, MemoryNeeds)> {
         let context = options.context.unwrap_or(self.trained_context.clamp(1, options::MAX_CONTEXT));
         let contexts = if options.context.is_some() { options.whole_contexts } else { options.sequences };
-        let tokens = self.backend.preferred_micro_batch(self.graph.profile());
+        let tuned = self.tuned.as_ref().ok().copied().flatten();
+        let tokens = tuned.or_else(|| self.backend.preferred_micro_batch(self.graph.profile()));
         let devices = [Preference { is_gpu: self.is_gpu, tokens }];
         let micro_batch = micro_batch::resolve(
             options.micro_batch,
@@ -235,7 +239,7 @@ impl Planner<'_> {
 
     fn notes(&self, sizes: Sizes, modest: Sizes, options: &SessionOptions) -> Vec<String> {
         let (context, trained) = (sizes.context, self.trained_context);
-        let mut notes = Vec::new();
+        let mut notes = Vec::from_iter(self.tuned.clone().err().filter(|_| options.micro_batch.is_none()));
         if context > trained {
             notes.push(format!(
                 "the context of {context} tokens is past the {trained} that the model is made for"

@@ -51,7 +51,8 @@ impl SessionOptions {
     }
 
     /// The most tokens in a step. It is clamped by the context and by [`batch`](Self::batch), and
-    /// refused if it does not fit. Unset, it is what the device prefers, shrunk to what fits.
+    /// refused if it does not fit. Unset, it is the [stored](crate::Model::store_micro_batch) one
+    /// or else what the device prefers, shrunk to what fits.
     pub fn micro_batch(self, tokens: impl Into<Option<usize>>) -> Self {
         Self { micro_batch: tokens.into(), ..self }
     }
@@ -100,7 +101,7 @@ impl SessionOptions {
         Self { serving, ..self }
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let ranges = [
             ("the context (-c)", self.context, MAX_CONTEXT),
             ("the micro-batch (-ub)", self.micro_batch, MAX_CONTEXT),
