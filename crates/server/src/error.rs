@@ -26,6 +26,10 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub fn overflow(message: String, tokens: usize, context: usize) -> Self {
+        Self { overflow: Some((tokens, context)), ..Self::invalid(message) }
+    }
+
     pub fn unavailable(message: impl AsRef<str>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
@@ -61,9 +65,7 @@ impl From<dacapo::Error> for ApiError {
     fn from(error: dacapo::Error) -> Self {
         use dacapo::Error::{Constraint, Invalid, PromptTooLong, Template};
         match error {
-            PromptTooLong { tokens, context, .. } => {
-                Self { overflow: Some((tokens, context)), ..Self::invalid(error.to_string()) }
-            }
+            PromptTooLong { tokens, context, .. } => Self::overflow(error.to_string(), tokens, context),
             Invalid(_) | Template(_) | Constraint(_) => Self::invalid(error.to_string()),
             _ => Self::internal(error),
         }

@@ -1,12 +1,13 @@
 //! The fields that every generating route shares, and the requests that they make.
 
-use dacapo::{Chat, Format, Grammar, ReplyParser, Request, Sampling, Tokenizer};
-use serde_json::{Value, json};
+use dacapo::{Request, Sampling};
+use serde_json::Value;
 
 use crate::App;
 use crate::engine::Engine;
 use crate::error::{ApiError, Result};
 use crate::fields::Field;
+use crate::prompt::Prompt;
 use crate::reply::{Choice, Plan, Protocol};
 
 pub const MAX_TOP_LOGPROBS: i64 = 100;
@@ -27,15 +28,6 @@ pub struct Settings {
     pub logprobs: Option<usize>,
     /// Replies start with their prompts.
     pub echo: bool,
-}
-
-/// One prompt, with what its replies need.
-pub struct Prompt {
-    pub tokens: Vec<u32>,
-    /// As the client wrote it, if it wrote text.
-    pub text: Option<String>,
-    pub grammar: Option<Grammar>,
-    pub parser: Option<ReplyParser>,
 }
 
 impl Settings {
@@ -164,112 +156,4 @@ fn logit_bias(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>> {
         return Err(field.error(&format!("has more than {MAX_BIASES} entries")));
     }
     Ok(biases)
-}
-
-/// A form for the reply, with the field that asked for it.
-pub type AskedFormat<'a> = Option<(Field<'a>, Format)>;
-
-/// From `typed`, which is the route's `{"type": ...}` object, or from `json_schema` or `grammar`.
-pub fn format<'a>(body: &Field<'a>, typed: Field<'a>) -> Result<AskedFormat<'a>> {
-    // Other servers' spellings must not pass as unknown fields, with the reply left free.
-    for key in ["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"] {
-        body.at(key).refuse("use json_schema or grammar")?;
-    }
-    let typed = typed.object()?;
-    let schema = [&typed.value["json_schema"]["schema"], &typed.value["schema"]]
-        .into_iter()
-        .find(|schema| !schema.is_null());
-    let by_type = match (typed.at("type").get()?, schema) {
-        (None, _) if !typed.is_present() => None,
-        (Some("text"), _) => None,
-        (Some("json_object" | "json_schema"), Some(schema)) if *schema != json!({}) => Some(schema.clone()),
-        (Some("json_object"), _) => Some(json!({"type": "object"})),
-        (Some("json_schema"), Some(schema)) => Some(schema.clone()),
-        (Some("json_schema"), None) => return Err(typed.error("has the type json_schema and no schema")),
-        _ => return Err(typed.at("type").error("must be text, json_object or json_schema")),
-    };
-    let (schema, grammar) = (body.at("json_schema"), body.at("grammar"));
-    let formats = [
-        by_type.map(|schema| (typed, Format::JsonSchema(schema))),
-        schema.get()?.map(|value| (schema, Format::JsonSchema(value))),
-        grammar
-            .get()?
-            .filter(|source: &String| !source.is_empty())
-            .map(|source| (grammar, Format::Gbnf(source))),
-    ];
-    let mut formats = formats.into_iter().flatten();
-    match (formats.next(), formats.next()) {
-        (Some(_), Some((second, _))) => {
-            Err(second.error("cannot be combined with another constraint on the reply"))
-        }
-        (format, _) => Ok(format),
-    }
-}
-
-/// Blames `field` if the error is that a grammar cannot be enforced.
-fn blame(field: &Field, error: dacapo::Error) -> ApiError {
-    match error {
-        dacapo::Error::Constraint(cause) => field.error(&format!("cannot be enforced: {cause}")),
-        other => other.into(),
-    }
-}
-
-/// Renders a conversation. `thinking` is what the route's own fields say about reasoning.
-pub fn chat_prompt(
-    app: &App,
-    engine: &Engine,
-    body: &Field,
-    mut chat: Chat,
-    format: AskedFormat,
-    thinking: Option<bool>,
-) -> Result<Prompt> {
-    if let Some(thinking) = thinking.or(app.options.thinking) {
-        chat = chat.variable("enable_thinking", thinking);
-    }
-    for (name, value) in body.at("chat_template_kwargs").object()?.value.as_object().into_iter().flatten() {
-        chat = chat.variable(name, value.clone());
-    }
-    let (field, format) = format.unzip();
-    let turn = engine
-        .model
-        .turn(&chat.format(format))
-        .map_err(|error| blame(&field.unwrap_or(body.at("tools")), error))?;
-    let tokens = engine.tokenizer.encode(&turn.prompt);
-    Ok(Prompt { tokens, text: Some(turn.prompt), grammar: turn.grammar, parser: Some(turn.parser) })
-}
-
-/// Text, token ids, a list that mixes the two, or a list of such prompts.
-pub fn plain_prompts(engine: &Engine, field: &Field, format: AskedFormat) -> Result<Vec<Prompt>> {
-    let fields: Vec<Field> = match field.value {
-        Value::Array(items) if !items.is_empty() && !items.iter().any(Value::is_number) => {
-            engine.check_count(items.len())?;
-            field.items()?.collect()
-        }
-        _ => vec![field.clone()],
-    };
-    let grammar = format
-        .map(|(field, format)| engine.model.grammar(&format).map_err(|error| blame(&field, error)))
-        .transpose()?;
-    let prompt = |field: &Field| {
-        let (tokens, text) = (tokens(&engine.tokenizer, field)?, field.value.as_str().map(str::to_owned));
-        Ok(Prompt { tokens, text, grammar: grammar.clone(), parser: None })
-    };
-    fields.iter().map(prompt).collect()
-}
-
-fn tokens(tokenizer: &Tokenizer, field: &Field) -> Result<Vec<u32>> {
-    let wrong = || field.error("must be text, token ids, or a list of those");
-    let parts = field.value.as_array().map_or(std::slice::from_ref(field.value), Vec::as_slice);
-    let mut tokens = Vec::new();
-    for (index, part) in parts.iter().enumerate() {
-        match part {
-            Value::String(text) if index == 0 => tokens = tokenizer.encode(text),
-            Value::String(text) => tokens.extend(tokenizer.encode_bytes(text.as_bytes(), false, true)),
-            Value::Number(id) if field.value.is_array() => {
-                tokens.push(id.as_u64().and_then(|id| id.try_into().ok()).ok_or_else(wrong)?)
-            }
-            _ => return Err(wrong()),
-        }
-    }
-    Ok(tokens)
 }

@@ -80,6 +80,20 @@ fn deterministic_logprobs_are_equal_alone_cached_in_company_and_at_any_micro_bat
 }
 
 #[test]
+fn requests_that_are_sampled_on_several_threads_get_what_they_get_alone() {
+    let words: Vec<_> = (0..70_000).map(|index| format!(" w{index}")).collect();
+    let server = Server::of(
+        Model { words: &Vec::from_iter(words.iter().map(String::as_str)), ..Model::default() },
+        "",
+    );
+    let body = with(&request(0, 5, 6), json!({"n": 12}));
+    for (seed, choice) in server.ask(COMPLETIONS, &body)["choices"].as_array().unwrap().iter().enumerate() {
+        let alone = server.ask(COMPLETIONS, &with(&body, json!({"n": 1, "seed": seed})));
+        assert_eq!(choice["logprobs"], alone["choices"][0]["logprobs"]);
+    }
+}
+
+#[test]
 fn a_full_context_ends_the_answer_unless_it_may_shift() {
     let body = request(0, 40, 200);
     let [cut, shifted] =

@@ -31,6 +31,19 @@ fn status_routes_describe_the_server() {
     Server::new("").get("/metrics").error(501, "not_supported_error", "--metrics");
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn the_cache_is_resident_from_the_start() {
+    let resident_kib = |flags| {
+        let server = Server::new(flags);
+        let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<usize>().unwrap()
+    };
+    // A token takes at least one layer's 512 bytes.
+    assert!(resident_kib("-c 132096") > resident_kib("-c 1024") + 131_072 / 2);
+}
+
 #[test]
 fn a_key_guards_all_but_health_models_and_the_page() {
     let server = Server::new("--api-key first,second --metrics");
@@ -90,6 +103,13 @@ fn bodies_nesting_and_template_work_are_bounded() {
     padded(nested(126)).ok();
     padded(nested(100_000)).invalid("128 levels");
     server.post(CHAT, &hello(json!({}))).invalid("steps");
+}
+
+#[test]
+fn a_text_of_many_megabytes_is_refused_with_an_estimate() {
+    let reply = Server::new("").post(COMPLETIONS, &json!({"prompt": "a".repeat(30_000_000)}));
+    let error = reply.error(400, "exceed_context_size_error", "about");
+    assert_eq!([&error["n_prompt_tokens"], &error["n_ctx"]], [30_000_000, 1024]);
 }
 
 #[test]

@@ -1,25 +1,34 @@
 //! `/v1/messages`, in Anthropic's shape.
 
-use dacapo::{Chat, ToolChoice};
+use dacapo::{Chat, ToolChoice, Turn};
 use serde_json::{Value, json};
 
+use super::tokens::check_text;
 use crate::App;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
+use crate::format::asked_format;
+use crate::prompt::{Prompt, chat_turn};
 use crate::reply::{Block, Choice, Identity, Kind, Moment, Plan, Protocol, Sse, merged};
-use crate::settings::{self, Prompt, Settings};
+use crate::settings::Settings;
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let settings = Settings::read_single(app, engine, body)?;
-    settings.plan(engine, vec![prompt(app, engine, body)?], Messages(Identity::new(app, "msg_")))
+    settings.plan(
+        engine,
+        vec![Prompt::of_turn(engine, turn(app, engine, body)?)?],
+        Messages(Identity::new(app, "msg_")),
+    )
 }
 
 pub fn count_tokens(app: &App, engine: &Engine, body: &Field) -> Result<Value> {
-    Ok(json!({"input_tokens": prompt(app, engine, body)?.tokens.len()}))
+    let text = turn(app, engine, body)?.prompt;
+    check_text(&body.at("messages"), &engine.tokenizer, &text)?;
+    Ok(json!({"input_tokens": engine.tokenizer.encode(&text).len()}))
 }
 
-fn prompt(app: &App, engine: &Engine, body: &Field) -> Result<Prompt> {
+fn turn(app: &App, engine: &Engine, body: &Field) -> Result<Turn> {
     let mut messages = Vec::new();
     for message in body.at("messages").items()? {
         translate(&message, &mut messages)?;
@@ -50,9 +59,9 @@ fn prompt(app: &App, engine: &Engine, body: &Field) -> Result<Prompt> {
         .tool_choice(tool_choice)
         .parallel_tool_calls(!choice.at("disable_parallel_tool_use").flag()?);
     let typed = Some(body.at("output_config").object()?.at("format")).filter(Field::is_present);
-    let format = settings::format(body, typed.unwrap_or(body.at("output_format")))?;
+    let format = asked_format(body, typed.unwrap_or(body.at("output_format")))?;
     let thinking = body.at("thinking").object()?.at("type").get::<&str>()?.map(|kind| kind != "disabled");
-    settings::chat_prompt(app, engine, body, chat, format, thinking)
+    chat_turn(app, engine, body, chat, format, thinking)
 }
 
 /// Appends a message in OpenAI's shape, after one for each tool result that it holds.

@@ -1,6 +1,6 @@
 //! `/v1/chat/completions` and `/apply-template`.
 
-use dacapo::{Chat, Logprobs, Tokenizer};
+use dacapo::{Chat, Logprobs, Tokenizer, Turn};
 use serde_json::{Value, json};
 
 use super::openai::{self, Envelope, Sent, scored_token};
@@ -8,19 +8,21 @@ use crate::App;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
+use crate::format::asked_format;
+use crate::prompt::{Prompt, chat_turn};
 use crate::reply::{Block, Choice, Kind, Moment, Plan, Protocol, Sse, merged};
-use crate::settings::{self, MAX_TOP_LOGPROBS, Prompt, Settings};
+use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
-fn prompt(app: &App, engine: &Engine, body: &Field) -> Result<Prompt> {
+fn turn(app: &App, engine: &Engine, body: &Field) -> Result<Turn> {
     body.at("functions").refuse("use tools")?;
     let chat = Chat::new(body.at("messages").require()?).tools(body.at("tools").get()?.unwrap_or_default());
-    let format = settings::format(body, body.at("response_format"))?;
+    let format = asked_format(body, body.at("response_format"))?;
     let thinking = openai::thinking(&body.at("reasoning_effort"))?;
-    settings::chat_prompt(app, engine, body, openai::with_tool_choice(chat, body)?, format, thinking)
+    chat_turn(app, engine, body, openai::with_tool_choice(chat, body)?, format, thinking)
 }
 
 pub fn apply_template(app: &App, engine: &Engine, body: &Field) -> Result<Value> {
-    Ok(json!({"prompt": prompt(app, engine, body)?.text}))
+    Ok(json!({"prompt": turn(app, engine, body)?.prompt}))
 }
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
@@ -36,7 +38,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         tokenizer: engine.tokenizer.clone(),
         sent: Sent::default(),
     };
-    settings.plan(engine, vec![prompt(app, engine, body)?], protocol)
+    settings.plan(engine, vec![Prompt::of_turn(engine, turn(app, engine, body)?)?], protocol)
 }
 
 struct ChatCompletions {

@@ -8,8 +8,10 @@ use crate::App;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
+use crate::format::asked_format;
+use crate::prompt::plain_prompts;
 use crate::reply::{Choice, Kind, Moment, Plan, Protocol, Sse};
-use crate::settings::{self, MAX_TOP_LOGPROBS, Settings};
+use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let mut settings = Settings::read(app, engine, body)?;
@@ -22,11 +24,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         Value::Bool(wanted) => wanted.then_some(0),
         _ => body.at("logprobs").count(0..=MAX_TOP_LOGPROBS)?,
     };
-    let prompts = settings::plain_prompts(
-        engine,
-        &body.at("prompt"),
-        settings::format(body, body.at("response_format"))?,
-    )?;
+    let prompts = plain_prompts(engine, &body.at("prompt"), asked_format(body, body.at("response_format"))?)?;
     let protocol = Completions {
         envelope: Envelope::new(app, body, "cmpl-", ["text_completion"; 2])?,
         tokenizer: engine.tokenizer.clone(),

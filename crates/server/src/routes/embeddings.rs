@@ -10,7 +10,8 @@ use crate::body::with_json;
 use crate::engine::{self, Engine};
 use crate::error::{ApiError, Json, Result};
 use crate::fields::Field;
-use crate::{App, Pooling, Shared, settings};
+use crate::prompt::{Prompt, plain_prompts};
+use crate::{App, Pooling, Shared};
 
 struct Plan {
     requests: Vec<Request>,
@@ -30,15 +31,14 @@ fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     };
     let width = engine.model.info().width;
     let dimensions = body.at("dimensions").count(1..=width as i64)?.unwrap_or(width);
-    let request = |mut prompt: settings::Prompt| {
+    let request = |mut prompt: Prompt| {
         if prompt.text.is_some() {
             prompt.tokens.extend(engine.tokenizer.closing_token());
         }
         let first_row = if pooling == Pooling::Last { prompt.tokens.len().saturating_sub(1) } else { 0 };
         Request::new(prompt.tokens).max_tokens(0).logits(first_row)
     };
-    let requests =
-        settings::plain_prompts(engine, &body.at("input"), None)?.into_iter().map(request).collect();
+    let requests = plain_prompts(engine, &body.at("input"), None)?.into_iter().map(request).collect();
     Ok(Plan { requests, base64, dimensions })
 }
 

@@ -8,17 +8,15 @@ use crate::App;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
+use crate::format::asked_format;
+use crate::prompt::plain_prompts;
 use crate::reply::{Choice, Kind, Moment, Plan, Protocol, Sse, merged, timings};
-use crate::settings::{self, MAX_TOP_LOGPROBS, Settings};
+use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let mut settings = Settings::read(app, engine, body)?;
     settings.logprobs = body.at("n_probs").count(0..=MAX_TOP_LOGPROBS)?.filter(|&top| top > 0);
-    let prompts = settings::plain_prompts(
-        engine,
-        &body.at("prompt"),
-        settings::format(body, body.at("response_format"))?,
-    )?;
+    let prompts = plain_prompts(engine, &body.at("prompt"), asked_format(body, body.at("response_format"))?)?;
     let protocol = Native {
         model: app.options.alias.clone(),
         return_tokens: body.at("return_tokens").flag()?,

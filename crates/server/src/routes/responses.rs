@@ -8,8 +8,10 @@ use crate::App;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
+use crate::format::asked_format;
+use crate::prompt::{Prompt, chat_turn};
 use crate::reply::{Block, Choice, Identity, Kind, Moment, Plan, Protocol, Sse, merged};
-use crate::settings::{self, Settings};
+use crate::settings::Settings;
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let settings = Settings::read_single(app, engine, body)?;
@@ -22,9 +24,9 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         json!({"type": tool.value["type"], "function": function})
     });
     let chat = openai::with_tool_choice(Chat::new(messages(body)?).tools(tools.collect()), body)?;
-    let format = settings::format(body, body.at("text").object()?.at("format"))?;
+    let format = asked_format(body, body.at("text").object()?.at("format"))?;
     let thinking = openai::thinking(&body.at("reasoning").object()?.at("effort"))?;
-    let prompt = settings::chat_prompt(app, engine, body, chat, format, thinking)?;
+    let prompt = Prompt::of_turn(engine, chat_turn(app, engine, body, chat, format, thinking)?)?;
 
     let given = |key: &str, default: Value| {
         Some(&body.value[key]).filter(|value| !value.is_null()).cloned().unwrap_or(default)

@@ -1,11 +1,13 @@
 //! `/tokenize` and `/detokenize`.
 
+use dacapo::Tokenizer;
 use serde_json::{Value, json};
 
 use crate::App;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
+use crate::prompt::far_beyond;
 
 /// A reply costs about a hundred bytes of memory for each token, and several times that with pieces.
 const MAX_TOKENS: usize = 1 << 20;
@@ -14,7 +16,9 @@ pub fn tokenize(_: &App, Engine { tokenizer, .. }: &Engine, body: &Field) -> Res
     let content = body.at("content");
     let (add_bos, parse_special) =
         (body.at("add_special").flag()?, body.at("parse_special").get()?.unwrap_or(true));
-    let ids = tokenizer.encode_bytes(content.require::<&str>()?.as_bytes(), add_bos, parse_special);
+    let text = content.require()?;
+    check_text(&content, tokenizer, text)?;
+    let ids = tokenizer.encode_bytes(text.as_bytes(), add_bos, parse_special);
     check_count(&content, ids.len())?;
     let with_piece = |id: u32| {
         let piece = tokenizer.piece(id);
@@ -35,9 +39,13 @@ pub fn detokenize(_: &App, engine: &Engine, body: &Field) -> Result<Value> {
     }
 }
 
+pub fn check_text(field: &Field, tokenizer: &Tokenizer, text: &str) -> Result<()> {
+    check_count(field, far_beyond(MAX_TOKENS, tokenizer, text).unwrap_or(0))
+}
+
 fn check_count(field: &Field, tokens: usize) -> Result<()> {
     if tokens > MAX_TOKENS {
-        return Err(field.error(&format!("has {tokens} tokens; send at most {MAX_TOKENS} at a time")));
+        return Err(field.error(&format!("has more than {MAX_TOKENS} tokens; send it in parts")));
     }
     Ok(())
 }

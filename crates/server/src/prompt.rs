@@ -1,0 +1,116 @@
+//! From a request's text, tokens or conversation to its prompts.
+
+use dacapo::{Chat, Grammar, ReplyParser, Tokenizer, Turn};
+use serde_json::Value;
+
+use crate::App;
+use crate::engine::Engine;
+use crate::error::{ApiError, Result};
+use crate::fields::Field;
+use crate::format::AskedFormat;
+
+/// Longer texts take seconds to tokenize, so their start is tried first.
+const QUICK_TEXT_BYTES: usize = 1 << 20;
+const SAMPLE_BYTES: usize = 16 << 10;
+
+/// One prompt, with what its replies need.
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    /// As the client wrote it, if it wrote text.
+    pub text: Option<String>,
+    pub grammar: Option<Grammar>,
+    pub parser: Option<ReplyParser>,
+}
+
+impl Prompt {
+    pub fn of_turn(engine: &Engine, turn: Turn) -> Result<Self> {
+        refuse_hopeless(engine, &turn.prompt)?;
+        let tokens = engine.tokenizer.encode(&turn.prompt);
+        Ok(Self { tokens, text: None, grammar: turn.grammar, parser: Some(turn.parser) })
+    }
+}
+
+/// An estimate of a long text's tokens, if its start alone has twice `limit`.
+pub fn far_beyond(limit: usize, tokenizer: &Tokenizer, text: &str) -> Option<usize> {
+    if text.len() <= QUICK_TEXT_BYTES {
+        return None;
+    }
+    let (mut tokens, mut bytes) = (0, 0);
+    text.as_bytes().chunks(SAMPLE_BYTES).find_map(|sample| {
+        tokens += tokenizer.encode_bytes(sample, false, true).len();
+        bytes += sample.len();
+        (tokens > 2 * limit).then(|| tokens * text.len() / bytes)
+    })
+}
+
+fn refuse_hopeless(engine: &Engine, text: &str) -> Result<()> {
+    let context = engine.layout.context;
+    let Some(tokens) = far_beyond(context, &engine.tokenizer, text) else { return Ok(()) };
+    let message =
+        format!("the prompt has about {tokens} tokens, too many for the context of {context}; shorten it");
+    Err(ApiError::overflow(message, tokens, context))
+}
+
+/// Blames `field` if the error is that a grammar cannot be enforced.
+fn blame(field: &Field, error: dacapo::Error) -> ApiError {
+    match error {
+        dacapo::Error::Constraint(cause) => field.error(&format!("cannot be enforced: {cause}")),
+        other => other.into(),
+    }
+}
+
+/// Renders a conversation. `thinking` is what the route's own fields say about reasoning.
+pub fn chat_turn(
+    app: &App,
+    engine: &Engine,
+    body: &Field,
+    mut chat: Chat,
+    format: AskedFormat,
+    thinking: Option<bool>,
+) -> Result<Turn> {
+    if let Some(thinking) = thinking.or(app.options.thinking) {
+        chat = chat.variable("enable_thinking", thinking);
+    }
+    for (name, value) in body.at("chat_template_kwargs").object()?.value.as_object().into_iter().flatten() {
+        chat = chat.variable(name, value.clone());
+    }
+    let (field, format) = format.unzip();
+    engine.model.turn(&chat.format(format)).map_err(|error| blame(&field.unwrap_or(body.at("tools")), error))
+}
+
+/// Text, token ids, a list that mixes the two, or a list of such prompts.
+pub fn plain_prompts(engine: &Engine, field: &Field, format: AskedFormat) -> Result<Vec<Prompt>> {
+    let fields: Vec<Field> = match field.value {
+        Value::Array(items) if !items.is_empty() && !items.iter().any(Value::is_number) => {
+            engine.check_count(items.len())?;
+            field.items()?.collect()
+        }
+        _ => vec![field.clone()],
+    };
+    let grammar = format
+        .map(|(field, format)| engine.model.grammar(&format).map_err(|error| blame(&field, error)))
+        .transpose()?;
+    let prompt = |field: &Field| {
+        let (tokens, text) = (tokens(engine, field)?, field.value.as_str().map(str::to_owned));
+        Ok(Prompt { tokens, text, grammar: grammar.clone(), parser: None })
+    };
+    fields.iter().map(prompt).collect()
+}
+
+fn tokens(engine @ Engine { tokenizer, .. }: &Engine, field: &Field) -> Result<Vec<u32>> {
+    let wrong = || field.error("must be text, token ids, or a list of those");
+    let parts = field.value.as_array().map_or(std::slice::from_ref(field.value), Vec::as_slice);
+    let mut tokens = Vec::new();
+    for (index, part) in parts.iter().enumerate() {
+        refuse_hopeless(engine, part.as_str().unwrap_or_default())?;
+        match part {
+            Value::String(text) if index == 0 => tokens = tokenizer.encode(text),
+            Value::String(text) => tokens.extend(tokenizer.encode_bytes(text.as_bytes(), false, true)),
+            Value::Number(id) if field.value.is_array() => {
+                tokens.push(id.as_u64().and_then(|id| id.try_into().ok()).ok_or_else(wrong)?)
+            }
+            _ => return Err(wrong()),
+        }
+    }
+    Ok(tokens)
+}
