@@ -65,9 +65,13 @@ def test_structured_outputs_parse(client):
     assert isinstance(
         client.responses.parse(model="", input=QUESTION, text_format=Booking).output_parsed, Booking
     )
-    reply = client.chat.completions.create(
-        model="", messages=QUESTION, response_format={"type": "json_object"}
-    )
+
+
+def test_a_json_object_parses(client, server):
+    # So small a model would go on adding keys for ever.
+    [closing] = server.json("/tokenize", {"content": "}"})["tokens"]
+    settings = {"response_format": {"type": "json_object"}, "logit_bias": {closing: 8}, "max_tokens": 200}
+    reply = client.chat.completions.create(model="", messages=QUESTION, **settings)
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
 
