@@ -76,17 +76,20 @@ struct Sizes {
 }
 
 impl Sizes {
-    fn with_cache(self, cache_tokens: usize, options: &SessionOptions) -> Self {
-        let context = self.context.min(cache_tokens / options.whole_contexts);
-        let micro_batch = self.micro_batch.min(context * options.whole_contexts);
-        Self { context, cache_tokens, micro_batch, ..self }
-    }
-
     /// With a smaller cache, if that is ours to choose and can shrink.
     fn with_less_cache(self, keep_quarters: usize, options: &SessionOptions) -> Option<Self> {
         let grain = MIN_CONTEXT * options.whole_contexts;
-        let smaller = (self.cache_tokens * keep_quarters / 4 / grain).max(1) * grain;
-        (options.context.is_none() && smaller < self.cache_tokens).then(|| self.with_cache(smaller, options))
+        // A small context would clamp an explicit micro-batch, which is to be refused instead.
+        let floor = options.micro_batch.map_or(1, |_| self.micro_batch).div_ceil(grain);
+        let cache_tokens = (self.cache_tokens * keep_quarters / 4 / grain).max(floor) * grain;
+        let context = self.context.min(cache_tokens / options.whole_contexts);
+        let micro_batch = self.micro_batch.min(cache_tokens);
+        (options.context.is_none() && cache_tokens < self.cache_tokens).then_some(Self {
+            context,
+            cache_tokens,
+            micro_batch,
+            ..self
+        })
     }
 
     /// With half the micro-batch, if that is ours to choose and above `floor`.

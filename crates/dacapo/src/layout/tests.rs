@@ -1,1 +1,116 @@
+use std::sync::Arc;
 
+use dacapo_graph::{Device, Node, Op, Profile, Resident, Rows, Shape, Window};
+
+use super::*;
+
+/// A card for a model like Llama 8B: 5 GiB of weights, 128 KiB a cached token, 256 KiB a step's token.
+struct Card {
+    free: u64,
+}
+
+impl Backend for Card {
+    fn device(&self) -> Device {
+        Device { name: "CARD0".into(), description: String::new() }
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        Some(self.free)
+    }
+
+    fn preferred_micro_batch(&self, profile: Profile) -> Option<usize> {
+        Some(if profile.recurrent { 2048 } else { 4096 })
+    }
+
+    fn memory_needs(&self, graph: &Graph, limits: &Limits) -> dacapo_graph::Result<MemoryNeeds> {
+        let states = limits.state_slots * graph.states.iter().sum::<usize>() * 4;
+        let caches = ((limits.pages[0] * PAGE_TOKENS) << 17) + states;
+        let scratch = (limits.tokens << 18) + limits.outputs * graph.output_width() * 4;
+        Ok(MemoryNeeds { weights: 5 * GIB, caches: caches as u64, scratch: scratch as u64 })
+    }
+
+    fn load(&self, _: Arc<Graph>) -> dacapo_graph::Result<Arc<dyn Resident>> {
+        unreachable!("a dry run loads nothing")
+    }
+}
+
+fn plan_with(states: Vec<usize>, weights_loaded: bool, free: u64, options: SessionOptions) -> Result<Layout> {
+    let logits =
+        Node { op: Op::Reshape, inputs: Vec::new(), shape: Shape::flat(262_144), rows: Rows::Outputs };
+    let graph = &Graph { nodes: vec![logits], pools: vec![Window::Full], states, ..Graph::default() };
+    let planner =
+        Planner { graph, trained_context: 131_072, backend: &Card { free }, is_gpu: true, weights_loaded };
+    let layout = planner.plan(&options)?;
+    let weights = if weights_loaded { 0 } else { layout.weight_bytes };
+    assert!(weights + layout.cache_bytes + layout.scratch_bytes <= free);
+    Ok(layout)
+}
+
+fn plan(free: u64, options: SessionOptions) -> Result<Layout> {
+    plan_with(Vec::new(), false, free, options)
+}
+
+#[test]
+fn a_large_card_is_used_modestly() {
+    let chat = plan(80 * GIB, SessionOptions::new()).unwrap();
+    assert_eq!((chat.context, chat.micro_batch, chat.cache_bytes), (32_768, 4096, 4 * GIB));
+    assert_eq!((chat.limits.sequences, chat.limits.outputs), (1, 1));
+    assert!(chat.notes[0].contains("-c 131072"));
+
+    let server = plan(80 * GIB, SessionOptions::new().sequences(64)).unwrap();
+    assert_eq!((server.context, server.cache_bytes, server.limits.outputs), (131_072, 16 * GIB, 64));
+    assert!(server.notes.is_empty());
+}
+
+#[test]
+fn automatic_sizes_shrink_to_fit() {
+    let small = plan(7 * GIB, SessionOptions::new()).unwrap();
+    assert!((8192..12_288).contains(&small.context) && small.micro_batch == 512, "{small:?}");
+    assert!(small.notes[0].contains("to fit"));
+
+    let tight = plan(6 * GIB + 64 * MIB, SessionOptions::new().context(8192)).unwrap();
+    assert!(tight.context == 8192 && tight.micro_batch < 256, "{tight:?}");
+}
+
+#[test]
+fn explicit_sizes_that_do_not_fit_are_refused_with_the_numbers() {
+    let refusal = |free, options| match plan(free, options) {
+        Err(Error::OutOfMemory(message)) => message,
+        other => panic!("{other:?}"),
+    };
+    let context = refusal(8 * GIB, SessionOptions::new().context(65_536));
+    assert!(
+        context.contains("8192 MiB free") && context.contains("8192 for a cache of 65536 tokens"),
+        "{context}"
+    );
+    let steps = refusal(8 * GIB, SessionOptions::new().micro_batch(16_384));
+    assert!(steps.contains("4097 for a micro-batch of 16384"), "{steps}");
+    assert!(refusal(4 * GIB, SessionOptions::new()).contains("smaller model"));
+}
+
+#[test]
+fn loaded_weights_are_not_counted_twice() {
+    let layout = plan_with(Vec::new(), true, 3 * GIB, SessionOptions::new().context(8192)).unwrap();
+    assert_eq!(layout.micro_batch, 4096);
+}
+
+#[test]
+fn logits_at_every_position_are_capped_unless_the_micro_batch_is_explicit() {
+    let outputs = |options: SessionOptions| plan(80 * GIB, options.all_logits(true)).unwrap().limits.outputs;
+    assert_eq!(outputs(SessionOptions::new()), 1024);
+    assert_eq!(outputs(SessionOptions::new().context(150)), 150);
+    assert_eq!(outputs(SessionOptions::new().micro_batch(2048)), 2048);
+}
+
+#[test]
+fn whole_contexts_each_get_their_pages() {
+    let layout = plan(80 * GIB, SessionOptions::new().context(100).sequences(8).whole_contexts(8)).unwrap();
+    assert_eq!((layout.context, layout.micro_batch, layout.limits.pages[0]), (100, 800, 8 * 7));
+}
+
+#[test]
+fn fewer_sequences_run_if_their_state_does_not_fit() {
+    let layout = plan_with(vec![64 << 20], false, 12 * GIB, SessionOptions::new().sequences(64)).unwrap();
+    assert!((4..64).contains(&layout.sequences) && layout.context >= 8192, "{layout:?}");
+    assert!(layout.notes.iter().any(|note| note.contains("requests run at once")));
+}

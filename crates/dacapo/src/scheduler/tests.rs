@@ -1,1 +1,366 @@
+//! The scheduler against a device that stores a hash wherever a real one stores tensors, so that
+//! any wrong, stale or overwritten page or slot changes the tokens that come out.
 
+use std::collections::{BTreeMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use dacapo_graph::{Graph, PAGE_TOKENS, Step};
+
+use super::*;
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Few distinct tokens, so that sequences often agree for a while.
+fn token(logits: u64) -> u32 {
+    (logits % 3) as u32
+}
+
+/// A cache entry's hash as attention sums it. It depends on the entry's place in the window.
+fn weighted(entry: u64, position: usize) -> u64 {
+    entry.wrapping_mul(2 * position as u64 + 1)
+}
+
+#[derive(Clone, Debug)]
+struct Setup {
+    windows: Vec<Window>,
+    recurrent: bool,
+    context: usize,
+    micro_batch: usize,
+    sequences: usize,
+    outputs: usize,
+    checkpoints: usize,
+}
+
+impl Setup {
+    fn new(windows: &[Window], recurrent: bool) -> Self {
+        let windows = windows.to_vec();
+        Self {
+            windows,
+            recurrent,
+            context: 8192,
+            micro_batch: 512,
+            sequences: 1,
+            outputs: 64,
+            checkpoints: 3,
+        }
+    }
+
+    fn limits(&self) -> Limits {
+        let whole = self.context.div_ceil(PAGE_TOKENS);
+        let pages =
+            |&window| pool_pages(window, whole, self.sequences, self.micro_batch, self.checkpoints > 0);
+        Limits {
+            tokens: self.micro_batch,
+            sequences: self.sequences,
+            outputs: self.outputs,
+            context: self.context,
+            pages: self.windows.iter().map(pages).collect(),
+            state_slots: if self.recurrent { self.sequences + self.checkpoints } else { 0 },
+        }
+    }
+
+    /// The model's definition, with no pages: `count` more tokens, and the logits at every position.
+    fn alone(&self, prompt: &[u32], count: usize) -> (Vec<u32>, Vec<u64>) {
+        let (mut tokens, mut entries, mut logits, mut state) = (prompt.to_vec(), Vec::new(), Vec::new(), 0);
+        for position in 0..prompt.len() + count - 1 {
+            let mut x = hash((tokens[position], position));
+            if self.recurrent {
+                state = hash((state, x));
+                x = state;
+            }
+            entries.push(Vec::new());
+            for (pool, window) in self.windows.iter().enumerate() {
+                entries[position].push(x);
+                let seen = window.first_seen(position)..=position;
+                x = hash(seen.map(|at| weighted(entries[at][pool], at)).fold(0, u64::wrapping_add));
+            }
+            logits.push(x);
+            if position + 1 == tokens.len() {
+                tokens.push(token(x));
+            }
+        }
+        (tokens, logits)
+    }
+}
+
+#[derive(Default)]
+struct Client {
+    prompt: Vec<u32>,
+    count: usize,
+    /// Whether its tokens are fed some steps late, as a manual request's are.
+    slow: bool,
+    unfed: Option<u32>,
+    first_logits: usize,
+    logits: Vec<u64>,
+    cached: Option<usize>,
+}
+
+struct Simulation {
+    setup: Setup,
+    graph: Graph,
+    scheduler: Scheduler,
+    pools: Vec<Vec<u64>>,
+    slots: Vec<u64>,
+    clients: BTreeMap<RequestId, Client>,
+    submitted: u64,
+    /// The tokens and the cached count of each finished sequence.
+    finished: Vec<(Vec<u32>, usize)>,
+}
+
+impl Simulation {
+    fn new(setup: Setup) -> Self {
+        let limits = setup.limits();
+        let states = vec![1; usize::from(setup.recurrent)];
+        Self {
+            graph: Graph { pools: setup.windows.clone(), states, ..Graph::default() },
+            pools: limits.pages.iter().map(|pages| vec![1; pages * PAGE_TOKENS]).collect(),
+            slots: vec![1; limits.state_slots],
+            scheduler: Scheduler::new(&setup.windows, limits),
+            setup,
+            clients: BTreeMap::new(),
+            submitted: 0,
+            finished: Vec::new(),
+        }
+    }
+
+    fn submit(&mut self, client: Client, shared_len: usize) {
+        let id = RequestId(self.submitted);
+        self.submitted += 1;
+        self.scheduler.add(Sequence {
+            id,
+            tokens: client.prompt.clone(),
+            logits_from: client.first_logits,
+            shared_len,
+        });
+        self.clients.insert(id, client);
+    }
+
+    fn ask(&mut self, prompt: &[u32], count: usize) {
+        let client =
+            Client { prompt: prompt.to_vec(), count, first_logits: prompt.len() - 1, ..Client::default() };
+        self.submit(client, usize::MAX);
+    }
+
+    /// Runs one request to its end, and returns its tokens and how many were cached.
+    fn complete(&mut self, prompt: &[u32], count: usize) -> (Vec<u32>, usize) {
+        self.ask(prompt, count);
+        while !self.step().is_empty() {}
+        self.finished.pop().unwrap()
+    }
+
+    /// The logits of each span's outputs.
+    fn execute(&mut self, chunks: &[Chunk]) -> Vec<Vec<u64>> {
+        let spans = self.scheduler.spans(chunks);
+        Step { spans: &spans }.validate(&self.graph, &self.scheduler.limits).unwrap();
+        let mut written = HashSet::new();
+        let mut all_logits = Vec::new();
+        for (index, span) in spans.iter().enumerate() {
+            let mut logits = Vec::new();
+            let mut state = span.state.from.map_or(0, |slot| self.slots[slot as usize]);
+            for (position, &id) in (span.position..).zip(span.tokens) {
+                let mut x = hash((id, position));
+                if self.setup.recurrent {
+                    state = hash((state, x));
+                    x = state;
+                }
+                for (pool, (window, memory)) in self.setup.windows.iter().zip(&mut self.pools).enumerate() {
+                    let place = |at: usize| {
+                        span.pages[pool][at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS
+                    };
+                    assert!(written.insert((pool, place(position))), "an entry is written twice in a step");
+                    memory[place(position)] = x;
+                    let seen = window.first_seen(position)..=position;
+                    x = hash(seen.map(|at| weighted(memory[place(at)], at)).fold(0, u64::wrapping_add));
+                }
+                logits.push(x);
+            }
+            if self.setup.recurrent {
+                let uses = |other: &Span<'_>| {
+                    other.state.to == span.state.to || other.state.from == Some(span.state.to)
+                };
+                assert!(spans.iter().enumerate().all(|(other, span)| other == index || !uses(span)));
+                self.slots[span.state.to as usize] = state;
+            }
+            all_logits.push(logits.split_off(logits.len() - span.outputs));
+        }
+        all_logits
+    }
+
+    /// Runs a step, and checks every sequence that ends against [`Setup::alone`].
+    fn step(&mut self) -> Vec<Chunk> {
+        let had_work = self.scheduler.has_work();
+        let chunks = self.scheduler.schedule();
+        assert_eq!(had_work, !chunks.is_empty());
+        let logits = if had_work { self.execute(&chunks) } else { Vec::new() };
+        for (chunk, logits) in chunks.iter().zip(logits) {
+            let (sequence, client) =
+                (self.scheduler.advance(chunk), self.clients.get_mut(&chunk.id).unwrap());
+            let cached = *client.cached.get_or_insert(chunk.start);
+            let last = logits.last().filter(|_| chunk.end == sequence.tokens.len()).copied();
+            client.logits.extend(logits);
+            let Some(next) = last.map(token) else { continue };
+            if chunk.end + 1 == client.prompt.len() + client.count {
+                sequence.tokens.push(next);
+                let (tokens, logits) = self.setup.alone(&client.prompt, client.count);
+                assert_eq!(sequence.tokens, tokens, "{:?}", self.setup);
+                assert_eq!(client.logits, logits[client.first_logits..], "{:?}", self.setup);
+                self.finished.push((tokens, cached));
+                self.cancel(chunk.id);
+            } else if client.slow {
+                client.unfed = Some(next);
+            } else {
+                sequence.tokens.push(next);
+            }
+        }
+        chunks
+    }
+
+    fn feed_slow_clients(&mut self) {
+        for (&id, client) in &mut self.clients {
+            self.scheduler.sequence(id).unwrap().tokens.extend(client.unfed.take());
+        }
+    }
+
+    fn cancel(&mut self, id: RequestId) {
+        self.scheduler.remove(id);
+        self.clients.remove(&id);
+    }
+
+    fn assert_nothing_leaked(&mut self) {
+        let Limits { mut pages, state_slots, .. } = self.setup.limits();
+        pages.push(state_slots);
+        assert_eq!(self.scheduler.cache.drain(), (pages, true), "{:?}", self.setup);
+    }
+}
+
+fn random_tokens(random: &mut fastrand::Rng, count: usize) -> Vec<u32> {
+    (0..count).map(|_| random.u32(..3)).collect()
+}
+
+fn random_setup(random: &mut fastrand::Rng) -> Setup {
+    let (short, long) = (Window::Last(random.usize(1..40)), Window::Last(random.usize(40..100)));
+    let kinds = [&[Window::Full][..], &[short, Window::Full], &[Window::Full, long, short], &[short], &[]];
+    let windows = kinds[random.usize(..kinds.len())];
+    let micro_batch = [1, 3, 16, 37, 200][random.usize(..5)];
+    Setup {
+        context: random.usize(20..400),
+        micro_batch,
+        sequences: random.usize(1..9),
+        outputs: random.usize(1..=micro_batch),
+        checkpoints: random.usize(..4),
+        ..Setup::new(windows, windows.is_empty() || random.bool())
+    }
+}
+
+/// Starts with a part of an earlier sequence more often than not.
+fn random_client(random: &mut fastrand::Rng, simulation: &Simulation) -> Client {
+    let context = simulation.setup.context;
+    let earlier = simulation.finished.iter().map(|(tokens, _)| tokens);
+    let earlier: Vec<_> = earlier.chain(simulation.clients.values().map(|client| &client.prompt)).collect();
+    let mut prompt = random.choice(earlier).cloned().unwrap_or_default();
+    prompt.truncate(random.usize(..=prompt.len() * 2));
+    let added = random.usize(usize::from(prompt.is_empty())..context / 3);
+    prompt.extend(random_tokens(random, added));
+    prompt.truncate(context - 1);
+    Client {
+        count: random.usize(1..=(context - prompt.len()).min(60)),
+        slow: random.u8(..6) == 0,
+        first_logits: if random.u8(..5) == 0 { random.usize(..prompt.len()) } else { prompt.len() - 1 },
+        prompt,
+        ..Client::default()
+    }
+}
+
+#[test]
+fn every_request_gets_the_tokens_that_it_gets_alone_and_no_page_leaks() {
+    let (mut finished, mut cancelled, mut hits, mut preemptions) = (0, 0, 0, 0);
+    for seed in 0..300 {
+        let random = &mut fastrand::Rng::with_seed(seed);
+        let mut simulation = Simulation::new(random_setup(random));
+        while simulation.submitted < 20 || !simulation.clients.is_empty() {
+            if simulation.submitted < 20 && random.u8(..8) == 0 {
+                let client = random_client(random, &simulation);
+                let shared_len =
+                    [0, client.prompt.len(), usize::MAX, usize::MAX, usize::MAX][random.usize(..5)];
+                simulation.submit(client, shared_len);
+            }
+            if let Some(&id) = random.choice(simulation.clients.keys()).filter(|_| random.u8(..200) == 0) {
+                simulation.cancel(id);
+                cancelled += 1;
+            }
+            if random.u8(..3) == 0 {
+                simulation.feed_slow_clients();
+            }
+            if random.u16(..500) == 0 {
+                // The device fails, and the step's sequences are dropped without advancing.
+                simulation.scheduler.schedule().iter().for_each(|chunk| simulation.cancel(chunk.id));
+            }
+            simulation.step();
+        }
+        simulation.assert_nothing_leaked();
+        finished += simulation.finished.len();
+        hits += simulation.finished.iter().filter(|(_, cached)| *cached > 0).count();
+        preemptions += simulation.scheduler.preemptions();
+    }
+    let counts = (finished, cancelled, hits, preemptions);
+    assert!(finished > 3000 && cancelled > 300 && hits > 300 && preemptions > 300, "{counts:?}");
+}
+
+fn kinds_of_model() -> [Setup; 3] {
+    let windowed = Setup::new(&[Window::Last(200), Window::Full], false);
+    [Setup::new(&[Window::Full], false), windowed, Setup::new(&[Window::Full], true)]
+}
+
+#[test]
+fn a_repeated_prompt_and_a_next_turn_are_cached_to_within_a_page() {
+    for setup in kinds_of_model() {
+        let mut simulation = Simulation::new(setup);
+        let prompt = random_tokens(&mut fastrand::Rng::with_seed(1), 1000);
+        assert_eq!(simulation.complete(&prompt, 5).1, 0);
+        let (mut conversation, cached) = simulation.complete(&prompt, 100);
+        assert_eq!(cached, 992);
+        conversation.extend([7; 30]);
+        assert_eq!(simulation.complete(&conversation, 1).1, 1088);
+        simulation.assert_nothing_leaked();
+    }
+}
+
+#[test]
+fn a_prompt_whose_end_changes_is_mostly_cached_even_after_a_long_answer() {
+    for setup in kinds_of_model() {
+        let mut simulation = Simulation::new(setup);
+        let mut prompt = random_tokens(&mut fastrand::Rng::with_seed(2), 3000);
+        simulation.complete(&prompt, 1500);
+        prompt[2950] = 7;
+        assert!((2736..=2944).contains(&simulation.complete(&prompt, 5).1));
+        // The place where the two differed is known from then on.
+        prompt[2950] = 8;
+        assert_eq!(simulation.complete(&prompt, 5).1, 2944);
+    }
+}
+
+#[test]
+fn a_windowed_pool_does_not_grow_with_the_context() {
+    let pages = |context: usize| pool_pages(Window::Last(1024), context / PAGE_TOKENS, 1, 512, false);
+    assert_eq!([pages(512), pages(8192), pages(131_072)], [32, 98, 98]);
+}
+
+#[test]
+fn decoding_sequences_join_every_step_of_a_long_prompt_which_then_takes_smaller_chunks() {
+    let mut simulation =
+        Simulation::new(Setup { sequences: 17, micro_batch: 2048, ..Setup::new(&[Window::Full], false) });
+    (0..16).for_each(|id| simulation.ask(&[id; 10], 200));
+    assert_eq!(simulation.step().len(), 16);
+    simulation.ask(&[20; 6000], 200);
+    for _ in 0..12 {
+        let sizes: Vec<_> = simulation.step().iter().map(|chunk| chunk.end - chunk.start).collect();
+        assert_eq!(sizes, [&[1; 16][..], &[512 - 16]].concat());
+    }
+    while !simulation.step().is_empty() {}
+    assert_eq!(simulation.finished.len(), 17);
+    assert!(simulation.scheduler.preemptions() > 0, "together they are too long for the cache");
+}
