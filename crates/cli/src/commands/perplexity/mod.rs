@@ -1,8 +1,13 @@
+mod base;
+mod statistics;
+
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
-use dacapo::{Event, Request};
+use anyhow::{Context, Result, bail, ensure};
+use dacapo::{Event, Model, Request};
+
+use statistics::{Divergence, Mean, log_softmax};
 
 use crate::files;
 use crate::options::{self, Auto, ModelArgs, SessionArgs};
@@ -15,68 +20,67 @@ const MIN_CHUNK: usize = 4;
 pub struct Args {
     /// The text, which is cut into chunks of -c tokens (512); the second half of each is scored
     #[arg(short, long)]
-    file: PathBuf,
+    file: Option<PathBuf>,
     /// The most chunks to score
     #[arg(long, value_name = "N", default_value = "all")]
     chunks: Auto,
+    /// Save the tokens and the model's log-probabilities here
+    #[arg(long, value_name = "FILE")]
+    kl_divergence_base: Option<PathBuf>,
+    /// Instead, read that file, and compare the model with it on its tokens
+    #[arg(long, requires = "kl_divergence_base")]
+    kl_divergence: bool,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
     session: SessionArgs,
 }
 
-/// A running mean with its standard error.
-#[derive(Default)]
-struct Mean {
-    count: f64,
-    sum: f64,
-    squares: f64,
+struct Corpus {
+    tokens: Vec<u32>,
+    chunk_len: usize,
 }
 
-impl Mean {
-    fn add(&mut self, value: f64) {
-        self.count += 1.0;
-        self.sum += value;
-        self.squares += value * value;
-    }
+/// What happens to whole rows of log-probabilities.
+enum Base {
+    Unused,
+    Save(base::Writer),
+    Compare(base::Reader, Divergence),
+}
 
-    fn mean(&self) -> f64 {
-        self.sum / self.count
-    }
-
-    fn error(&self) -> f64 {
-        ((self.squares / self.count - self.mean().powi(2)).max(0.0) / (self.count - 1.0).max(1.0)).sqrt()
-    }
+/// The first position of a chunk whose logits count.
+fn first_scored(chunk_len: usize) -> usize {
+    chunk_len / 2
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let len = args.session.context().unwrap_or(DEFAULT_CHUNK);
-    ensure!(
-        len >= MIN_CHUNK,
-        "chunks of {len} tokens have nothing to score; raise -c to {MIN_CHUNK} or more"
-    );
-    let text = files::read_text(&args.file)?;
     let model = args.model.open()?;
-    let tokenizer = model.tokenizer()?;
-    let tokens = tokenizer.encode_bytes(text.as_bytes(), true, false);
-    ensure!(
-        tokens.len() / len >= 2,
-        "the text has {} tokens, fewer than two chunks of {len}; use a longer text or a smaller -c",
-        tokens.len()
-    );
-    let chunks = tokens.chunks_exact(len).take(args.chunks.nonzero().unwrap_or(usize::MAX));
-    let sizes = args.session.options().context(len).all_logits(true).prefix_cache(false);
+    let (Corpus { tokens, chunk_len }, mut base) = prepare(&args, &model)?;
+    let sizes = args.session.options().context(chunk_len).all_logits(true).prefix_cache(false);
     let mut session = options::start(&model, &sizes)?;
-    report!("{} tokens; scoring {} chunks of {len} on {}", tokens.len(), chunks.len(), model.device().name);
+    report!("scoring {} chunks of {chunk_len} tokens on {}", tokens.len() / chunk_len, model.device().name);
 
     let (mut out, mut loss) = (std::io::stdout().lock(), Mean::default());
-    for (number, chunk) in (1..).zip(chunks) {
+    for (number, chunk) in (1..).zip(tokens.chunks_exact(chunk_len)) {
         let mut chunk = chunk.to_vec();
-        chunk[0] = tokenizer.bos().unwrap_or(chunk[0]);
-        session.submit(Request::new(chunk).max_tokens(0).prompt_logprobs(len / 2 + 1))?;
+        chunk[0] = model.tokenizer()?.bos().unwrap_or(chunk[0]);
+        let request = Request::new(chunk).max_tokens(0).prompt_logprobs(first_scored(chunk_len) + 1);
+        session.submit(if let Base::Unused = base {
+            request
+        } else {
+            request.logits(first_scored(chunk_len))
+        })?;
         for event in session.events() {
             match event {
                 Event::PromptToken { logprobs, .. } => loss.add(-f64::from(logprobs.chosen)),
+                Event::Logits { position, values, .. } if position + 1 < chunk_len => {
+                    let logprobs = &log_softmax(values)[..model.info().vocabulary];
+                    match &mut base {
+                        Base::Unused => {}
+                        Base::Save(file) => file.write(logprobs)?,
+                        Base::Compare(file, divergence) => divergence.add(&file.read()?, logprobs),
+                    }
+                }
                 Event::Failed { error, .. } => bail!(error),
                 _ => {}
             }
@@ -85,5 +89,47 @@ pub fn run(args: Args) -> Result<()> {
         out.flush()?;
     }
     let perplexity = loss.mean().exp();
-    Ok(writeln!(out, "\nFinal estimate: PPL = {perplexity:.4} +/- {:.5}", perplexity * loss.error())?)
+    writeln!(out, "\nFinal estimate: PPL = {perplexity:.4} +/- {:.5}", perplexity * loss.error())?;
+    match base {
+        Base::Unused => Ok(()),
+        Base::Save(file) => file.finish(),
+        Base::Compare(_, divergence) => Ok(write!(out, "{divergence}")?),
+    }
+}
+
+fn prepare(args: &Args, model: &Model) -> Result<(Corpus, Base)> {
+    let vocabulary = model.info().vocabulary;
+    let cut = |Corpus { mut tokens, chunk_len }| {
+        let chunks = (tokens.len() / chunk_len).min(args.chunks.nonzero().unwrap_or(usize::MAX));
+        tokens.truncate(chunks * chunk_len);
+        Corpus { tokens, chunk_len }
+    };
+    match &args.kl_divergence_base {
+        Some(path) if args.kl_divergence => {
+            let (file, corpus) = base::Reader::open(path, vocabulary)?;
+            let saved = corpus.chunk_len;
+            let agrees = args.session.context().is_none_or(|asked| asked == saved);
+            ensure!(agrees, "{} has chunks of {saved} tokens; drop -c", path.display());
+            Ok((cut(corpus), Base::Compare(file, Divergence::default())))
+        }
+        path => {
+            let corpus = cut(read_corpus(args, model)?);
+            let file =
+                path.as_ref().map(|path| base::Writer::create(path, &corpus, vocabulary)).transpose()?;
+            Ok((corpus, file.map_or(Base::Unused, Base::Save)))
+        }
+    }
+}
+
+fn read_corpus(args: &Args, model: &Model) -> Result<Corpus> {
+    let chunk_len = args.session.context().unwrap_or(DEFAULT_CHUNK);
+    ensure!(chunk_len >= MIN_CHUNK, "chunks of {chunk_len} tokens have nothing to score; raise -c");
+    let text = files::read_text(args.file.as_ref().context("there is no text to score; give -f FILE")?)?;
+    let tokens = model.tokenizer()?.encode_bytes(text.as_bytes(), true, false);
+    ensure!(
+        tokens.len() / chunk_len >= 2,
+        "the text has {} tokens, fewer than two chunks of {chunk_len}; use a longer text or a smaller -c",
+        tokens.len()
+    );
+    Ok(Corpus { tokens, chunk_len })
 }
