@@ -31,7 +31,7 @@ fn adapt(flag: Arg) -> Arg {
     let short = flag.get_all_aliases().into_iter().flatten().find(|alias| alias.len() <= MAX_SHORT_ALIAS);
     let help = short.zip(flag.get_help()).map(|(short, help)| format!("(-{short}) {help}"));
     let takes_value = flag.get_action().takes_values();
-    let flag = flag.allow_negative_numbers(takes_value);
+    let flag = flag.allow_negative_numbers(takes_value).hide_env_values(takes_value);
     if let Some(help) = help { flag.help(help) } else { flag }
 }
 

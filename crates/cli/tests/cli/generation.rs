@@ -1,0 +1,77 @@
+//! `run` and `chat`.
+
+use std::fs::File;
+
+use crate::{Folder, succeeded};
+
+const TEMPLATE: &str = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}";
+
+#[test]
+fn run_prints_the_prompt_and_a_continuation_that_a_seed_repeats() {
+    let folder = Folder::new();
+    let run = |flags: &str| folder.run(&format!("run -m m.gguf -p hello -n 30 --ignore-eos -no-cnv {flags}"));
+    let (text, timings) = run("-s 1");
+    assert!(text.starts_with("hello") && timings.contains("generated: 30 tokens"), "{text}{timings}");
+    assert_eq!(run("-s 1 -ub 2 -ngl 0 -fa on --no-display-prompt").0, text["hello".len()..]);
+    assert_ne!(run("-s 2").0, text);
+    assert_eq!(run("--temp 0").0, run("--top-k 1 --device reference").0);
+
+    let stop = &text[15..17];
+    let kept = text["hello".len()..].split(stop).next().unwrap();
+    let stopped = folder.command("run -m m.gguf -p hello --ignore-eos -s 1 --stop").arg(stop).output();
+    assert_eq!(succeeded(stopped.unwrap()).0, format!("hello{kept}\n"));
+}
+
+#[test]
+fn a_prompt_file_from_windows_gives_the_same_text() {
+    let folder = Folder::new();
+    let saved = "\u{feff}one\r\ntwo\r\n";
+    folder.write("utf8.txt", saved);
+    folder.write("utf16.txt", Vec::from_iter(saved.encode_utf16().flat_map(u16::to_le_bytes)));
+    let run = |prompt| folder.run(&format!("run -m m.gguf -n 10 --temp 0 {prompt}")).0;
+    let typed = run(r"-p one\ntwo");
+    assert!(typed.starts_with("one\ntwo"));
+    assert_eq!([run("-f utf8.txt"), run("-f utf16.txt")], [typed.clone(), typed]);
+}
+
+#[test]
+fn a_closed_pipe_ends_a_command_quietly() {
+    let folder = Folder::new();
+    for command in ["run -p a --ignore-eos", "inspect", "tokenize -p a", "bench -p 1 -n 0", "run --help"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = folder.command(&format!("{command} -m m.gguf"));
+        assert!(command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().success());
+    }
+}
+
+fn chat(lines: &str, flags: &str) -> (String, String) {
+    let folder = Folder::new();
+    folder.edit("chat.gguf", |metadata, _| drop(metadata.insert("tokenizer.chat_template", TEMPLATE)));
+    folder.write("lines.txt", lines);
+    let mut command = folder.command(&format!("chat -m chat.gguf -n 20 --ignore-eos --temp 0 {flags}"));
+    succeeded(command.stdin(File::open(folder.path("lines.txt")).unwrap()).output().unwrap())
+}
+
+#[test]
+fn chat_answers_once_through_the_template() {
+    let plain =
+        "run -m m.gguf -n 20 --ignore-eos --temp 0 --no-display-prompt -p system:be;user:hi;assistant:";
+    assert_eq!(chat("never read\n", "-sys be -p hi").0, Folder::new().run(plain).0);
+}
+
+#[test]
+fn chat_reuses_its_cache_between_turns_and_ends_with_its_input() {
+    let (_, timings) = chat("a first question\r\n\r\nand a second\r\n", "-sys be");
+    let cached: Vec<_> = timings.lines().map(|line| line.contains(" cached)")).collect();
+    assert_eq!(cached, [false, true], "{timings}");
+
+    let (answers, _) = chat("one\n/clear\none\n/exit\none\n", "-sys be");
+    assert_eq!(answers, chat("one\ntwo\n", "-sys be -st").0.repeat(2));
+}
+
+#[test]
+fn a_long_chat_forgets_its_oldest_turns() {
+    let (_, notes) = chat(&"hello\n".repeat(8), "-c 200");
+    assert!(notes.contains("are forgotten") && notes.matches("generated: 20 tokens").count() == 8, "{notes}");
+}
