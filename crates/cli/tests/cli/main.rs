@@ -55,6 +55,7 @@ impl Folder {
         let mut command = Command::new(env!("CARGO_BIN_EXE_dacapo"));
         command.args(arguments.split(' ')).current_dir(self.0.path());
         command.env("CUDA_VISIBLE_DEVICES", "").env("LLAMA_ARG_THREADS", "1");
+        command.env("DACAPO_CACHE", self.path("cache"));
         command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", self.path("hub"));
         command
     }

@@ -38,8 +38,14 @@ fn plan_with(states: Vec<usize>, weights_loaded: bool, free: u64, options: Sessi
     let logits =
         Node { op: Op::Reshape, inputs: Vec::new(), shape: Shape::flat(262_144), rows: Rows::Outputs };
     let graph = &Graph { nodes: vec![logits], pools: vec![Window::Full], states, ..Graph::default() };
-    let planner =
-        Planner { graph, trained_context: 131_072, backend: &Card { free }, is_gpu: true, weights_loaded };
+    let planner = Planner {
+        graph,
+        trained_context: 131_072,
+        backend: &Card { free },
+        is_gpu: true,
+        weights_loaded,
+        tuned: Ok(None),
+    };
     let layout = planner.plan(&options)?;
     let weights = if weights_loaded { 0 } else { layout.weight_bytes };
     assert!(weights + layout.cache_bytes + layout.scratch_bytes <= free);

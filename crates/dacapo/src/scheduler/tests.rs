@@ -58,6 +58,7 @@ impl Setup {
             sequences: self.sequences,
             outputs: self.outputs,
             context: self.context,
+            deterministic: false,
             pages: self.windows.iter().map(pages).collect(),
             state_slots: if self.recurrent { self.sequences + self.checkpoints } else { 0 },
         }
