@@ -16,7 +16,7 @@ impl Region {
         let grain = if bytes < HUGE_PAGE { CACHE_LINE } else { HUGE_PAGE };
         let len = bytes.max(1).checked_next_multiple_of(grain);
         let map = len.and_then(|len| MmapOptions::new().len(len).no_reserve_swap().map_anon().ok());
-        let map = map.ok_or_else(|| out_of_memory(bytes))?;
+        let map = map.ok_or_else(|| refusal(bytes))?;
         // Only advice: without it everything works, with more page faults and TLB misses.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
@@ -55,6 +55,17 @@ impl Region {
     fn pointer<T>(&self, start: usize, len: usize) -> *mut T {
         assert!(start.saturating_add(len) <= self.0.len() / size_of::<T>(), "a kernel left its buffer");
         self.0.as_mut_ptr().cast::<T>().wrapping_add(start)
+    }
+}
+
+/// A mapping can fail while memory is free, if the process has a limit of its own.
+fn refusal(needed: usize) -> Error {
+    match out_of_memory(needed) {
+        Error::OutOfMemory { needed, free, .. } if needed <= free => Error::Device(format!(
+            "the system refused {} MiB of memory; raise `ulimit -v`, or use a smaller context (-c) or model",
+            needed.div_ceil(1 << 20)
+        )),
+        error => error,
     }
 }
 
