@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::{Arg, Command, Parser};
 
 /// Longer aliases are other long names, which the help does not show.
@@ -14,7 +15,13 @@ const MAX_SHORT_ALIAS: usize = 6;
 pub fn parse<T: Parser>(arguments: impl Iterator<Item = OsString>) -> Result<T, ExitCode> {
     let command = T::command().mut_subcommands(|command| command.args_override_self(true).mut_args(adapt));
     let arguments = with_double_dashes(&command, arguments);
-    let parsed = command.try_get_matches_from(arguments).and_then(|matches| T::from_arg_matches(&matches));
+    let parse = |command: Command| T::from_arg_matches(&command.try_get_matches_from(&arguments)?);
+    let parsed = parse(command.clone()).or_else(|error| match error.kind() {
+        ErrorKind::ArgumentConflict => {
+            parse(command.mut_subcommands(|command| command.mut_args(without_preset_model))).or(Err(error))
+        }
+        _ => Err(error),
+    });
     parsed.map_err(|error| {
         let text = error.render().to_string();
         if error.use_stderr() {
@@ -33,6 +40,11 @@ fn adapt(flag: Arg) -> Arg {
     let takes_value = flag.get_action().takes_values();
     let flag = flag.allow_negative_numbers(takes_value).hide_env_values(takes_value);
     if let Some(help) = help { flag.help(help) } else { flag }
+}
+
+/// A typed `-m` or `-hf` overrides the other's variable, where clap would see a conflict.
+fn without_preset_model(flag: Arg) -> Arg {
+    if matches!(flag.get_long(), Some("model" | "hf-repo")) { flag.env(None) } else { flag }
 }
 
 fn with_double_dashes(command: &Command, arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
