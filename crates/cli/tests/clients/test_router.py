@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import anthropic
 import openai
 from examples import QUESTION
 
@@ -65,3 +66,10 @@ def test_requests_all_succeed_after_one_of_two_replicas_is_killed(new_server):
         # The first twelve are those that the router had learnt to send to either.
         ask_all(range(20))
         assert second.metric("requests_finished_total") == served[1] + 20
+
+
+def test_responses_and_messages_pass_through_too(server):
+    with router(server) as client:
+        assert "Paris" in client.responses.create(model="any", input=QUESTION).output_text
+        other = anthropic.Anthropic(base_url=str(client.base_url).removesuffix("v1/"), api_key="none")
+        assert "Paris" in other.messages.create(model="any", messages=QUESTION, max_tokens=30).content[0].text

@@ -152,6 +152,7 @@ fn what_cannot_be_enforced_is_refused() {
         ("grammar", json!({"grammar": "root ::= (\"a\""})),
         ("grammar", json!({"grammar": "root ::= missing"})),
         ("grammar", json!({"grammar": "root ::= \"a\"", "response_format": {"type": "json_object"}})),
+        ("grammar cannot be enforced: no text", json!({"grammar": "root ::= root"})),
         ("response_format", json!({"response_format": {"type": "json_schema"}})),
         ("response_format", json!({"response_format": {"type": "json_object", "schema": unique}})),
         ("json_schema", json!({"json_schema": {"type": "nonsense"}})),

@@ -34,10 +34,14 @@ impl Backend for Card {
     }
 }
 
-fn plan_with(states: Vec<usize>, weights_loaded: bool, free: u64, options: SessionOptions) -> Result<Layout> {
+fn model_with(states: Vec<usize>) -> Graph {
     let logits =
         Node { op: Op::Reshape, inputs: Vec::new(), shape: Shape::flat(262_144), rows: Rows::Outputs };
-    let graph = &Graph { nodes: vec![logits], pools: vec![Window::Full], states, ..Graph::default() };
+    Graph { nodes: vec![logits], pools: vec![Window::Full], states, ..Graph::default() }
+}
+
+fn plan_with(states: Vec<usize>, weights_loaded: bool, free: u64, options: SessionOptions) -> Result<Layout> {
+    let graph = &model_with(states);
     let planner = Planner {
         graph,
         trained_context: 131_072,
@@ -66,6 +70,24 @@ fn a_large_card_is_used_modestly() {
     let server = plan(80 * GIB, SessionOptions::new().sequences(64)).unwrap();
     assert_eq!((server.context, server.cache_bytes, server.limits.outputs), (131_072, 16 * GIB, 64));
     assert!(server.notes.is_empty());
+}
+
+#[test]
+fn a_server_on_the_cpu_takes_one_gib_or_one_context_and_at_most_four_gib() {
+    let sizes = |trained_context| {
+        let (graph, backend) = (&model_with(Vec::new()), &Card { free: 80 * GIB });
+        let planner = Planner {
+            graph,
+            trained_context,
+            backend,
+            is_gpu: false,
+            weights_loaded: false,
+            tuned: Ok(None),
+        };
+        let layout = planner.plan(&SessionOptions::new().sequences(64).serving(true)).unwrap();
+        (layout.context, layout.cache_bytes / GIB)
+    };
+    assert_eq!([2048, 16_384, 131_072].map(sizes), [(2048, 1), (16_384, 2), (32_768, 4)]);
 }
 
 #[test]

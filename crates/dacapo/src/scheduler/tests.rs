@@ -282,6 +282,9 @@ fn every_request_gets_the_tokens_that_it_gets_alone_and_no_page_leaks() {
     for seed in 0..300 {
         let random = &mut fastrand::Rng::with_seed(seed);
         let mut simulation = Simulation::new(random_setup(random));
+        if seed % 3 == 0 {
+            simulation.scheduler.keep_pace();
+        }
         while simulation.submitted < 20 || !simulation.clients.is_empty() {
             if simulation.submitted < 20 && random.u8(..8) == 0 {
                 let client = random_client(random, &simulation);
@@ -300,7 +303,8 @@ fn every_request_gets_the_tokens_that_it_gets_alone_and_no_page_leaks() {
                 // The device fails, and the step's sequences are dropped without advancing.
                 simulation.scheduler.schedule().iter().for_each(|chunk| simulation.cancel(chunk.id));
             }
-            simulation.step();
+            let chunks = simulation.step();
+            simulation.scheduler.took(&chunks, Duration::from_millis(1 << random.u8(..11)));
         }
         simulation.assert_nothing_leaked();
         finished += simulation.finished.len();
@@ -364,4 +368,21 @@ fn decoding_sequences_join_every_step_of_a_long_prompt_which_then_takes_smaller_
     while !simulation.step().is_empty() {}
     assert_eq!(simulation.finished.len(), 17);
     assert!(simulation.scheduler.preemptions() > 0, "together they are too long for the cache");
+}
+
+#[test]
+fn a_paced_prompt_takes_what_fits_between_a_streams_tokens() {
+    let mut simulation = Simulation::new(Setup { sequences: 2, ..Setup::new(&[Window::Full], false) });
+    simulation.scheduler.keep_pace();
+    simulation.ask(&[1; 10], 200);
+    simulation.step();
+    simulation.ask(&[2; 6000], 1);
+    let mut step_at = |microseconds_a_token: u64| {
+        let chunks = simulation.step();
+        let tokens = (chunks[1].end - chunks[1].start) as u64;
+        simulation.scheduler.took(&chunks, Duration::from_micros(tokens * microseconds_a_token));
+        tokens
+    };
+    // The quickest steps are still held to a quarter of the micro-batch.
+    assert_eq!([990, 990, 4900, 4900, 10, 10].map(&mut step_at), [4, 50, 50, 10, 10, 127]);
 }

@@ -82,6 +82,7 @@ fn explain(error: impl ToString) -> Error {
     let line = text.lines().next().unwrap_or_default();
     let cause =
         line.strip_prefix("at ").and_then(|rest| rest.split_once(": ")).map_or(line, |(_, cause)| cause);
+    let cause = if cause == "NoExtensionBias" { "no text can complete it" } else { cause };
     Error::Grammar(cause.chars().take(300).collect())
 }
 
