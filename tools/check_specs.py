@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Check a dacapo binary on one device against the shapes of real models.
 
-    check_specs.py BINARY [--device cuda] [--checks logits,loud,graphs,launches] [--models A,B]
+    check_specs.py BINARY [--device cuda] [--checks logits,loud,graphs,launches,full] [--models A,B]
 
 Each spec in models/ keeps its widths and its Q4_K_M mix. It is cut to a few blocks that include
 every kind it has, to a small vocabulary, and to a window that the tokens pass several times.
@@ -11,10 +11,12 @@ loud      The same for a Gemma 3 whose residual stream, as read back from the fi
 graphs    Replay and --no-graphs give the same bits at seven step sizes. For every architecture.
 launches  Over 1,024 decoded tokens no plan is built and each step is one graph launch, also after a
           short prompt that follows one longer than the window. For every architecture.
+full      Every spec, uncut, generates from finite logits. It writes 100 GiB, so it runs only if named.
 
 Rounding can tip a nearly tied router towards another expert. Ties cannot be seen from outside, so
 the rule is by count: in a model with experts the worst 3% of positions are set aside, as long as
-each is below an NMSE of 0.2, which is more than one other expert explains. Both figures are printed.
+each is below an NMSE of 0.2, which is more than one other expert explains. Ties are scattered and a
+faulty step is not, so four such positions in a row always count. Both figures are printed.
 
 --models takes names of specs and of fixtures, and runs every chosen check on each. Needs numpy.
 """
@@ -44,11 +46,12 @@ FIXTURES = {path.stem: path for path in sorted(HERE.parent.glob("testdata/fixtur
 
 TOKENS, VOCABULARY, WINDOW = 520, 1000, 150
 LIMIT = 1e-3
-TIED_SHARE, TIED_LIMIT = 0.03, 0.2
+TIED_SHARE, TIED_LIMIT, TIED_RUN = 0.03, 0.2, 4
 LOUD_SPEC, LOUD = "gemma-3-4b", 1e5
 DECODED, SHORT_PROMPT, LONG_PROMPT = 1024, 5, 608
 SECONDS_PER_COMMAND = 600
 ROOM_FOR_ALL_FILES = 24 << 30
+ROOM_FOR_UNCUT_FILE = 20 << 30
 
 
 class Failure(Exception):
@@ -82,6 +85,12 @@ def cut(spec: synth.Metadata) -> synth.Model:
     return model
 
 
+def uncut(spec: synth.Metadata) -> synth.Model:
+    model = synth.expand(spec, synth.first_blocks(spec, None))
+    synth.assign_formats(model, "q4_k_m")
+    return model
+
+
 def write_loud(spec: synth.Metadata, path: Path, tokens: list[int]) -> float:
     """Scale the embeddings and every branch. Returns the least peak of any token's first stream."""
     # A tied head would grow with the embeddings.
@@ -104,6 +113,8 @@ def nmse_without_ties(got: np.ndarray, want: np.ndarray, has_experts: bool) -> t
     if has_experts:
         worst = np.argsort(-errors / sizes)[: int(TIED_SHARE * len(errors))]
         counted[worst] = ~(errors[worst] / sizes[worst] < TIED_LIMIT)
+        for start in np.flatnonzero(np.convolve(counted, np.ones(TIED_RUN), "valid") == 0):
+            counted[start : start + TIED_RUN] = True
     return errors.sum() / sizes.sum(), errors[counted].sum() / sizes[counted].sum()
 
 
@@ -126,7 +137,8 @@ class Subject:
         if "loud" in job.checks:
             self.peak = write_loud(SPECS[job.model], self.file, tokens)
         elif not is_fixture:
-            synth.write(SPECS[job.model], cut(SPECS[job.model]), "q4_k_m", self.file)
+            spec = SPECS[job.model]
+            synth.write(spec, (uncut if "full" in job.checks else cut)(spec), "q4_k_m", self.file)
 
     def run(self, command: str, device: str, *flags: str) -> str:
         line = [str(self.binary), command, "-m", str(self.file), "--device", device, *flags]
@@ -194,11 +206,18 @@ def check_launches(subject: Subject) -> Findings:
             yield "launches need a GPU", None
 
 
+def check_full(subject: Subject) -> Findings:
+    # Logits that are not finite make the command fail.
+    text = subject.run("run", subject.device, "-p", "Hello", "-n", "8", "-c", "512", "--ignore-eos")
+    yield f"{subject.file.stat().st_size / 2**30:.1f} GiB", text.startswith("Hello")
+
+
 CHECKS: dict[str, Callable[[Subject], Findings]] = {
     "logits": check_logits,
     "loud": check_loud,
     "graphs": check_graphs,
     "launches": check_launches,
+    "full": check_full,
 }
 
 
@@ -208,7 +227,8 @@ def work(job: Job, binary: Path, device: str, scratch: Path) -> list[str]:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         subject = Subject(job, binary, device, Path(folder))
         for check in job.checks:
-            findings, start = [], time.monotonic()
+            findings: list[tuple[str, bool | None]] = []
+            start = time.monotonic()
             try:
                 findings.extend(CHECKS[check](subject))
             except Failure as failure:
@@ -237,12 +257,15 @@ def one_of_each_architecture() -> list[str]:
 def plan(checks: list[str], models: list[str] | None) -> list[Job]:
     """The largest first, so that the last to finish are short."""
     samples = models or one_of_each_architecture()
-    wanted = {"logits": models or list(SPECS), "graphs": samples, "launches": samples, "loud": []}
+    wanted = {"logits": models or list(SPECS), "graphs": samples, "launches": samples}
     jobs = [
-        Job(name, tuple(check for check in checks if name in wanted[check])) for name in [*SPECS, *FIXTURES]
+        Job(name, tuple(check for check in checks if name in wanted.get(check, ())))
+        for name in [*SPECS, *FIXTURES]
     ]
     if "loud" in checks and (not models or LOUD_SPEC in models):
         jobs.append(Job(LOUD_SPEC, ("loud",)))
+    if "full" in checks:
+        jobs += [Job(name, ("full",)) for name in SPECS if name in wanted["logits"]]
     return sorted((job for job in jobs if job.checks), key=lambda job: (-len(job.checks), -job.weights))
 
 
@@ -261,7 +284,9 @@ def main() -> None:
     )
     parser.add_argument("binary", type=Path)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--checks", type=names(list(CHECKS)), default=list(CHECKS))
+    parser.add_argument(
+        "--checks", type=names(list(CHECKS)), default=[name for name in CHECKS if name != "full"]
+    )
     parser.add_argument("--models", type=names([*SPECS, *FIXTURES]))
     parser.add_argument("--jobs", type=int, help="models at a time (a core each; one with --device cpu)")
     args = parser.parse_args()
@@ -270,11 +295,14 @@ def main() -> None:
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
     if not (jobs := plan(args.checks, args.models)):
-        parser.error(f"there is nothing to run: the loud check uses {LOUD_SPEC}")
+        parser.error(f"there is nothing to run: the loud check uses {LOUD_SPEC}, and the full one specs")
 
     memory = Path("/dev/shm")
     roomy = memory.is_dir() and shutil.disk_usage(memory).free > ROOM_FOR_ALL_FILES
     workers = args.jobs or (1 if args.device == "cpu" else len(os.sched_getaffinity(0)))
+    if "full" in args.checks and not args.jobs:
+        room = shutil.disk_usage(memory if roomy else tempfile.gettempdir()).free
+        workers = max(1, min(workers, room // ROOM_FOR_UNCUT_FILE, 3))
     with (
         tempfile.TemporaryDirectory(dir=memory if roomy else None) as scratch,
         ProcessPoolExecutor(workers) as pool,
