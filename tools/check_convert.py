@@ -4,6 +4,7 @@
 Each case of tiny_checkpoints.py is converted; `dacapo tokenize` must then give the ids of the
 checkpoint's tokenizer and `dacapo logits` the logits of transformers. With --llama-cpp, the last
 logits of llama.cpp on the converted file must match too. Needs torch, transformers and sentencepiece.
+A device that rounds its cache may tip a nearly tied router, and then fails a case with experts.
 """
 
 from __future__ import annotations
@@ -39,11 +40,10 @@ def run(*command: str | Path) -> str:
     return result.stdout
 
 
-@torch.no_grad()
 def compare(case: Case, folder: Path, tokens: list[int], got: Logits) -> float:
     """The NMSE of `got`, the logits at the last positions, against those of transformers."""
     model = model_class(case).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    want = model(torch.tensor([tokens])).logits[0, -len(got) :].numpy()
+    want = model(torch.tensor([tokens])).logits[0, -len(got) :].detach().numpy()
     return float(np.sum((got - want) ** 2) / np.sum(want**2))
 
 

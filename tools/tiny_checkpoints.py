@@ -252,7 +252,6 @@ def write_tokenizer(kind: str, folder: Path) -> list[int]:
     return list(tokenizer.encode(TEXT, add_special_tokens=False).ids)
 
 
-@torch.no_grad()
 def randomize(model: Any) -> None:
     """Move every norm, bias and scale well off its neutral value, and make every matrix matter."""
     for name, tensor in model.state_dict().items():
