@@ -112,6 +112,7 @@ impl CpuExecutor {
             spans: step.spans,
             tokens: &self.tokens,
             outputs: &self.outputs,
+            deterministic: self.limits.deterministic,
         };
         for (index, stage) in self.plan.stages.iter().enumerate() {
             if !frame.origins(stage.rows).is_empty() {

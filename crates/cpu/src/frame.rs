@@ -42,6 +42,8 @@ pub struct Frame<'a> {
     pub spans: &'a [Span<'a>],
     pub tokens: &'a [Origin],
     pub outputs: &'a [Origin],
+    /// See [`Limits::deterministic`](dacapo_graph::Limits::deterministic).
+    pub deterministic: bool,
 }
 
 /// All rows of a buffer.

@@ -5,7 +5,7 @@
 //!
 //! Every sum is taken in an order that depends on the model and the token's position alone, so a
 //! token's logits have the same bits whatever the threads, the micro-batch and the rest of the step.
-//! [`Limits::deterministic`] thus holds whether it is asked for or not.
+//! The one exception is the delta net's chunked form, which [`Limits::deterministic`] turns off.
 
 #![allow(unsafe_code)]
 

@@ -1,6 +1,7 @@
 //! The kernels, each written once for every instruction set.
 
 mod attention;
+mod delta_chunk;
 mod float;
 mod formats;
 mod integer;

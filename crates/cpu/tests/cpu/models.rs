@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use dacapo_graph::Backend;
+use dacapo_graph::{Backend, Limits};
 use dacapo_models::fixtures::{self, Fixture};
 
 use crate::{bits, each_instruction_set};
@@ -24,7 +24,10 @@ fn logits_have_the_same_bits_under_any_schedule_and_threads() {
         for (one, three) in each_instruction_set(1).zip(each_instruction_set(3)) {
             let mut first_seen = HashMap::new();
             for (cpu, (schedule, script)) in [one, three].iter().cycle().zip(fixture.schedules()) {
-                let logits = bits(&script.logits(cpu, &graph).unwrap());
+                // Only recurrent models have to ask for it.
+                let limits = Limits { deterministic: graph.profile().recurrent, ..script.limits(&graph) };
+                let mut executor = cpu.load(graph.clone()).unwrap().executor(limits).unwrap();
+                let logits = bits(&script.run(&mut *executor, &graph).unwrap());
                 for ((sequence, position), row) in
                     script.rows().into_iter().zip(logits.chunks(graph.output_width()))
                 {

@@ -88,8 +88,8 @@ impl SessionOptions {
     }
 
     /// Makes a token's logits the same to the bit whatever else is in its step, whatever the
-    /// micro-batch, and whether or not its prefix was cached. The CPU always does that; a GPU gives up
-    /// some speed for it.
+    /// micro-batch, and whether or not its prefix was cached. That costs a GPU some speed, and the CPU
+    /// a little in the prompts of recurrent models.
     pub fn deterministic(self, deterministic: bool) -> Self {
         Self { deterministic, ..self }
     }

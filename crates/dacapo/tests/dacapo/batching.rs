@@ -1,4 +1,4 @@
-//! Company, pre-emption and cache hits change nothing. On the CPU that holds to the bit.
+//! Company, pre-emption and cache hits change nothing. In a deterministic session that holds to the bit.
 
 use dacapo::{Finish, Request, Sampling, SessionOptions};
 
@@ -6,6 +6,10 @@ use crate::{answer, answers, fixture, open, random_prompt};
 
 /// Whole, windowed, recurrent and latent caches.
 const MODELS: [&str; 4] = ["llama", "gemma2", "qwen35", "deepseek2"];
+
+fn options() -> SessionOptions {
+    SessionOptions::new().deterministic(true)
+}
 
 fn request(prompt: &[u32], max_tokens: usize) -> Request {
     let mut sampling = Sampling::default();
@@ -20,9 +24,8 @@ fn requests_in_a_tiny_cache_get_what_they_get_alone() {
         [1, 70, 9, 33, 50, 2].map(|len| [&shared[..len.min(40)], &random_prompt(len as u64, len)].concat());
     for name in MODELS {
         let model = open(fixture(name));
-        let mut alone = model.session(&SessionOptions::new().context(160).prefix_cache(false)).unwrap();
-        let mut crowd =
-            model.session(&SessionOptions::new().context(160).sequences(4).micro_batch(29)).unwrap();
+        let mut alone = model.session(&options().context(160).prefix_cache(false)).unwrap();
+        let mut crowd = model.session(&options().context(160).sequences(4).micro_batch(29)).unwrap();
         let cancelled = crowd.submit(request(&shared, 100)).unwrap();
         assert!(crowd.events().nth(3).is_some());
         for prompt in &prompts {
@@ -46,7 +49,7 @@ fn requests_in_a_tiny_cache_get_what_they_get_alone() {
 #[test]
 fn a_long_prompt_with_a_changed_end_is_mostly_cached() {
     for name in ["gemma2", "qwen35"] {
-        let mut session = open(fixture(name)).session(&SessionOptions::new()).unwrap();
+        let mut session = open(fixture(name)).session(&options()).unwrap();
         let mut prompt = random_prompt(1, 3000);
         assert_eq!(answer(&mut session, request(&prompt, 20)).usage.cached_tokens, 0);
         prompt.splice(2970.., random_prompt(2, 25));
@@ -59,7 +62,7 @@ fn a_long_prompt_with_a_changed_end_is_mostly_cached() {
 
 #[test]
 fn fed_tokens_are_computed_every_time_and_a_manual_prompt_is_not() {
-    let mut session = open(fixture("qwen35")).session(&SessionOptions::new().micro_batch(1)).unwrap();
+    let mut session = open(fixture("qwen35")).session(&options().micro_batch(1)).unwrap();
     let tokens = random_prompt(3, 80);
     let whole = answer(&mut session, Request::new(&tokens[..]).max_tokens(0).logits(40).cache_prompt(false));
     for prompt_steps in [40, 8] {
