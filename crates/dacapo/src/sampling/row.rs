@@ -1,4 +1,6 @@
-//! Passes over one row of logits. Each reads it once, in chunks that the compiler vectorises.
+//! Passes over one row of logits. They read it in chunks that the compiler vectorises.
+
+use std::ops::Range;
 
 use crate::{Error, Result};
 
@@ -6,6 +8,14 @@ use crate::{Error, Result};
 const LANES: usize = u32::BITS as usize;
 
 type Lanes = [f32; LANES];
+
+/// The chunks, and the tokens, that are passed over together if the largest of them is too small.
+const BLOCK_CHUNKS: usize = 8;
+const BLOCK: usize = BLOCK_CHUNKS * LANES;
+/// Logits fresh from a GPU are in no cache, and several streams fetch them faster than one.
+const STREAMS: usize = 4;
+/// Instead of a block's largest logit: it is broken or edited, and has to be read closely.
+const UNKNOWN: f32 = f32::INFINITY;
 
 /// A token and its logit.
 pub type Candidate = (u32, f32);
@@ -27,11 +37,12 @@ impl<'a> Row<'a> {
 
     /// Calls `visit` with each chunk's first token and its values. Tokens that are out are `-inf`.
     #[inline(always)]
-    fn for_each_chunk(self, mut visit: impl FnMut(usize, &Lanes)) {
-        let mut replaced = self.replaced;
+    fn for_each_chunk(self, chunks: Range<usize>, mut visit: impl FnMut(usize, &Lanes)) {
+        let skipped = self.replaced.partition_point(|&(token, _)| token as usize / LANES < chunks.start);
+        let mut replaced = &self.replaced[skipped..];
         let mut next_replaced = replaced.first().map_or(usize::MAX, |&(token, _)| token as usize / LANES);
         let mut edited;
-        for (index, chunk) in self.logits.chunks(LANES).enumerate() {
+        for (index, chunk) in chunks.clone().zip(self.logits[chunks.start * LANES..].chunks(LANES)) {
             let allowed = self.allowed.get(index).copied().unwrap_or(u32::MAX);
             let values = match chunk.try_into() {
                 Ok(whole) if allowed == u32::MAX && index != next_replaced => whole,
@@ -47,28 +58,56 @@ impl<'a> Row<'a> {
         }
     }
 
+    /// The largest logit of each block, or [`UNKNOWN`]. This pass has no branch that depends on them.
+    fn peaks(self) -> Vec<f32> {
+        let mut peaks = vec![UNKNOWN; self.logits.len().div_ceil(BLOCK)];
+        let blocks = self.logits.as_chunks::<BLOCK>().0;
+        let share = blocks.len() / STREAMS;
+        for index in 0..share {
+            let places: [usize; STREAMS] = std::array::from_fn(|stream| stream * share + index);
+            for (place, peak) in places.into_iter().zip(peaks_of(places.map(|place| &blocks[place]))) {
+                peaks[place] = peak;
+            }
+        }
+        for &(token, _) in self.replaced {
+            peaks[token as usize / BLOCK] = UNKNOWN;
+        }
+        for (peak, words) in peaks.iter_mut().zip(self.allowed.chunks(BLOCK_CHUNKS)) {
+            if words.iter().any(|&word| word != u32::MAX) {
+                *peak = UNKNOWN;
+            }
+        }
+        peaks
+    }
+
     /// Fills `best` with the `count` largest logits above `-inf`, largest first and the lower token
-    /// first among equals. The same pass finds any NaN, because NaN is not below the bar either.
+    /// first among equals. Only blocks that may hold one of them, or a NaN, are read a second time.
     pub fn top(self, count: usize, best: &mut Vec<Candidate>) -> Result<()> {
         let order = |a: &Candidate, b: &Candidate| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
         let count = count.clamp(1, self.logits.len());
-        let (mut bar, mut broken) = (f32::NEG_INFINITY, false);
+        let peaks = self.peaks();
+        let (mut bar, mut broken) = (first_bar(&peaks, count), false);
         best.clear();
-        self.for_each_chunk(|first, values| {
-            if values.iter().fold(true, |below, &value| below & (value <= bar)) {
-                return;
+        for (block, &peak) in peaks.iter().enumerate() {
+            if peak <= bar {
+                continue;
             }
-            for (token, &value) in (first as u32..).zip(values) {
-                broken |= is_broken(value);
-                if value > bar {
-                    best.push((token, value));
+            self.for_each_chunk(block * BLOCK_CHUNKS..(block + 1) * BLOCK_CHUNKS, |first, values| {
+                if values.iter().fold(true, |below, &value| below & (value <= bar)) {
+                    return;
                 }
-            }
-            if best.len() >= 2 * count {
-                bar = best.select_nth_unstable_by(count - 1, order).1.1;
-                best.truncate(count);
-            }
-        });
+                for (token, &value) in (first as u32..).zip(values) {
+                    broken |= is_broken(value);
+                    if value > bar {
+                        best.push((token, value));
+                    }
+                }
+                if best.len() >= 2 * count {
+                    bar = best.select_nth_unstable_by(count - 1, order).1.1;
+                    best.truncate(count);
+                }
+            });
+        }
         best.sort_unstable_by(order);
         best.truncate(count);
         if broken { Err(Error::NotANumber) } else { Ok(()) }
@@ -77,14 +116,14 @@ impl<'a> Row<'a> {
     /// The sum of `exp((logit - peak) * scale)`, where `peak` is the largest logit.
     pub fn mass(self, peak: f32, scale: f32) -> f64 {
         let mut total = 0.0;
-        self.for_each_chunk(|_, values| total += sum(weights(values, peak, scale)));
+        self.for_each_chunk(0..usize::MAX, |_, values| total += sum(weights(values, peak, scale)));
         total
     }
 
     /// The token at which the running sum of [`mass`](Self::mass) passes `target`.
     pub fn token_at_mass(self, peak: f32, scale: f32, mut target: f64) -> Option<u32> {
         let mut found = None;
-        self.for_each_chunk(|first, values| {
+        self.for_each_chunk(0..usize::MAX, |first, values| {
             if found.is_none() {
                 let weights = weights(values, peak, scale);
                 if target < sum(weights) {
@@ -94,6 +133,40 @@ impl<'a> Row<'a> {
             }
         });
         found
+    }
+}
+
+#[inline(always)]
+fn peaks_of(blocks: [&[f32; BLOCK]; STREAMS]) -> [f32; STREAMS] {
+    /// The lanes that every processor has.
+    const WIDTH: usize = 4;
+    const LINE: usize = 4 * WIDTH;
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    let (mut peaks, mut sums) = ([[f32::NEG_INFINITY; WIDTH]; STREAMS], [[0.0; WIDTH]; STREAMS]);
+    for line in 0..BLOCK / LINE {
+        for stream in 0..STREAMS {
+            let values = &blocks[stream].as_chunks::<LINE>().0[line];
+            for lane in 0..WIDTH {
+                let [a, b, c, d] =
+                    [values[lane], values[lane + WIDTH], values[lane + 2 * WIDTH], values[lane + 3 * WIDTH]];
+                peaks[stream][lane] = larger(peaks[stream][lane], larger(larger(a, b), larger(c, d)));
+                // A maximum can lose a NaN, and a sum cannot.
+                sums[stream][lane] += (a + b) + (c + d);
+            }
+        }
+    }
+    std::array::from_fn(|stream| match sums[stream].iter().sum::<f32>().is_nan() {
+        true => UNKNOWN,
+        false => peaks[stream].into_iter().fold(f32::NEG_INFINITY, larger),
+    })
+}
+
+/// A value that at least `count` logits are above, or else `-inf`.
+fn first_bar(peaks: &[f32], count: usize) -> f32 {
+    let mut known: Vec<_> = peaks.iter().copied().filter(|&peak| peak != UNKNOWN).collect();
+    match known.len().checked_sub(count) {
+        Some(place) => known.select_nth_unstable_by(place, f32::total_cmp).1.next_down(),
+        None => f32::NEG_INFINITY,
     }
 }
 
@@ -147,4 +220,38 @@ fn exp(x: f32) -> f32 {
     let fraction = series.iter().fold(1.0 / 720.0, |sum, term| sum * rest + term);
     let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     if x > SMALLEST { fraction * power_of_two } else { 0.0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn passing_over_blocks_loses_no_candidate_and_no_broken_logit() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (len, levels) = (random.usize(1000..20_000), [3, 1000, 1 << 24][random.usize(..3)]);
+            let mut logits: Vec<_> = (0..len).map(|_| random.u32(..levels) as f32 - 1.0).collect();
+            logits[random.usize(..len)..].iter_mut().take(600).for_each(|logit| *logit = f32::NEG_INFINITY);
+            let stride = random.usize(500..5000);
+            let replace = |token: usize| (token as u32, [f32::NEG_INFINITY, 0.5, 1e9][token % 3]);
+            let replaced: Vec<_> = (random.usize(..len)..len).step_by(stride).map(replace).collect();
+            let masked = [0, 2, 200][random.usize(..3)];
+            let word = |_| if random.u8(..) < masked { random.u32(..) } else { u32::MAX };
+            let allowed: Vec<_> = (0..len.div_ceil(LANES)).map(word).collect();
+
+            let mut expected: Vec<Candidate> = (0..).zip(logits.iter().copied()).collect();
+            replaced.iter().for_each(|&edit| expected[edit.0 as usize] = edit);
+            expected.retain(|&(token, logit)| {
+                logit.is_finite() && allowed[token as usize / LANES] >> (token % 32) & 1 == 1
+            });
+            expected.sort_by(|a, b| b.1.total_cmp(&a.1));
+            let (count, mut best) = ([1, 5, 40, 500][random.usize(..4)], Vec::new());
+            Row { logits: &logits, replaced: &replaced, allowed: &allowed }.top(count, &mut best).unwrap();
+            assert_eq!(best, expected[..count.min(expected.len())], "seed {seed}");
+
+            logits[random.usize(..len)] = [f32::NAN, -f32::NAN, f32::INFINITY][random.usize(..3)];
+            assert_eq!(Row::plain(&logits).top(count, &mut best), Err(Error::NotANumber), "seed {seed}");
+        }
+    }
 }
