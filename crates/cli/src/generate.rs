@@ -1,15 +1,18 @@
 //! Streams one answer to standard output, for `run` and `chat`.
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use dacapo::{Event, Finish, Format, Grammar, Request, RequestId, Session, Usage};
 
 use crate::files;
 use crate::options::{Auto, SamplingArgs};
+
+/// No screen shows text more often, and a write for each token would hold a GPU back.
+const FLUSH_EVERY: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]
@@ -87,7 +90,7 @@ impl GenerateArgs {
 /// Prints a request's text until it ends or `interrupted` is set, then its timings. Returns the text.
 pub fn stream(session: &mut Session, request: RequestId, interrupted: &AtomicBool) -> Result<String> {
     let (mut answer, mut end) = (String::new(), None);
-    let mut out = std::io::stdout().lock();
+    let (mut out, mut next_flush) = (BufWriter::new(std::io::stdout().lock()), Instant::now());
     while !session.is_idle() && !interrupted.load(Ordering::Relaxed) {
         for event in session.step() {
             match event {
@@ -100,10 +103,14 @@ pub fn stream(session: &mut Session, request: RequestId, interrupted: &AtomicBoo
                 _ => {}
             }
         }
-        out.flush()?;
+        if !out.buffer().is_empty() && Instant::now() >= next_flush {
+            out.flush()?;
+            next_flush = Instant::now() + FLUSH_EVERY;
+        }
     }
     session.cancel(request);
     writeln!(out)?;
+    out.flush()?;
     match end {
         Some((reason, usage)) => {
             if reason == Finish::ContextFull {

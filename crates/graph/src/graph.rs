@@ -123,6 +123,8 @@ pub struct Graph {
     pub states: Vec<usize>,
     /// The window of each pool of pages.
     pub pools: Vec<Window>,
+    /// The weights that tokens are looked up in. Every step needs them, too often to search the nodes.
+    pub tables: Vec<WeightId>,
 }
 
 impl Graph {
@@ -141,8 +143,7 @@ impl Graph {
 
     /// Token ids must be below this.
     pub fn token_limit(&self) -> usize {
-        let rows = |node: &Node| if let Op::Lookup(table) = node.op { Some(self[table].rows) } else { None };
-        self.nodes.iter().filter_map(rows).min().unwrap_or(usize::MAX)
+        self.tables.iter().map(|&table| self[table].rows).min().unwrap_or(usize::MAX)
     }
 
     /// For each node, the nodes that read it, in order.
@@ -164,6 +165,9 @@ impl Graph {
     }
 
     pub(crate) fn push(&mut self, node: Node) -> NodeId {
+        if let Op::Lookup(table) = node.op {
+            self.tables.push(table);
+        }
         self.nodes.push(node);
         NodeId(self.nodes.len() - 1)
     }

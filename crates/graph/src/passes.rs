@@ -10,6 +10,7 @@ use crate::{Graph, Node, NodeId, Op, Rows};
 /// of the last layer, and all layers that borrow an earlier cache, for the output rows alone.
 pub fn narrow(mut graph: Graph, logits: NodeId) -> Graph {
     let nodes = std::mem::take(&mut graph.nodes);
+    graph.tables.clear();
     let live = ancestors(&nodes, |id| id == logits.0);
     let mut every_token = ancestors(&nodes, |id| live[id] && nodes[id].op.writes_state());
 
