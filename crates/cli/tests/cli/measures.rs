@@ -115,3 +115,26 @@ fn ops_counts_the_cases_that_it_ran() {
     assert!(passed > 0 && report.contains(&format!("{passed}/{passed} tests passed")), "{report}");
     folder.refuses("ops test -o NONE", &["NONE", "--list-ops"]);
 }
+
+#[test]
+fn a_trace_has_every_task_end_to_end_with_the_time_of_the_table() {
+    let folder = Folder::new();
+    let (table, _) = folder.run("inspect -m m.gguf --plan 3 --profile --trace t.json");
+    let trace: serde_json::Value = serde_json::from_slice(&folder.read("t.json")).unwrap();
+    let slices: Vec<_> =
+        trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X").collect();
+    let mut end = 0.0;
+    for slice in &slices {
+        assert!(
+            (slice["ts"].as_f64().unwrap() - end).abs() < 1e-4
+                && table.contains(slice["name"].as_str().unwrap())
+        );
+        end += slice["dur"].as_f64().unwrap();
+    }
+    let total: Vec<_> = table.lines().last().unwrap().split_whitespace().collect();
+    assert_eq!(total[0], slices.len().to_string());
+    assert!((total[2].parse::<f64>().unwrap() - end).abs() < 0.1, "{total:?}, not {end} us");
+
+    folder.refuses("inspect -m m.gguf --trace t.json", &["--profile"]);
+    folder.refuses("inspect -m m.gguf --profile --trace missing/t.json", &["cannot write"]);
+}

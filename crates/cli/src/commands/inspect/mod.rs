@@ -1,4 +1,7 @@
+mod trace;
+
 use std::io::{BufWriter, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -6,6 +9,7 @@ use dacapo::{Model, ModelOptions, Task};
 use dacapo_gguf::Gguf;
 
 use super::bench::Workload;
+use crate::files::Output;
 use crate::options::{self, ModelArgs, SessionArgs};
 
 #[derive(clap::Args)]
@@ -16,6 +20,9 @@ pub struct Args {
     /// Time the tasks; without --plan, those of a step of one token
     #[arg(long)]
     profile: bool,
+    /// Also write the times as a trace, which ui.perfetto.dev opens
+    #[arg(long, value_name = "FILE", requires = "profile")]
+    trace: Option<PathBuf>,
     /// Tokens that each sequence has before the step
     #[arg(short, long, value_name = "N", default_value_t = 0)]
     depth: usize,
@@ -121,13 +128,19 @@ fn print_plan(out: &mut impl Write, args: &Args, model: &Model, tokens: usize) -
         "a step of {total} tokens is past the micro-batch; raise -ub, -b or -c"
     );
 
+    let trace_file = args.trace.as_deref().map(Output::create).transpose()?;
     let mut workload = Workload::new(model, options::start(model, &sizes)?, depth, sequences);
     workload.fill()?;
     workload.feed(tokens)?;
     let tasks = workload.session.profile(if args.profile { args.repetitions as usize } else { 0 })?;
 
     let device = &model.device().name;
-    writeln!(out, "{} tasks on {device} for {sequences} x {tokens} tokens at depth {depth}\n", tasks.len())?;
+    let step = format!("{sequences} x {tokens} tokens at depth {depth}");
+    if let Some(mut file) = trace_file {
+        file.write(trace::trace(device, &step, &tasks).to_string().as_bytes())?;
+        file.finish()?;
+    }
+    writeln!(out, "{} tasks on {device} for {step}\n", tasks.len())?;
     let whole = Cost::of(&tasks);
     whole.print_heading(out, "task", "operations: detail")?;
     for (number, task) in (1..).zip(&tasks) {
