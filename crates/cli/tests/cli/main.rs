@@ -5,6 +5,7 @@ mod bench;
 mod generation;
 mod measures;
 mod sources;
+mod tune;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
