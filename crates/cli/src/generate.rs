@@ -10,6 +10,7 @@ use dacapo::{Event, Finish, Format, Grammar, Request, RequestId, Session, Usage}
 
 use crate::files;
 use crate::options::{Auto, SamplingArgs};
+use crate::speculation::SpeculationArgs;
 
 /// No screen shows text more often, and a write for each token would hold a GPU back.
 const FLUSH_EVERY: Duration = Duration::from_millis(10);
@@ -50,6 +51,8 @@ pub struct GenerateArgs {
     grammar_file: Option<PathBuf>,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    pub speculation: SpeculationArgs,
 }
 
 impl GenerateArgs {
@@ -133,9 +136,13 @@ fn timings(usage: Usage) -> String {
     };
     let Usage { prompt_tokens, cached_tokens, generated_tokens, .. } = usage;
     let cached = if cached_tokens > 0 { format!(" ({cached_tokens} cached)") } else { String::new() };
+    let drafts = match usage.drafted_tokens {
+        0 => String::new(),
+        drafted => format!("; drafted: {drafted} tokens, {} accepted", usage.accepted_tokens),
+    };
     // The first token comes with the prompt.
     format!(
-        "[prompt: {prompt_tokens} tokens{cached}{}; generated: {generated_tokens} tokens{}]",
+        "[prompt: {prompt_tokens} tokens{cached}{}; generated: {generated_tokens} tokens{}{drafts}]",
         rate(prompt_tokens - cached_tokens, usage.prompt_time),
         rate(generated_tokens.saturating_sub(1), usage.generation_time),
     )

@@ -15,6 +15,7 @@ mod generate;
 mod options;
 mod progress;
 mod prompt;
+mod speculation;
 mod table;
 
 use std::io::ErrorKind;

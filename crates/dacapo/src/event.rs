@@ -114,6 +114,10 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// The tokens sampled, one that ends the text included.
     pub generated_tokens: usize,
+    /// The tokens that [speculation](crate::SessionOptions::speculation) guessed.
+    pub drafted_tokens: usize,
+    /// Those of them that held, and so saved a step.
+    pub accepted_tokens: usize,
     /// From submission to the request's first step.
     pub queue_time: Duration,
     /// From then to the end of the prompt, which gives the first token.

@@ -7,7 +7,9 @@ use dacapo_text::StreamDecoder;
 use crate::sampling::{self, Sampler};
 use crate::scheduler::{Chunk, Sequence};
 use crate::stop::StopFilter;
-use crate::{Constraint, Error, Event, Finish, Logprobs, Model, Request, Result, Tokenizer, Usage};
+use crate::{
+    Constraint, Error, Event, Finish, Logprobs, Model, Request, RequestId, Result, Tokenizer, Usage,
+};
 
 pub struct Job {
     manual: bool,
@@ -50,6 +52,14 @@ impl Job {
         self.usage
     }
 
+    /// The most drafted tokens that could be of use. There are none until the first token is out.
+    pub fn draft_room(&self) -> usize {
+        match self.usage.generated_tokens {
+            0 => 0,
+            generated => self.limit.0 - generated - 1,
+        }
+    }
+
     /// The first position whose logits are needed, once the sequence has grown from `old_len` to `len`.
     pub fn first_logits(&self, old_len: usize, len: usize) -> usize {
         let scored = self.prompt_logprobs.filter(|_| old_len < self.usage.prompt_tokens).map(|from| from - 1);
@@ -66,17 +76,29 @@ impl Job {
     }
 
     /// Takes a chunk's rows of logits, `usable` of each being tokens that the model can read back. A
-    /// sampled token, or else the request's end, is the last of the events.
+    /// sampled token, or else the request's end, is the last of the events. Drafted tokens count for as
+    /// long as they are the ones sampled; how many do is returned too.
     pub fn read<'a>(
         &mut self,
         sequence: &Sequence,
         chunk: &Chunk,
         rows: impl Iterator<Item = &'a [f32]>,
         usable: usize,
-    ) -> Vec<Event> {
+    ) -> (Vec<Event>, usize) {
         let (request, mut events) = (sequence.id, Vec::new());
+        let (certain, mut accepted) = (sequence.tokens.len() - chunk.drafted, 0);
+        self.usage.drafted_tokens += chunk.drafted;
         for (position, row) in (chunk.end - chunk.outputs..).zip(rows) {
-            let end = match self.read_row(sequence, position, (row, usable), &mut events) {
+            if position >= certain {
+                if !matches!(events.last(), Some(&Event::Token { id, .. }) if id == sequence.tokens[position])
+                {
+                    break;
+                }
+                accepted += 1;
+                self.usage.accepted_tokens += 1;
+            }
+            let tokens = &sequence.tokens[..certain + accepted];
+            let end = match self.read_row((request, tokens), position, (row, usable), &mut events) {
                 Ok(None) => continue,
                 Ok(Some(reason)) => Event::Finished { request, reason, usage: self.usage },
                 Err(error) => Event::Failed { request, error },
@@ -84,28 +106,28 @@ impl Job {
             events.push(end);
             break;
         }
-        events
+        (events, accepted)
     }
 
     /// Takes the logits that follow `position`, and says why the request is complete, if it is.
     fn read_row(
         &mut self,
-        sequence: &Sequence,
+        (request, tokens): (RequestId, &[u32]),
         position: usize,
         (logits, usable): (&[f32], usize),
         events: &mut Vec<Event>,
     ) -> Result<Option<Finish>> {
-        let (request, next) = (sequence.id, position + 1);
+        let next = position + 1;
         if self.logits.is_some_and(|from| position >= from) {
             sampling::check_numbers(logits)?;
             events.push(Event::Logits { request, position, values: logits.to_vec() });
         }
         if self.prompt_logprobs.is_some_and(|from| (from..self.usage.prompt_tokens).contains(&next)) {
-            let id = sequence.tokens[next];
+            let id = tokens[next];
             let logprobs = sampling::logprobs(logits, id, self.logprobs.unwrap_or(0))?;
             events.push(Event::PromptToken { request, position: next, id, logprobs });
         }
-        if next < sequence.tokens.len() || self.manual {
+        if next < tokens.len() || self.manual {
             return Ok(None);
         }
         let elapsed = self.started.map(|started| started.elapsed()).unwrap_or_default();
@@ -115,7 +137,7 @@ impl Job {
         }
         let Some(writer) = &mut self.writer else { return Ok(Some(Finish::MaxTokens)) };
 
-        let id = writer.sample(&logits[..usable], &sequence.tokens)?;
+        let id = writer.sample(&logits[..usable], tokens)?;
         let logprobs: Option<Logprobs> =
             self.logprobs.map(|top| sampling::logprobs(logits, id, top)).transpose()?;
         self.usage.generated_tokens += 1;

@@ -9,6 +9,7 @@ use dacapo_text::{ChatFormat, ChatTemplate, GrammarCompiler};
 
 use crate::device::{self, Opened};
 use crate::layout::{Planner, tuning};
+use crate::speculation::Drafter;
 use crate::{Device, DeviceInfo, Error, Layout, Result, Session, SessionOptions, Tokenizer};
 
 /// How a [`Model`] is opened.
@@ -161,6 +162,9 @@ impl Model {
 
     /// Reserves all the memory that a session will need, or refuses with the numbers.
     pub fn session(&self, options: &SessionOptions) -> Result<Session> {
+        // A draft model takes its memory first, so that automatic sizes fit into what it leaves.
+        let start = |speculation| Drafter::new(speculation, self, &self.layout(options)?);
+        let drafter = options.speculation.as_ref().map(start).transpose()?;
         let mut resident = self.resident();
         let layout = self.planner(resident.is_some()).plan(options)?;
         let weights = match &*resident {
@@ -170,7 +174,7 @@ impl Model {
             }
         };
         let executor = weights.clone().executor(layout.limits.clone()).map_err(Error::backend)?;
-        Session::new(self.clone(), layout, executor)
+        Session::new(self.clone(), layout, executor, drafter)
     }
 
     /// Makes this the automatic micro-batch for all models of the same shapes and block types on this

@@ -8,6 +8,7 @@ use rayon::prelude::*;
 
 use crate::job::Job;
 use crate::scheduler::{Chunk, Scheduler, Sequence};
+use crate::speculation::{Drafter, Wish};
 use crate::warm_up::build_plans;
 use crate::{Error, Event, Layout, Model, Request, RequestId, Result, Usage};
 
@@ -24,6 +25,7 @@ pub struct Session {
     layout: Layout,
     executor: Box<dyn Executor>,
     scheduler: Scheduler,
+    drafter: Option<Drafter>,
     jobs: HashMap<RequestId, Job>,
     submitted: u64,
     /// What [`events`](Self::events) has computed but not yet handed out.
@@ -64,7 +66,12 @@ pub struct Task {
 }
 
 impl Session {
-    pub(crate) fn new(model: Model, layout: Layout, mut executor: Box<dyn Executor>) -> Result<Self> {
+    pub(crate) fn new(
+        model: Model,
+        layout: Layout,
+        mut executor: Box<dyn Executor>,
+        drafter: Option<Drafter>,
+    ) -> Result<Self> {
         let mut scheduler = Scheduler::new(&model.graph().pools, layout.limits.clone());
         if layout.serving {
             scheduler.keep_pace();
@@ -74,7 +81,7 @@ impl Session {
             }
         }
         let (jobs, unread) = (HashMap::new(), VecDeque::new());
-        Ok(Self { model, layout, executor, scheduler, jobs, submitted: 0, unread })
+        Ok(Self { model, layout, executor, scheduler, drafter, jobs, submitted: 0, unread })
     }
 
     /// The sizes that the session was given.
@@ -136,8 +143,15 @@ impl Session {
     /// Ends a request at once, with no further event. Returns its usage, unless it had ended already.
     pub fn cancel(&mut self, request: RequestId) -> Option<Usage> {
         self.unread.retain(|event| event.request() != request);
+        self.end(request).map(|job| job.usage())
+    }
+
+    fn end(&mut self, request: RequestId) -> Option<Job> {
         self.scheduler.remove(request);
-        self.jobs.remove(&request).map(|job| job.usage())
+        if let Some(drafter) = &mut self.drafter {
+            drafter.forget(request);
+        }
+        self.jobs.remove(&request)
     }
 
     /// Whether [`step`](Self::step) has nothing to do.
@@ -150,10 +164,11 @@ impl Session {
     pub fn step(&mut self) -> Vec<Event> {
         let mut events: Vec<_> = self.unread.drain(..).collect();
         let started = Instant::now();
-        let chunks = self.scheduler.schedule();
+        let mut chunks = self.scheduler.schedule();
         if chunks.is_empty() {
             return events;
         }
+        self.add_drafts(&mut chunks);
         let outcomes = self.run(&chunks, started).unwrap_or_else(|error| {
             let fail = |chunk: &Chunk| vec![Event::Failed { request: chunk.id, error: error.clone() }];
             chunks.iter().map(fail).collect()
@@ -162,8 +177,7 @@ impl Session {
             match outcome.last() {
                 Some(&Event::Token { request, id, .. }) => self.append(request, id),
                 Some(&(Event::Finished { request, .. } | Event::Failed { request, .. })) => {
-                    self.scheduler.remove(request);
-                    self.jobs.remove(&request);
+                    self.end(request);
                 }
                 _ => {}
             }
@@ -171,6 +185,21 @@ impl Session {
         }
         self.scheduler.took(&chunks, started.elapsed());
         events
+    }
+
+    fn add_drafts(&mut self, chunks: &mut [Chunk]) {
+        let Some(drafter) = &mut self.drafter else { return };
+        let useful = |chunk: &Chunk| self.jobs[&chunk.id].draft_room();
+        let rooms = self.scheduler.draft_room(chunks, |chunk| useful(chunk) > 0);
+        let (mut takers, mut wishes) = (Vec::new(), Vec::new());
+        for (chunk, room) in chunks.iter_mut().zip(rooms).filter(|(_, room)| *room > 0) {
+            let tokens = &self.scheduler.sequence_of(chunk).tokens;
+            wishes.push(Wish { id: chunk.id, tokens, room: room.min(useful(chunk)) });
+            takers.push(chunk);
+        }
+        for (chunk, draft) in takers.into_iter().zip(drafter.draft(&mut wishes)) {
+            self.scheduler.add_draft(chunk, &draft);
+        }
     }
 
     /// Only a request that may shift its context goes on until it is full.
@@ -193,7 +222,6 @@ impl Session {
         let is_large = logits.len() >= PARALLEL_LOGITS;
         let mut work = Vec::with_capacity(chunks.len());
         for chunk in chunks {
-            self.scheduler.advance(chunk);
             let mut job = self.jobs.remove(&chunk.id).expect("every sequence has a job");
             job.ran(chunk.start, started);
             let rows = logits.split_off(..chunk.outputs * width).expect("every output has a row");
@@ -203,12 +231,19 @@ impl Session {
         let read = |(chunk, job, rows): &mut (&Chunk, Job, &[f32])| {
             job.read(scheduler.sequence_of(chunk), chunk, rows.chunks_exact(width), usable)
         };
-        let events = match is_large && work.len() > 1 {
+        let outcomes: Vec<_> = match is_large && work.len() > 1 {
             true => work.par_iter_mut().map(read).collect(),
             false => work.iter_mut().map(read).collect(),
         };
         self.jobs.extend(work.into_iter().map(|(chunk, job, _)| (chunk.id, job)));
-        Ok(events)
+        let settle = |(chunk, (events, accepted)): (&Chunk, _)| {
+            self.scheduler.settle(chunk, accepted);
+            if let Some(drafter) = self.drafter.as_mut().filter(|_| chunk.drafted > 0) {
+                drafter.judge(chunk.id, chunk.drafted, accepted);
+            }
+            events
+        };
+        Ok(chunks.iter().zip(outcomes).map(settle).collect())
     }
 
     /// The events of all steps from now until the session is idle. Steps run as they are needed.

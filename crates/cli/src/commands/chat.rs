@@ -70,7 +70,8 @@ pub fn run(args: Args) -> Result<()> {
     let trial: dacapo::Chat = system.iter().chain([&Message::new("user", "Hello")]).collect();
     model.turn(&trial.format(format.clone()))?;
 
-    let session = options::start(&model, &args.session.options().prefix_cache(question.is_none()))?;
+    let sizes = args.session.options().speculation(args.generate.speculation.open(&args.model)?);
+    let session = options::start(&model, &sizes.prefix_cache(question.is_none()))?;
     let mut chat =
         Chat { args: &args, model, session, system, format, turns: Vec::new(), interrupted: Arc::default() };
     match question {

@@ -32,7 +32,8 @@ pub fn run(args: Args) -> Result<()> {
     let model = args.model.open()?;
     let grammar = format.map(|format| model.grammar(&format)).transpose()?;
     let request = args.generate.request(model.tokenizer()?.encode(&text), grammar, &args.prompt)?;
-    let mut session = options::start(&model, &args.session.options().prefix_cache(false))?;
+    let sizes = args.session.options().speculation(args.generate.speculation.open(&args.model)?);
+    let mut session = options::start(&model, &sizes.prefix_cache(false))?;
     let request = session.submit(request)?;
     if !args.no_display_prompt {
         std::io::stdout().write_all(text.as_bytes())?;

@@ -71,6 +71,26 @@ fn chat_reuses_its_cache_between_turns_and_ends_with_its_input() {
 }
 
 #[test]
+fn speculation_gives_the_same_text_and_reports_its_drafts() {
+    let folder = Folder::new();
+    let run = |flags| folder.run(&format!("run -m m.gguf -p hello -n 300 --ignore-eos --temp 0{flags}"));
+    for flags in [" -md m.gguf", " --spec-type ngram-simple --spec-draft-n-max 12"] {
+        let (text, timings) = run(flags);
+        assert!(text == run("").0 && timings.contains(" accepted]"), "{flags}: {text}{timings}");
+    }
+    let (answers, timings) = chat("one\ntwo\n", "-md m.gguf");
+    assert!(
+        answers == chat("one\ntwo\n", "-s 1").0 && timings.matches(" accepted]").count() == 2,
+        "{timings}"
+    );
+
+    folder.refuses("run -m m.gguf -p a -md missing.gguf", &["draft model", "missing.gguf"]);
+    folder.refuses("run -m m.gguf -p a -md m.gguf --spec-type ngram-simple", &["cannot be used with"]);
+    folder.refuses("run -m m.gguf -p a -md m.gguf --spec-draft-n-max 0", &["from 1 to 64"]);
+    folder.refuses("bench -m m.gguf -md m.gguf", &["--md"]);
+}
+
+#[test]
 fn a_long_chat_forgets_its_oldest_turns() {
     let (_, notes) = chat(&"hello\n".repeat(8), "-c 200");
     assert!(notes.contains("are forgotten") && notes.matches("generated: 20 tokens").count() == 8, "{notes}");

@@ -189,7 +189,7 @@ impl Planner<'_> {
         Limits {
             tokens: micro_batch,
             sequences,
-            outputs: outputs.min(micro_batch),
+            outputs: outputs.max(sequences * (1 + options.draft_tokens())).min(micro_batch),
             context,
             pages: self.graph.pools.iter().map(pages).collect(),
             state_slots: self.state_slots(sizes, options),
@@ -204,7 +204,9 @@ impl Planner<'_> {
     fn state_slots(&self, sizes: Sizes, options: &SessionOptions) -> usize {
         let Some(modest) = MODEST_EXTRA.checked_div(self.slot_bytes()) else { return 0 };
         let checkpoints = modest.clamp(*CHECKPOINTS.start(), *CHECKPOINTS.end()) as usize;
-        sizes.sequences + if options.prefix_cache { checkpoints } else { 0 }
+        // A draft's state goes to a slot of its own.
+        let own = if options.speculation.is_some() { 2 } else { 1 };
+        own * sizes.sequences + if options.prefix_cache { checkpoints } else { 0 }
     }
 
     fn state_bytes(&self, sizes: Sizes, options: &SessionOptions) -> u64 {

@@ -1,4 +1,4 @@
-use crate::{Error, Result};
+use crate::{Error, Result, Speculation};
 
 /// The longest context. Positions must stay exact as f32.
 pub(super) const MAX_CONTEXT: usize = 1 << 24;
@@ -17,6 +17,7 @@ pub struct SessionOptions {
     pub(super) prefix_cache: bool,
     pub(super) deterministic: bool,
     pub(super) serving: bool,
+    pub(crate) speculation: Option<Speculation>,
 }
 
 impl Default for SessionOptions {
@@ -31,6 +32,7 @@ impl Default for SessionOptions {
             prefix_cache: true,
             deterministic: false,
             serving: false,
+            speculation: None,
         }
     }
 }
@@ -101,7 +103,19 @@ impl SessionOptions {
         Self { serving, ..self }
     }
 
+    /// Checks several guessed tokens in a step, which is faster as far as the guesses hold. Tokens are
+    /// drawn just as without it, so neither their distribution changes nor, but for rounding, what a
+    /// seed gives. There is none by default.
+    pub fn speculation(self, speculation: impl Into<Option<Speculation>>) -> Self {
+        Self { speculation: speculation.into(), ..self }
+    }
+
+    pub(super) fn draft_tokens(&self) -> usize {
+        self.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens)
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
+        self.speculation.iter().try_for_each(Speculation::validate)?;
         let ranges = [
             ("the context (-c)", self.context, MAX_CONTEXT),
             ("the micro-batch (-ub)", self.micro_batch, MAX_CONTEXT),

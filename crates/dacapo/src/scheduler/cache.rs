@@ -140,10 +140,8 @@ impl Cache {
     }
 
     /// Makes room for a span that ends at `end` at the latest, and returns where it does end.
-    pub fn reserve(&mut self, lease: &mut Lease, mut end: usize) -> Option<usize> {
-        for (table, pool) in lease.tables.iter().zip(&self.pools) {
-            end = end.min((table.len() + pool.available()) * PAGE_TOKENS);
-        }
+    pub fn reserve(&mut self, lease: &mut Lease, end: usize) -> Option<usize> {
+        let mut end = self.reach(lease, end);
         if end <= lease.computed {
             return None;
         }
@@ -156,6 +154,35 @@ impl Cache {
             self.grow(lease, pool, end.div_ceil(PAGE_TOKENS));
         }
         Some(end)
+    }
+
+    /// How far towards `end` the pages that are left would take a sequence.
+    fn reach(&self, lease: &Lease, end: usize) -> usize {
+        let pages = lease.tables.iter().zip(&self.pools).map(|(table, pool)| table.len() + pool.available());
+        pages.fold(end, |end, pages| end.min(pages * PAGE_TOKENS))
+    }
+
+    /// Where a span from `start` must end if it has a draft: state is kept only at the end of a page.
+    pub fn draft_limit(&self, start: usize) -> usize {
+        if self.recurrent { block_start(start) + PAGE_TOKENS } else { usize::MAX }
+    }
+
+    /// Lengthens a span that is `reserved` up to there towards `end`, sparing the state that it reads.
+    pub fn reserve_draft(&mut self, lease: &mut Lease, reserved: usize, end: usize) -> Option<usize> {
+        let end = Some(self.reach(lease, end)).filter(|&end| end > reserved)?;
+        if self.recurrent && lease.next_state == lease.state {
+            lease.next_state = Some(self.take(self.states())?);
+        }
+        for pool in 0..self.windows.len() {
+            self.grow(lease, pool, end.div_ceil(PAGE_TOKENS));
+        }
+        Some(end)
+    }
+
+    /// Discards the state that a span with a draft wrote, and says whether there was any.
+    pub fn drop_next_state(&mut self, lease: &mut Lease) -> bool {
+        let states = self.states();
+        lease.next_state.take().map(|slot| self.pools[states].release(slot, false)).is_some()
     }
 
     fn writable_state(&mut self, current: Option<u32>) -> Option<u32> {

@@ -5,6 +5,7 @@
 //! sequence can thus always go on, and none fails for another's sake.
 
 mod cache;
+mod drafts;
 mod pace;
 mod pool;
 mod prefix;
@@ -60,6 +61,8 @@ pub struct Chunk {
     pub end: usize,
     /// Logits are computed for this many positions before `end`.
     pub outputs: usize,
+    /// This many tokens before `end` are only guesses.
+    pub drafted: usize,
 }
 
 /// What is left of a step.
@@ -248,6 +251,7 @@ impl Scheduler {
             start,
             end,
             outputs: end.saturating_sub(sequence.logits_from.max(start)),
+            drafted: 0,
         })
     }
 

@@ -33,6 +33,8 @@ struct Setup {
     sequences: usize,
     outputs: usize,
     checkpoints: usize,
+    /// The longest draft.
+    drafts: usize,
 }
 
 impl Setup {
@@ -46,6 +48,7 @@ impl Setup {
             sequences: 1,
             outputs: 64,
             checkpoints: 3,
+            drafts: 0,
         }
     }
 
@@ -98,6 +101,8 @@ struct Client {
     first_logits: usize,
     logits: Vec<u64>,
     cached: Option<usize>,
+    /// Its prompt and its whole answer, once a draft has needed them.
+    truth: Vec<u32>,
 }
 
 struct Simulation {
@@ -110,6 +115,8 @@ struct Simulation {
     submitted: u64,
     /// The tokens and the cached count of each finished sequence.
     finished: Vec<(Vec<u32>, usize)>,
+    /// Drafted tokens that were rejected, and those that held.
+    drafted: [usize; 2],
 }
 
 impl Simulation {
@@ -125,6 +132,7 @@ impl Simulation {
             clients: BTreeMap::new(),
             submitted: 0,
             finished: Vec::new(),
+            drafted: [0; 2],
         }
     }
 
@@ -191,15 +199,47 @@ impl Simulation {
         all_logits
     }
 
+    /// Adds drafts that are right but for about one token in six.
+    fn draft(&mut self, chunks: &mut [Chunk]) {
+        let rooms = self.scheduler.draft_room(chunks, |chunk| !self.clients[&chunk.id].slow);
+        for (chunk, room) in chunks.iter_mut().zip(rooms) {
+            let client = self.clients.get_mut(&chunk.id).unwrap();
+            if client.truth.is_empty() {
+                client.truth = self.setup.alone(&client.prompt, client.count).0;
+            }
+            let ahead =
+                client.truth[chunk.end..client.truth.len() - 1].iter().take(room.min(self.setup.drafts));
+            let guess =
+                |(at, token): (usize, &u32)| token + u32::from(hash((at, self.drafted)).is_multiple_of(6));
+            self.scheduler.add_draft(chunk, &Vec::from_iter((chunk.end..).zip(ahead).map(guess)));
+        }
+    }
+
+    /// Settles a chunk, and returns it without the drafted tokens that were wrong, as it leaves `logits`.
+    fn settle(&mut self, chunk: &Chunk, logits: &mut Vec<u64>) -> Chunk {
+        let draft = &self.scheduler.sequence_of(chunk).tokens[chunk.end - chunk.drafted..chunk.end];
+        let accepted =
+            draft.iter().zip(&*logits).take_while(|&(&guess, &logits)| guess == token(logits)).count();
+        let rejected = chunk.drafted - accepted;
+        self.drafted = [self.drafted[0] + rejected, self.drafted[1] + accepted];
+        self.scheduler.settle(chunk, accepted);
+        logits.truncate(logits.len() - rejected);
+        Chunk { end: chunk.end - rejected, ..*chunk }
+    }
+
     /// Runs a step, and checks every sequence that ends against [`Setup::alone`].
     fn step(&mut self) -> Vec<Chunk> {
         let had_work = self.scheduler.has_work();
-        let chunks = self.scheduler.schedule();
+        let mut chunks = self.scheduler.schedule();
         assert_eq!(had_work, !chunks.is_empty());
+        if self.setup.drafts > 0 {
+            self.draft(&mut chunks);
+        }
         let logits = if had_work { self.execute(&chunks) } else { Vec::new() };
-        for (chunk, logits) in chunks.iter().zip(logits) {
+        for (chunk, mut logits) in chunks.iter().zip(logits) {
+            let chunk = self.settle(chunk, &mut logits);
             let (sequence, client) =
-                (self.scheduler.advance(chunk), self.clients.get_mut(&chunk.id).unwrap());
+                (self.scheduler.sequence(chunk.id).unwrap(), self.clients.get_mut(&chunk.id).unwrap());
             let cached = *client.cached.get_or_insert(chunk.start);
             let last = logits.last().filter(|_| chunk.end == sequence.tokens.len()).copied();
             client.logits.extend(logits);
@@ -253,6 +293,7 @@ fn random_setup(random: &mut fastrand::Rng) -> Setup {
         sequences: random.usize(1..9),
         outputs: random.usize(1..=micro_batch),
         checkpoints: random.usize(..4),
+        drafts: [0, 0, 3, 40][random.usize(..4)],
         ..Setup::new(windows, windows.is_empty() || random.bool())
     }
 }
@@ -279,6 +320,7 @@ fn random_client(random: &mut fastrand::Rng, simulation: &Simulation) -> Client 
 #[test]
 fn every_request_gets_the_tokens_that_it_gets_alone_and_no_page_leaks() {
     let (mut finished, mut cancelled, mut hits, mut preemptions) = (0, 0, 0, 0);
+    let mut drafted = [0; 2];
     for seed in 0..300 {
         let random = &mut fastrand::Rng::with_seed(seed);
         let mut simulation = Simulation::new(random_setup(random));
@@ -307,10 +349,12 @@ fn every_request_gets_the_tokens_that_it_gets_alone_and_no_page_leaks() {
             simulation.scheduler.took(&chunks, Duration::from_millis(1 << random.u8(..11)));
         }
         simulation.assert_nothing_leaked();
+        drafted = [0, 1].map(|held| drafted[held] + simulation.drafted[held]);
         finished += simulation.finished.len();
         hits += simulation.finished.iter().filter(|(_, cached)| *cached > 0).count();
         preemptions += simulation.scheduler.preemptions();
     }
+    assert!(drafted.iter().all(|&count| count > 3000), "{drafted:?}");
     let counts = (finished, cancelled, hits, preemptions);
     assert!(finished > 3000 && cancelled > 300 && hits > 300 && preemptions > 300, "{counts:?}");
 }

@@ -2,6 +2,7 @@
 
 mod batching;
 mod requests;
+mod speculation;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
