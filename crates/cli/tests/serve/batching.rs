@@ -54,7 +54,8 @@ fn a_long_request_and_sixteen_short_ones_all_finish_and_a_longer_one_is_refused(
 #[test]
 fn requests_that_fit_only_one_at_a_time_are_preempted_and_get_what_they_get_alone() {
     for fixture in FIXTURES {
-        let server = Server::of(Model { fixture, ..Model::default() }, "-c 512 -np 4 --metrics");
+        let server =
+            Server::of(Model { fixture, ..Model::default() }, "-c 512 -np 4 --metrics --deterministic");
         let bodies: Vec<_> = (0..3).map(|seed| request(seed, 40, 400)).collect();
         for (body, reply) in bodies.iter().zip(together(&server, &bodies)) {
             assert_eq!(reply["choices"], server.ask(COMPLETIONS, body)["choices"], "{fixture}");

@@ -15,7 +15,7 @@ use bytemuck::{Zeroable, cast};
 
 use super::float::Column;
 use crate::caches::FloatLine;
-use crate::simd::Simd;
+use crate::simd::{Simd, vectorized};
 use crate::tile::TILE_ROWS;
 
 /// One line holds a value for each token.
@@ -36,15 +36,21 @@ pub struct Token<'a> {
 }
 
 /// What all strips of a head's state have in common.
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub struct Chunk {
+    /// Each token's key and then its query, end to end. In the step's buffers they lie a large power
+    /// of two apart, and evict each other from the caches.
+    vectors: [f32; 2 * TOKENS * MAX_KEY_DIM],
     /// The keys, transposed.
     keys: [FloatLine; MAX_KEY_DIM],
     /// `D[i][j] (k[i] . k[j])` and `D[i][j] (q[i] . k[j])`.
     mixing: [[FloatLine; 2]; TOKENS],
+    /// `k[i] S` and `q[i] S`, of the strip at hand.
+    recalled: [[FloatLine; 2]; TOKENS],
     /// `g`, and the last row of `D`.
     from_start: FloatLine,
     to_end: FloatLine,
+    betas: FloatLine,
 }
 
 impl Chunk {
@@ -54,20 +60,34 @@ impl Chunk {
 
     pub fn new() -> Self {
         let line = FloatLine::zeroed();
-        Self { keys: [line; MAX_KEY_DIM], mixing: [[line; 2]; TOKENS], from_start: line, to_end: line }
+        Self {
+            vectors: [0.0; _],
+            betas: line,
+            keys: [line; MAX_KEY_DIM],
+            mixing: [[line; 2]; TOKENS],
+            recalled: [[line; 2]; TOKENS],
+            from_start: line,
+            to_end: line,
+        }
     }
 
     #[inline(always)]
     pub fn prepare<S: Simd>(&mut self, s: S, tokens: &[Token<'_>; TOKENS]) {
-        let keys = &mut self.keys[..tokens[0].key.len()];
-        for (index, token) in tokens.iter().enumerate() {
+        let dim = tokens[0].key.len();
+        let keys = &mut self.keys[..dim];
+        for (index, (token, vectors)) in tokens.iter().zip(self.vectors.chunks_exact_mut(2 * dim)).enumerate()
+        {
+            vectors[..dim].copy_from_slice(token.key);
+            vectors[dim..].copy_from_slice(token.query);
+            self.betas[index] = token.beta;
             for (line, &key) in keys.iter_mut().zip(token.key) {
                 line[index] = key;
             }
         }
+        read(s, &self.vectors, keys, &mut self.mixing);
         // Products of decays, unlike differences of summed logarithms, lose nothing after a strong one.
         let (mut from_start, mut decays) = (1.0, FloatLine::zeroed());
-        for (index, (token, overlaps)) in tokens.iter().zip(read(s, tokens, keys)).enumerate() {
+        for (index, token) in tokens.iter().enumerate() {
             from_start = flushed(from_start * token.decay);
             self.from_start[index] = from_start;
             for decay in &mut decays {
@@ -75,7 +95,8 @@ impl Chunk {
             }
             decays[index] = 1.0;
             let decays: Column<S> = cast(decays);
-            for (mixing, overlap) in self.mixing[index].iter_mut().zip(overlaps) {
+            for mixing in &mut self.mixing[index] {
+                let overlap: Column<S> = cast(*mixing);
                 *mixing = cast([s.mul(overlap[0], decays[0]), s.mul(overlap[1], decays[1])]);
             }
         }
@@ -84,22 +105,17 @@ impl Chunk {
 
     /// Advances a strip of the state. `lines` holds each token's values, and then its output.
     #[inline(always)]
-    pub fn apply<S: Simd>(
-        &self,
-        s: S,
-        tokens: &[Token<'_>; TOKENS],
-        strip: &mut [FloatLine],
-        lines: &mut [FloatLine; TOKENS],
-    ) {
+    pub fn apply<S: Simd>(&mut self, s: S, strip: &mut [FloatLine], lines: &mut [FloatLine; TOKENS]) {
         let mut changes = [FloatLine::zeroed(); TOKENS];
-        for (index, [by_key, by_query]) in read(s, tokens, strip).into_iter().enumerate() {
+        read(s, &self.vectors, strip, &mut self.recalled);
+        for (index, &[by_key, by_query]) in self.recalled.iter().enumerate() {
             let ([of_key, of_query], decay) = (&self.mixing[index], self.from_start[index]);
-            let (mut recalled, mut out) = (scaled(s, by_key, decay), scaled(s, by_query, decay));
+            let (mut recalled, mut out) = (scaled(s, cast(by_key), decay), scaled(s, cast(by_query), decay));
             for earlier in 0..index {
                 recalled = add_scaled(s, recalled, cast(changes[earlier]), of_key[earlier]);
                 out = add_scaled(s, out, cast(changes[earlier]), of_query[earlier]);
             }
-            let change = scaled(s, add_scaled(s, cast(lines[index]), recalled, -1.0), tokens[index].beta);
+            let change = scaled(s, add_scaled(s, cast(lines[index]), recalled, -1.0), self.betas[index]);
             changes[index] = cast(change);
             lines[index] = cast(add_scaled(s, out, change, of_query[index]));
         }
@@ -125,16 +141,16 @@ fn flushed(decay: f32) -> f32 {
     if decay < NEGLIGIBLE { 0.0 } else { decay }
 }
 
-/// Each token's key and query, times `matrix`.
-#[inline(always)]
-fn read<S: Simd>(s: S, tokens: &[Token<'_>; TOKENS], matrix: &[FloatLine]) -> [[Column<S>; 2]; TOKENS] {
-    let mut all = [[Column::<S>::zeroed(); 2]; TOKENS];
-    for (out, [first, second]) in
-        all.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(tokens.as_chunks().0)
-    {
-        *out = add_product(s, Zeroable::zeroed(), [first.key, first.query, second.key, second.query], matrix);
-    }
-    all
+/// Each token's key and query, times `matrix`. Inlined, its sums would be crowded out of the registers.
+#[inline(never)]
+fn read<S: Simd>(s: S, vectors: &[f32], matrix: &[FloatLine], out: &mut [[FloatLine; 2]; TOKENS]) {
+    let (dim, blocks) = (matrix.len(), out.as_flattened_mut().as_chunks_mut::<BLOCK>().0);
+    vectorized!(s, {
+        for (out, rows) in blocks.iter_mut().zip(vectors.chunks_exact(BLOCK * dim)) {
+            let rows = [rows, &rows[dim..], &rows[2 * dim..], &rows[3 * dim..]];
+            *out = cast(add_product(s, Zeroable::zeroed(), rows, matrix));
+        }
+    });
 }
 
 #[inline(always)]
@@ -146,9 +162,9 @@ fn add_product<S: Simd>(
 ) -> [Column<S>; BLOCK] {
     let len = matrix.len();
     let rows = [&a[..len], &b[..len], &c[..len], &d[..len]];
-    for (inner, line) in matrix.iter().enumerate() {
+    for inner in 0..len {
         for (sum, row) in sums.iter_mut().zip(rows) {
-            *sum = add_scaled(s, *sum, cast(*line), row[inner]);
+            *sum = add_scaled(s, *sum, cast(matrix[inner]), row[inner]);
         }
     }
     sums

@@ -188,7 +188,7 @@ impl<'a> DeltaNet<'a> {
                     for (row, line) in (start..).zip(&mut lines) {
                         *line = load_line(self.inputs[2].part(row, first, len));
                     }
-                    chunk.apply(s, &tokens, strip, &mut lines);
+                    chunk.apply(s, strip, &mut lines);
                     for (row, &line) in (start..).zip(&lines) {
                         // SAFETY: the caller keeps other threads away.
                         store_line(line, unsafe {
