@@ -3,7 +3,7 @@
 // The grid is (splits, KV heads x head blocks x column blocks, rows). Each warp takes whole pages straight
 // into registers. Keys are the tensor cores' 16 rows and a group's heads their 8 columns. Only long contexts
 // use more than one split; the last split to finish then merges them all, in a fixed order.
-#include "common.cuh"
+#include "relay.cuh"
 #include "launch.h"
 #include "attention.cuh"
 #include "row_program.h"
@@ -114,17 +114,18 @@ struct Softmax {
 
 KERNEL(attend_rows, HEAD_TILES == 1 ? 2 : 1) {
   launch_next();
-  const int row = blockIdx.z, split = blockIdx.x, warp = warp_index();
+  if (args.line.is_padding()) return await_previous_grid();
+  const int row = args.line.block_z(), unit = args.line.block_y(), split = args.line.block_x(), warp = warp_index();
   const RowInfo info = args.rows[row];
   const int first = first_seen(args, info.position), first_page = first / PAGE_TOKENS, last_page = info.position / PAGE_TOKENS;
   const int pages = last_page - first_page + 1;
-  const int splits = pages <= UNSPLIT_PAGES ? 1 : min(gridDim.x, ceil_div(pages, WARPS));
-  if (info.position < 0 || split >= splits) return;
+  const int splits = pages <= UNSPLIT_PAGES ? 1 : min(args.line.x, ceil_div(pages, WARPS));
+  if (info.position < 0 || split >= splits) return await_previous_grid();
 
-  const int first_column = blockIdx.y % COLUMN_BLOCKS * COLUMNS, first_head = blockIdx.y / COLUMN_BLOCKS % HEAD_BLOCKS * HEADS;
-  const int kv_head = blockIdx.y / (COLUMN_BLOCKS * HEAD_BLOCKS);
+  const int first_column = unit % COLUMN_BLOCKS * COLUMNS, first_head = unit / COLUMN_BLOCKS % HEAD_BLOCKS * HEADS;
+  const int kv_head = unit / (COLUMN_BLOCKS * HEAD_BLOCKS);
   auto requested = [&](int page) {
-    const u16* entries = page_entries(args, info.table, min(page, last_page) * PAGE_TOKENS, kv_head);
+    const u16* entries = entries_of(args, args.pages.page(info.table, min(page, last_page) * PAGE_TOKENS), kv_head);
     if (page <= last_page && !first_column) prefetch_bulk(entries, PAGE_TOKENS * ENTRY * 2);
     return entries;
   };
@@ -133,7 +134,7 @@ KERNEL(attend_rows, HEAD_TILES == 1 ? 2 : 1) {
   const u16 *entries = requested(page), *next_entries = requested(page + stride);
 
   if constexpr (HAS_PROLOGUE) {
-    row_program(args, row, !split && !blockIdx.y, (float*)shared_memory);
+    row_program(args, row, !split && !unit, (float*)shared_memory);
     __syncthreads();
   } else {
     await_previous(args.stamp);
@@ -165,8 +166,8 @@ KERNEL(attend_rows, HEAD_TILES == 1 ? 2 : 1) {
   auto from_shared = [](auto* from) { return *from; };
   if (splits == 1) return merge<WARPS>(of_warps, WARPS, from_shared, finish);
 
-  const int item = row * gridDim.y + blockIdx.y;
-  Partial* of_splits = (Partial*)args.partials + item * gridDim.x;
+  const int item = row * args.line.y + unit;
+  Partial* of_splits = (Partial*)args.partials + item * args.line.x;
   merge<WARPS>(of_warps, WARPS, from_shared, [&](int head, int column, float4 sums, float top, float total) {
     *(float4*)&of_splits[split].values[head][column] = sums;
     if (!column) of_splits[split].top(head) = top, of_splits[split].total(head) = total;

@@ -2,7 +2,7 @@
 //
 // The grid is (blocks of value columns, heads, spans). Eight lanes share a column of the state, and a
 // slot of it is [head][column][key]. Inputs pass through two stages of shared memory.
-#include "common.cuh"
+#include "relay.cuh"
 #include "launch.h"
 #include "row_program.h"
 
@@ -15,12 +15,12 @@ static_assert(2 * STAGE_TOKENS * sizeof(Token) <= SHARED_BYTES);
 
 DEV void request(const Args& args, Token* stage, int first_row, int count) {
   constexpr int UNITS = (2 * KEY_DIM + COLUMNS) / 4;
-  const int head = blockIdx.y, key_at = head % KEY_HEADS * KEY_DIM;
+  const int head = args.line.block_y(), key_at = head % KEY_HEADS * KEY_DIM;
   for (int unit = threadIdx.x; unit < count * UNITS; unit += THREADS) {
     const int row = first_row + unit / UNITS, at = unit % UNITS * 4;
     const float* from = at < KEY_DIM       ? args.queries.row(row) + key_at + at
                         : at < 2 * KEY_DIM ? args.keys.row(row) + key_at + (at - KEY_DIM)
-                                           : args.values.row(row) + head * VALUE_DIM + blockIdx.x * COLUMNS + (at - 2 * KEY_DIM);
+                                           : args.values.row(row) + head * VALUE_DIM + args.line.block_x() * COLUMNS + (at - 2 * KEY_DIM);
     copy16(shared_address(stage + unit / UNITS) + 4 * at, from);
   }
 }
@@ -29,15 +29,16 @@ DEV float dot(const float4& a, const float4& b) { return (a.x * b.x + a.y * b.y)
 
 KERNEL(delta_net, 2) {
   launch_next();
-  const SpanInfo span = args.spans[blockIdx.z];
+  if (args.line.is_padding()) return await_previous_grid();
+  const SpanInfo span = args.spans[args.line.block_z()];
   if (!span.rows) return;
-  const int head = blockIdx.y, within = threadIdx.x / 8, column = blockIdx.x * COLUMNS + within, part = threadIdx.x % 8;
-  auto state_in = [&](int slot) { return (float4*)(args.state + ((u64(slot) * gridDim.y + head) * VALUE_DIM + column) * KEY_DIM) + part; };
+  const int head = args.line.block_y(), within = threadIdx.x / 8, column = args.line.block_x() * COLUMNS + within, part = threadIdx.x % 8;
+  auto state_in = [&](int slot) { return (float4*)(args.state + ((u64(slot) * args.line.y + head) * VALUE_DIM + column) * KEY_DIM) + part; };
   float4 state[QUADS];
   UNROLL for (int i = 0; i < QUADS; i++) state[i] = span.state_from < 0 ? float4{} : __ldcg(state_in(span.state_from) + 8 * i);
 
   if constexpr (HAS_PROLOGUE) {
-    row_program(args, span.first_row, !blockIdx.x && !head, (float*)shared_memory);
+    row_program(args, span.first_row, !args.line.block_x() && !head, (float*)shared_memory);
     __syncthreads();
   } else {
     await_previous(args.stamp);

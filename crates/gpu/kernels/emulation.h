@@ -56,7 +56,8 @@ template <class T> void __stcg(T* to, T value) { *to = value; }
 template <class T> T atomicAdd(T* to, int amount) { return (*to += amount) - amount; }
 inline void __threadfence() {}
 
-inline void __syncthreads() { fibers::meet_block(); }
+inline void __syncthreads() { fibers::meet(fibers::block, THREADS + HELPERS); }
+inline void meet() { fibers::meet(fibers::workers, THREADS); }
 inline void __syncwarp() { fibers::exchange(0); }
 template <class T> T __shfl_sync(u32, T value, int lane, int width = 32) {
   return fibers::exchange(value)[threadIdx.x % 32 / width * width + lane % width];
@@ -138,13 +139,24 @@ template <int> void claim_registers() {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
 template <int> void wgmma_await() { __syncwarp(); }
-template <int SUMS> void wgmma(float (&sums)[SUMS], const u32* a, u32 b16) {
+inline const u16* swizzled(u32 address16, int row, int column) {
+  const u32 plain = 16 * address16 + 128 * row + 2 * column;
+  return (const u16*)shared_pointer(plain ^ (plain >> 7 & 7) << 4);
+}
+template <int PANEL_BYTES = 0, int SUMS> void wgmma(float (&sums)[SUMS], const u32* a, u32 b16) {
   const Fragments* lanes = exchange_fragments(a, 0, 0);
   for (int tile = 0; tile < SUMS / 4; tile++)
     add_tile(sums + 4 * tile, lanes, [&](int column, int k) {
-      const u32 plain = 16 * b16 + 128 * (8 * tile + column) + 2 * k;
-      return widen(*(const u16*)shared_pointer(plain ^ (plain >> 7 & 7) << 4));
+      const int n = 8 * tile + column;
+      return widen(*(PANEL_BYTES ? swizzled(b16 + n / 64 * PANEL_BYTES / 16, k, n % 64) : swizzled(b16, n, k)));
     });
+}
+template <int SUMS> void wgmma_shared(float (&sums)[SUMS], u32 a16, u32 b16, bool adds) {
+  const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  u32 a[4];
+  for (int i = 0; i < 4; i++) __builtin_memcpy(a + i, swizzled(a16, row + i % 2 * 8, i / 2 * 8 + 2 * t), 4);
+  for (float& sum : sums) sum = adds ? sum : 0;
+  wgmma(sums, a, b16);
 }
 
 // ---- Memory, barriers and copies ----
@@ -175,7 +187,10 @@ inline void arrive(u32 barrier) {
   Barrier& state = *(Barrier*)shared_pointer(barrier);
   if (!--state.pending) state.pending = state.arrivals, state.parity ^= 1;
 }
+inline void arrive_after_own_copies(u32 barrier) { arrive(barrier); }
+inline void publish_shared() {}
 inline void await(u32 barrier, u32 parity) { fibers::wait_while(&((Barrier*)shared_pointer(barrier))->parity, parity); }
+inline bool has_passed(u32 barrier, u32 parity) { return await(barrier, parity), true; }
 constexpr u32 COPY_ARRIVALS = 32;
 template <int PIECES, bool ONCE, class Source> void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
   for (int piece = 0; piece < PIECES; piece++)

@@ -25,8 +25,9 @@ struct Lane {
   u32 unchanged;
 };
 struct Meeting { u32 arrived, round; };
-static Lane lanes[THREADS];
-static Meeting block, warps[THREADS / 32];
+constexpr int LANES = THREADS + HELPERS;
+static Lane lanes[LANES];
+static Meeting block, workers, warps[LANES / 32];
 static u32 running;
 static void *scheduler, (*body)();
 static const char* failure;
@@ -47,11 +48,10 @@ inline void meet(Meeting& meeting, u32 expected) {
   if (++meeting.arrived < expected) return wait_while(&meeting.round, meeting.round);
   meeting.arrived = 0, meeting.round++;
 }
-inline void meet_block() { meet(block, THREADS); }
 
 // Every lane's value. Two tables alternate, since a lane can be one round ahead of its warp.
 template <class T> const T* exchange(const T& value) {
-  static T tables[THREADS / 32][2][32];
+  static T tables[LANES / 32][2][32];
   Meeting& warp = warps[threadIdx.x / 32];
   T* table = tables[threadIdx.x / 32][warp.round % 2];
   table[threadIdx.x % 32] = value;
@@ -71,18 +71,18 @@ inline bool advance_warp(u32 warp) {
 }
 
 inline void run_block() {
-  alignas(16) static void* stacks[THREADS][STACK_WORDS + 24];  // The odd size spreads them over the cache.
+  alignas(16) static void* stacks[LANES][STACK_WORDS + 24];  // The odd size spreads them over the cache.
   __builtin_memset(shared_memory, 0xff, sizeof shared_memory);
-  block = {}, running = THREADS;
+  block = workers = {}, running = LANES;
   for (Meeting& warp : warps) warp = {};
-  for (int thread = 0; thread < THREADS; thread++) {
+  for (int thread = 0; thread < LANES; thread++) {
     void** entry = stacks[thread] + STACK_WORDS;
     *entry = (void*)+[] { body(), running--, stop(); };
     lanes[thread] = {entry - 6, nullptr, 0};
   }
   for (bool advanced = true; advanced;) {
     advanced = false;
-    for (u32 warp = 0; warp < THREADS / 32; warp++)
+    for (u32 warp = 0; warp < LANES / 32; warp++)
       while (advance_warp(warp)) advanced = true;
   }
   if (running && !failure) failure = "lanes wait for each other for ever";

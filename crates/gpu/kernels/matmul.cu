@@ -4,23 +4,16 @@
 // unpack a strip each in registers and multiply. With ROUTED, the input is sorted by expert, and
 // each tile of it has one expert's rows.
 #include "product.cuh"
+#include "ring.cuh"
 #include "launch.h"
 
+constexpr int WARPS = THREADS / 32;
 constexpr int UNITS = CHUNKS / UNIT_CHUNKS;  // A tile's columns can be cut between these.
 constexpr int CHUNK_BYTES = TOKENS * 128;    // of the input
 constexpr int WEIGHTS_AT = INPUT_STAGES * INPUT_STAGE_BYTES, BARRIERS_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_STAGE_BYTES;
 static_assert(BARRIERS_AT + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BYTES && INPUT_STAGES >= 2);
 
 template <class P> constexpr int INPUT_STEP = P::STEP * CHUNK_BYTES <= INPUT_STAGE_BYTES ? P::STEP : 1;
-
-template <int STAGES> struct Ring {
-  u32 barriers, at = 0, lap = 0;
-  DEV u32 full() const { return barriers + 16 * at; }
-  DEV u32 empty() const { return barriers + 16 * at + 8; }
-  DEV void advance() {
-    if (++at == STAGES) at = 0, lap ^= 1;
-  }
-};
 
 // A block's work. Tiles that would leave a last wave half empty are cut along their columns into
 // equal runs, one for each block; the rest go out whole.
@@ -59,7 +52,7 @@ DEV void feed_weights(const Args& args, Walk walk, u32 base, Ring<WEIGHT_STAGES>
       const u8* strips = data.tiles + (u64(walk.group(args)) * P::STRIPS + share * WARPS) * STRIP_BYTES;
       const int last = P::STRIPS % WARPS ? P::STRIPS - 1 - share * WARPS : WARPS;  // Warps past the end repeat it.
       ROLLED for (int chunk = walk.first_chunk; chunk < walk.end_chunk; chunk += P::STEP, ring.advance()) {
-        await(ring.empty(), ring.lap ^ 1);
+        ring.await_empty();
         copy_bulk<WARPS, TOKENS <= 64>(base + WEIGHTS_AT + ring.at * WEIGHT_STAGE_BYTES, P::STEP_BYTES, ring.full(), [&](int warp) {
           return strips + (min(warp, last) * STRIP_BYTES + chunk * P::Format::CHUNK_BYTES);
         });
@@ -74,7 +67,7 @@ DEV void feed_input(const Args& args, Walk walk, u32 base, Ring<INPUT_STAGES> ri
       constexpr int STEP = INPUT_STEP<decltype(part)>;
       const u8* chunks = (const u8*)args.input.values + (u64(walk.token_tile()) * HEADS + walk.head()) * (CHUNKS * CHUNK_BYTES);
       ROLLED for (int chunk = walk.first_chunk; chunk < walk.end_chunk; chunk += STEP, ring.advance()) {
-        await(ring.empty(), ring.lap ^ 1);
+        ring.await_empty();
         copy_bulk<1, false>(base + ring.at * INPUT_STAGE_BYTES, STEP * CHUNK_BYTES, ring.full(), [&](int) { return chunks + chunk * CHUNK_BYTES; });
         __syncwarp();
       }
@@ -150,12 +143,12 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
 
       u32 held = 0;  // the input stage that the product in flight still reads
       ROLLED for (int first = walk.first_chunk; first < walk.end_chunk; first += P::STEP, weights.advance()) {
-        await(weights.full(), weights.lap);
+        weights.await_full();
         const typename P::Format format(shared_pointer(base + WEIGHTS_AT + weights.at * WEIGHT_STAGE_BYTES + warp * P::STEP_BYTES), lane);
         UNROLL for (int chunk = 0; chunk < P::STEP; chunk++) {
           u32 a[16];
           format.unpack(a, chunk);
-          if (chunk % STEP == 0) await(input.full(), input.lap);
+          if (chunk % STEP == 0) input.await_full();
           multiply_chunk(sums, a, base + input.at * INPUT_STAGE_BYTES + chunk % STEP * CHUNK_BYTES, lane);
           if (chunk % STEP == 0 && (chunk > 0 || first > walk.first_chunk) && !lane) arrive(held);
           if ((chunk + 1) % STEP == 0) held = input.empty(), input.advance();
@@ -180,11 +173,9 @@ KERNEL(matmul, BLOCKS_PER_SM) {
   const u32 base = __shfl_sync(~0u, shared_address(shared_memory), 0);
   const int warp = warp_index();
   const Ring<WEIGHT_STAGES> weights{base + BARRIERS_AT};
-  const Ring<INPUT_STAGES> input{base + BARRIERS_AT + 16 * WEIGHT_STAGES};
-  if (threadIdx.x < WEIGHT_STAGES + INPUT_STAGES) {
-    init_barrier(weights.barriers + 16 * threadIdx.x, COPY_ARRIVALS);
-    init_barrier(weights.barriers + 16 * threadIdx.x + 8, WARPS);
-  }
+  const Ring<INPUT_STAGES> input{weights.end()};
+  weights.init(COPY_ARRIVALS, WARPS);
+  input.init(COPY_ARRIVALS, WARPS);
   __syncthreads();
   launch_next();
   // Unless routing decides which they are, weights need not wait for the previous kernel.
@@ -193,7 +184,7 @@ KERNEL(matmul, BLOCKS_PER_SM) {
   const Walk walk(ceil_div(live_rows, TOKENS), args.most_cuts);
 
   // The largest tiles need the registers of the feeders, which then form a warpgroup of their own.
-  constexpr bool BORROWS = THREADS == 32 * WARPS + 128;
+  constexpr bool BORROWS = HELPERS == 128;
   if (warp >= WARPS) {
 #if HOPPER
     if (BORROWS) keep_registers<40>();

@@ -1,134 +1,175 @@
 // Products with a few rows, which are bound by the weights' bandwidth.
 //
-// The grid is (shares of the parts, heads, tiles of TOKENS rows). A block owns whole strips, which
-// are one run of bytes, and cuts that into an equal run for each warp. A warp streams its run through a
-// ring of its own, and fills the ring before the previous kernel has finished. A strip that is cut
-// belongs to the warp with its first columns, which adds the later warps' sums in order.
+// The grid is (shares of the parts, heads, tiles of TOKENS rows). A block owns whole strips, which are
+// one run of bytes. A helper warp streams that through a ring, starting before the previous kernel has
+// finished, and the other warps take its steps in turn. After each GROUP of strips they add their sums.
 #include "product.cuh"
+#include "relay.cuh"
+#include "ring.cuh"
 #include "launch.h"
 #include "row_program.h"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int INPUT_BYTES = CHUNKS * TOKENS * 128;
+constexpr int INPUT_BYTES = CHUNKS * TOKENS * 128, MOST_PIECES = 48;
 
 struct Shared {
-  float4 cut_sums[WARPS][32];
-  u64 barriers[WARPS][16];
-  float scales[32];
   // A prologue leaves all heads here. Otherwise only this block's is fetched.
   u8 input[INPUT_BYTES * (HAS_PROLOGUE ? INPUT_HEADS : 1)];
-  u8 rings[WARPS][RING_SLOTS][SLOT_BYTES];
+  u8 ring[RING_BYTES];
+  float2 sums[SUM_SETS][GROUP][WARPS][TOKENS][8];
+  u64 barriers[2 * MOST_PIECES], input_fetched, padding;
+  float scales[4];
   float scratch[SCRATCH_FLOATS + 4];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && RING_SLOTS <= 16);
+static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= WARPS);
+
+// A block's share of a part. PIECE steps make one copy.
+template <class P> struct Stream {
+  static constexpr int STEPS = CHUNKS / P::STEP, STRIP_BYTES = STEPS * P::STEP_BYTES;
+  static constexpr int PIECE = PIECE_BYTES >= 8 * P::STEP_BYTES ? 8 : PIECE_BYTES >= 4 * P::STEP_BYTES ? 4 : PIECE_BYTES >= 2 * P::STEP_BYTES ? 2 : 1;
+  // Whole rounds of the warps, so that none can mistake a barrier's earlier phase for its own.
+  static constexpr int ROUND = WARPS / PIECE, PIECES = least(RING_BYTES / (PIECE * P::STEP_BYTES), MOST_PIECES) / ROUND * ROUND;
+  static_assert(WARPS % PIECE == 0 && PIECES > 0);
+
+  int first_strip, strips;
+  DEV explicit Stream(int share) : first_strip(share * P::STRIPS / P::SHARES), strips((share + 1) * P::STRIPS / P::SHARES - first_strip) {}
+  DEV u64 first_in(int group) const { return u64(group) * P::STRIPS + first_strip; }
+};
+
+DEV int group_of(const Args& args) {
+  return ROUTED ? int(__ldcg(args.experts.row(args.line.block_z()) + args.line.block_y())) : args.line.block_y();
+}
+
+template <class P> DEV void feed(const Args& args, const PartData& part, Stream<P> stream, Shared& shared) {
+  using S = Stream<P>;
+  constexpr int BYTES = S::PIECE * P::STEP_BYTES;
+  const int bytes = stream.strips * S::STRIP_BYTES;
+  auto weights_of = [&](int group) { return part.tiles + stream.first_in(group) * S::STRIP_BYTES; };
+  const u32 input_fetched = shared_address(&shared.input_fetched);
+  args.baton.take(input_fetched);
+  if constexpr (ROUTED) {
+    // A choice from an earlier launch is most likely in memory by now, but until the wait it is only a guess.
+    if (HOPPER && !HAS_PROLOGUE && GUESS) {
+      const u8* guessed = weights_of(min(max(group_of(args), 0), EXPERTS - 1));
+      for (int at = 0; at < min(bytes, RING_BYTES); at += BYTES) prefetch_bulk(guessed + at, min(BYTES, bytes - at));
+    }
+    if (HAS_PROLOGUE) await(input_fetched, 0);
+    else await_previous_grid();
+  }
+  const u8* weights = weights_of(group_of(args));
+
+  // More bytes in flight than fill the bus would only delay the loads that other warps wait for.
+  const int flight = min(max(args.flight_bytes / BYTES, 1), S::PIECES);
+  Ring<S::PIECES> ring{shared_address(shared.barriers)}, oldest = ring;
+  ROLLED for (int at = 0; at < bytes; at += BYTES, ring.advance()) {
+    if (at >= flight * BYTES) oldest.await_full(), oldest.advance();
+    ring.await_empty();
+    copy_bulk<1, true>(shared_address(shared.ring) + ring.at * BYTES, min(BYTES, bytes - at), ring.full(), [&](int) { return weights + at; });
+    __syncwarp();
+  }
+  args.baton.pass();
+  await_own_copies();
+}
 
 // Brings the block's rows into shared memory, and returns the address of its head there.
 DEV u32 fetch_input(const Args& args, Shared& shared) {
-  const int first_row = blockIdx.z * TOKENS, head = INPUT_HEADS == 1 ? 0 : blockIdx.y;
+  const int tile = args.line.block_z(), first_row = tile * TOKENS, head = INPUT_HEADS == 1 ? 0 : args.line.block_y();
   if constexpr (HAS_PROLOGUE) {
     const Operand staged{(u16*)shared.input, shared.scales, TOKENS / 2};
+    const bool leader = !args.line.block_x() && !args.line.block_y();
     ROLLED for (int row = 0; row < TOKENS; row++) {
       if (row && args.rows[first_row + row].position < 0) break;
-      row_program(args, first_row + row, !blockIdx.x && !blockIdx.y, shared.scratch, staged, row);
-      __syncthreads();
+      row_program(args, first_row + row, leader, shared.scratch, staged, row);
+      meet();
     }
     return shared_address(shared.input) + head * INPUT_BYTES;
   } else {
+    const u8* from = (const u8*)args.input.values + (u64(tile) * INPUT_HEADS + head) * INPUT_BYTES;
     await_previous(args.stamp);
-    const u8* from = (const u8*)args.input.values + (u64(blockIdx.z) * INPUT_HEADS + head) * INPUT_BYTES;
     for (int at = 16 * threadIdx.x; at < INPUT_BYTES; at += 16 * THREADS) copy16(shared_address(shared.input) + at, from + at);
     if (threadIdx.x < TOKENS) shared.scales[threadIdx.x] = args.input.scale(first_row + threadIdx.x);
     await_own_copies();
-    __syncthreads();
+    meet();
     return shared_address(shared.input);
   }
 }
 
-template <class P> DEV void multiply(const Args& args, const PartData& part, int share) {
-  constexpr int STEPS = CHUNKS / P::STEP;  // in a strip
-  Shared& shared = *(Shared*)shared_memory;
-  const int lane = threadIdx.x % 32, warp = warp_index();
-  const int first_strip = share * P::STRIPS / P::SHARES;
-  const int steps = ((share + 1) * P::STRIPS / P::SHARES - first_strip) * STEPS;
-  auto run_start = [&](int of_warp) { return (of_warp * steps + WARPS - 1) / WARPS; };
-  const int begin = run_start(warp), end = run_start(warp + 1);
-
-  const u32 barriers = shared_address(shared.barriers[warp]);
-  if (lane < RING_SLOTS) init_barrier(barriers + 8 * lane, COPY_ARRIVALS);
-  __syncwarp();
-
-  // Which expert's weights to fetch is itself a result of earlier work.
-  u32 input = 0;
-  if (ROUTED) input = fetch_input(args, shared);
-  const int group = ROUTED ? int(args.experts.row(blockIdx.z)[blockIdx.y]) : blockIdx.y;
-  const u64 group_strip = u64(group) * P::STRIPS + first_strip;
-  const u8* weights = part.tiles + group_strip * (STEPS * P::STEP_BYTES);
-  auto request = [&](int step, int slot) {
-    auto source = [&](int) { return weights + u64(step) * P::STEP_BYTES; };
-    if (step < end) copy_bulk<1, true>(shared_address(shared.rings[warp][slot]), P::STEP_BYTES, barriers + 8 * slot, source);
+template <class P> DEV void multiply(const Args& args, const PartData& part, Stream<P> stream, Shared& shared) {
+  using S = Stream<P>;
+  const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
+  const int first_row = args.line.block_z() * TOKENS;
+  const Placement place{args.line.block_y(), first_row, min(TOKENS, *args.live_rows - first_row), nullptr};
+  u32 input;
+  auto fetch = [&] {
+    input = fetch_input(args, shared);
+    if (!threadIdx.x) arrive(shared_address(&shared.input_fetched));
   };
-  auto unlift_of = [&](int strip) { return ((const float2*)part.unlift)[8 * (group_strip + strip) + lane / 4]; };
-  ROLLED for (int slot = 0; slot < RING_SLOTS; slot++) request(begin + slot, slot);
-  float2 unlift = begin < end ? unlift_of(begin / STEPS) : float2{};
-  const int live_rows = min(TOKENS, *args.live_rows - blockIdx.z * TOKENS);
-  if (!ROUTED) input = fetch_input(args, shared);
+  if (ROUTED) fetch();
+  const float2* unlifts = (const float2*)part.unlift + 8 * stream.first_in(group_of(args)) + g;
+  float2 unlift = unlifts[8 * min(warp, stream.strips - 1)];
+  if (!ROUTED) fetch();
 
-  const float2 scale = {shared.scales[2 * (lane % 4) % TOKENS], shared.scales[(2 * (lane % 4) + 1) % TOKENS]};
-  auto store = [&](const float* sums, int strip) {
-    finish<P, HEADS>(part, sums, unlift, scale, first_strip + strip, {int(blockIdx.y), int(blockIdx.z) * TOKENS, live_rows, nullptr});
-  };
   // Columns past TOKENS repeat the first ones, which makes their loads broadcasts.
   const int token = lane % TOKENS;
   input += 128 * token + 16 * (lane / 8 ^ token);
-
-  float sums[4] = {};
-  bool owns_cut_strip = false;
-  int slot = 0, lap = 0;
-  ROLLED for (int step = begin; step < end;) {
-    const int strip = step / STEPS, strip_start = strip * STEPS, stop = min(end, strip_start + STEPS);
-    const bool owned = step == strip_start;
-    if (step > begin) unlift = unlift_of(strip);
-    float chains[4][4] = {};  // One chain of mma would wait for its own latency.
-    ROLLED for (; step < stop; step++) {
-      await(barriers + 8 * slot, lap);
-      const typename P::Format format(shared.rings[warp][slot], lane);
-      UNROLL for (int chunk = 0; chunk < P::STEP; chunk++) {
-        u32 a[16], b[8];
-        const u32 columns = input + ((step - strip_start) * P::STEP + chunk) * (TOKENS * 128);
-        load_matrices(b, columns);
-        load_matrices(b + 4, columns ^ 64);
-        format.unpack(a, chunk);
-        UNROLL for (int i = 0; i < 4; i++) mma(chains[i], a + 4 * i, b[2 * i], b[2 * i + 1]);
+  Ring<S::PIECES> ring{shared_address(shared.barriers), u32(warp / S::PIECE)};
+  u32 step = warp;
+  ROLLED for (int first = 0; first < stream.strips; first += GROUP) {
+    const int count = min(GROUP, stream.strips - first);
+    auto& sums = shared.sums[first / GROUP % SUM_SETS];
+    while (step < (first + count) * S::STEPS) {
+      const u32 strip = step / S::STEPS - first, start = step % S::STEPS;
+      float chains[2][4] = {};  // One chain of mma would wait for its own latency.
+      ROLLED for (u32 at = start; at < S::STEPS; at += WARPS, step += WARPS, ring.advance(S::ROUND)) {
+        ring.await_full();
+        const typename P::Format format(shared.ring + (ring.at * S::PIECE + warp % S::PIECE) * P::STEP_BYTES, lane);
+        UNROLL for (int chunk = 0; chunk < P::STEP; chunk++) {
+          u32 a[16], b[8];
+          const u32 columns = input + (at * P::STEP + chunk) * (TOKENS * 128);
+          load_matrices(b, columns);
+          load_matrices(b + 4, columns ^ 64);
+          format.unpack(a, chunk);
+          UNROLL for (int i = 0; i < 4; i++) mma(chains[i % 2], a + 4 * i, b[2 * i], b[2 * i + 1]);
+        }
+        // The slot is free only once its values have arrived, which the products prove.
+        pin(chains[0][0]), pin(chains[1][0]);
+        __syncwarp();
+        ring.release();
       }
-      // The slot is free only once its values have arrived, which the products prove.
-      UNROLL for (int i = 0; i < 4; i++) pin(chains[i][0]);
-      __syncwarp();
-      request(step + RING_SLOTS, slot);
-      if (++slot == RING_SLOTS) slot = 0, lap ^= 1;
+      UNROLL for (int i = 0; i < least(2, TOKENS); i++)
+        if (2 * t + i < TOKENS) sums[strip][start][2 * t + i][g] = {chains[0][i] + chains[1][i], chains[0][i + 2] + chains[1][i + 2]};
     }
-    UNROLL for (int i = 0; i < 4; i++) sums[i] = (chains[0][i] + chains[1][i]) + (chains[2][i] + chains[3][i]);
-    if (!owned) shared.cut_sums[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
-    else if (stop == strip_start + STEPS) store(sums, strip);
-    else owns_cut_strip = true;
-  }
 
-  __syncthreads();
-  if (!owns_cut_strip) return;
-  const int strip = end / STEPS;
-  UNROLL for (int later = 1; later < WARPS; later++) {
-    const int start = run_start(later);
-    if (later <= warp || start >= (strip + 1) * STEPS || start == run_start(later + 1)) continue;
-    const float4 cut = shared.cut_sums[later][lane];
-    sums[0] += cut.x, sums[1] += cut.y, sums[2] += cut.z, sums[3] += cut.w;
+    meet();
+    if (warp >= count) continue;
+    float totals[4] = {}, scales[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+      scales[i] = shared.scales[(2 * t + i) % TOKENS];
+      UNROLL for (int start = 0; start < least(WARPS, S::STEPS); start++) {
+        const float2 sum = sums[warp][start][(2 * t + i) % TOKENS][g];
+        totals[i] += sum.x, totals[i + 2] += sum.y;
+      }
+    }
+    finish<P, HEADS>(part, totals, unlift, {scales[0], scales[1]}, stream.first_strip + first + warp, place);
+    if (first + GROUP < stream.strips) unlift = unlifts[8 * min(first + GROUP + warp, stream.strips - 1)];
   }
-  store(sums, strip);
 }
 
-// Two blocks fit an SM, so that the next kernel's weights arrive while this one works.
 KERNEL(matvec, 2) {
   launch_next();
-  if (blockIdx.z && args.rows[blockIdx.z * TOKENS].position < 0) return;
-  Parts::with_share(blockIdx.x, args.parts, [&](auto part, const PartData& data, int share) {
-    multiply<decltype(part)>(args, data, share);
+  const int tile = args.line.block_z();
+  if (args.line.is_padding() || (tile && args.rows[tile * TOKENS].position < 0)) {
+    if (threadIdx.x) return;
+    await_previous_grid();
+    return args.baton.pass();
+  }
+  Shared& shared = *(Shared*)shared_memory;
+  Parts::with_share(args.line.block_x(), args.parts, [&](auto part, const PartData& data, int share) {
+    using S = Stream<decltype(part)>;
+    Ring<S::PIECES>{shared_address(shared.barriers)}.init(COPY_ARRIVALS, S::PIECE);
+    if (!threadIdx.x) init_barrier(shared_address(&shared.input_fetched), 1);
+    __syncthreads();
+    if (warp_index() == WARPS) feed(args, data, S(share), shared);
+    else multiply(args, data, S(share), shared);
   });
 }

@@ -11,11 +11,14 @@ using u64 = unsigned long long;
 #define ROLLED _Pragma("unroll 1")
 #define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
 #define KERNEL(name, blocks_per_sm) \
-  extern "C" __global__ void __launch_bounds__(THREADS, blocks_per_sm) name(const __grid_constant__ Args args)
+  extern "C" __global__ void __launch_bounds__(THREADS + HELPERS, blocks_per_sm) name(const __grid_constant__ Args args)
 
 extern __shared__ __align__(1024) u8 shared_memory[];
 DEV u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 DEV u8* shared_pointer(u32 address) { return (u8*)__cvta_shared_to_generic(address); }
+
+// A barrier for the block's THREADS, which its HELPERS stay out of.
+DEV void meet() { PTX("bar.sync 1,%0;", "n"(THREADS)); }
 
 // ---- Pairs of f16, each pair in one u32 ----
 
@@ -95,16 +98,26 @@ DEV void copy16(u32 to, const void* from, bool wanted = true) {
   PTX("cp.async.cg.shared.global [%0],[%1],16,%2;", "r"(to), "l"(from), "r"(wanted ? 16 : 0));
 }
 DEV void await_own_copies() { PTX("cp.async.wait_all;"); }
+DEV void arrive_after_own_copies(u32 barrier) { PTX("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", "r"(barrier)); }
 
 // ---- Barriers in shared memory, and a warp's bulk copies, which complete on them ----
 
-DEV void init_barrier(u32 barrier, u32 arrivals) {
-  PTX("mbarrier.init.shared.b64 [%0],%1;", "r"(barrier), "r"(arrivals));
+// Lets bulk copies and warpgroup products see what plain instructions wrote to shared memory.
+DEV void publish_shared() {
 #if HOPPER
   PTX("fence.proxy.async.shared::cta;");
 #endif
 }
+DEV void init_barrier(u32 barrier, u32 arrivals) {
+  PTX("mbarrier.init.shared.b64 [%0],%1;", "r"(barrier), "r"(arrivals));
+  publish_shared();
+}
 DEV void arrive(u32 barrier) { PTX("{.reg .b64 state; mbarrier.arrive.shared.b64 state,[%0];}", "r"(barrier)); }
+DEV bool has_passed(u32 barrier, u32 parity) {
+  u32 has;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p,[%1],%2; selp.u32 %0,1,0,p;}" : "=r"(has) : "r"(barrier), "r"(parity) : "memory");
+  return has;
+}
 
 #if HOPPER
 DEV void await(u32 barrier, u32 parity) {
@@ -132,13 +145,13 @@ DEV void prefetch_bulk(const void* from, u32 bytes) {
 }
 #else
 DEV void await(u32 barrier, u32 parity) {
-  PTX("{.reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done,[%0],%1; @!done bra again;}", "r"(barrier), "r"(parity));
+  while (!has_passed(barrier, parity)) {}
 }
 constexpr u32 COPY_ARRIVALS = 32;
 template <int PIECES, bool ONCE, class Source> DEV void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
   ROLLED for (int piece = 0; piece < PIECES; piece++)
     for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512) copy16(to + piece * bytes + at, source(piece) + at);
-  PTX("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", "r"(barrier));
+  arrive_after_own_copies(barrier);
 }
 DEV void prefetch_bulk(const void* from, u32 bytes) {
   for (u32 at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128) prefetch((const u8*)from + at);
@@ -171,8 +184,13 @@ DEV void wgmma_begin() { PTX("wgmma.fence.sync.aligned;"); }
 DEV void wgmma_commit() { PTX("wgmma.commit_group.sync.aligned;"); }
 template <int IN_FLIGHT> DEV void wgmma_await() { PTX("wgmma.wait_group.sync.aligned %0;", "n"(IN_FLIGHT)); }
 
-// sums[64 x N] += a[64 x 16] * b, where b is N rows of 128 swizzled bytes and `b16` is the shared
-// address, in sixteens of bytes, at which the wanted columns would start without the swizzle.
+// In shared memory an operand is rows of 128 swizzled bytes. It is named by the address at which the
+// wanted part would start without the swizzle.
+DEV u64 descriptor(u32 address16, u32 panel_bytes = 0) { return 1ull << 62 | 64ull << 32 | (panel_bytes / 16 << 16) + address16; }
+// Addresses are given in sixteens of bytes.
+//   wgmma                 sums[64 x N] += a[64 x 16] * b, where b has N rows
+//   wgmma<PANEL_BYTES>    the same where b has 16 rows, and each further 64 of its N columns lie a panel on
+//   wgmma_shared          sums = a * b, plus the old sums if `adds`, where a has 64 rows and b has N
 #define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define FIRST_30 FIRST_8 ",%8,%9" TEN(1) TEN(2)
@@ -181,16 +199,24 @@ template <int IN_FLIGHT> DEV void wgmma_await() { PTX("wgmma.wait_group.sync.ali
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
-#define WGMMA(N, outputs, inputs, ...)                                                                       \
-  DEV void wgmma(float (&sums)[N / 2], const u32* a, u32 b16) {                                              \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" outputs "}," inputs ",1,1,1,0;"  \
+#define PRODUCT(N, outputs) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" outputs "},"
+#define WGMMA(N, outputs, i0, i1, i2, i3, i4, i5, ...)                                                       \
+  template <int PANEL_BYTES = 0> DEV void wgmma(float (&sums)[N / 2], const u32* a, u32 b16) {               \
+    asm volatile(PRODUCT(N, outputs) "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "},%" #i4 ",1,1,1,%" #i5 ";"        \
                  : __VA_ARGS__                                                                               \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(1ull << 62 | 64ull << 32 | b16));         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b16, PANEL_BYTES)),            \
+                   "n"(int(PANEL_BYTES > 0)));                                                               \
+  }                                                                                                          \
+  DEV void wgmma_shared(float (&sums)[N / 2], u32 a16, u32 b16, bool adds) {                                 \
+    asm volatile("{.reg .pred adds; setp.ne.u32 adds,%" #i2 ",0;"                                            \
+                 PRODUCT(N, outputs) "%" #i0 ",%" #i1 ",adds,1,1,0,0;}"                                      \
+                 : __VA_ARGS__                                                                               \
+                 : "l"(descriptor(a16)), "l"(descriptor(b16)), "r"(u32(adds)));                              \
   }
-WGMMA(8, "%0,%1,%2,%3", "{%4,%5,%6,%7},%8", SUMS_4(0))
-WGMMA(16, FIRST_8, "{%8,%9,%10,%11},%12", SUMS_4(0), SUMS_4(4))
-WGMMA(32, FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19},%20", SUMS_16(0))
-WGMMA(64, FIRST_30 ",%30,%31", "{%32,%33,%34,%35},%36", SUMS_16(0), SUMS_16(16))
-WGMMA(128, FIRST_60 ",%60,%61,%62,%63", "{%64,%65,%66,%67},%68", SUMS_64(0))
-WGMMA(256, FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127", "{%128,%129,%130,%131},%132", SUMS_64(0), SUMS_64(64))
+WGMMA(8, "%0,%1,%2,%3", 4, 5, 6, 7, 8, 9, SUMS_4(0))
+WGMMA(16, FIRST_8, 8, 9, 10, 11, 12, 13, SUMS_4(0), SUMS_4(4))
+WGMMA(32, FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, SUMS_16(0))
+WGMMA(64, FIRST_30 ",%30,%31", 32, 33, 34, 35, 36, 37, SUMS_16(0), SUMS_16(16))
+WGMMA(128, FIRST_60 ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, SUMS_64(0))
+WGMMA(256, FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, SUMS_64(0), SUMS_64(64))
 #endif

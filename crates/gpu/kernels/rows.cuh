@@ -111,7 +111,7 @@ template <int WIDTH> DEV void store(const Row<WIDTH>& row, float* to) {
 // Lets every thread see a row.
 template <int WIDTH> DEV Memory<true> share(const Row<WIDTH>& row, float* scratch) {
   store(row, scratch);
-  __syncthreads();
+  meet();
   return {scratch};
 }
 
@@ -149,7 +149,7 @@ template <class Fold, int DIM, int WIDTH> DEV Row<WIDTH> fold_heads(const Row<WI
     UNROLL for (int quad = 1; quad < x.QUADS; quad++) total = Fold::of(total, of_quad(quad));
     total = across_lanes<Fold>(total);
     if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = total;
-    __syncthreads();
+    meet();
     total = of_scratch(0, THREADS / 32);
     return tabulate<WIDTH>([&](int, int) { return total; });
   } else if constexpr (DIM % 4 == 0) {
@@ -159,7 +159,7 @@ template <class Fold, int DIM, int WIDTH> DEV Row<WIDTH> fold_heads(const Row<WI
     if constexpr (PIECES > 1) {
       UNROLL for (int quad = 0; quad < x.QUADS; quad++)
         if (x.holds(quad) && threadIdx.x % LANES == 0) scratch[x.index(quad) / 4 / LANES] = totals[quad];
-      __syncthreads();
+      meet();
       UNROLL for (int quad = 0; quad < x.QUADS; quad++)
         if (x.holds(quad)) totals[quad] = of_scratch(x.index(quad) / DIM * PIECES, PIECES);
     }
@@ -213,7 +213,7 @@ template <int PAIRS> DEV Memory<PAIRS % 4 == 0> rope_turns(const float* frequenc
     const float rest = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
     scratch[pair] = __cosf(rest) * magnitude, scratch[PAIRS + pair] = __sinf(rest) * magnitude;
   }
-  __syncthreads();
+  meet();
   return {scratch};
 }
 
@@ -325,6 +325,6 @@ template <int ROWS, int COLUMNS> DEV WarpSums short_matmul(const Row<COLUMNS>& x
   UNROLL for (int row = 0; row < ROWS; row++) totals[row] = across_lanes<Add>(totals[row]);
   UNROLL for (int row = 0; row < ROWS; row++)
     if (threadIdx.x % 32 == 0) scratch[32 * row + threadIdx.x / 32] = totals[row];
-  __syncthreads();
+  meet();
   return {scratch};
 }

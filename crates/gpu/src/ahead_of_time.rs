@@ -47,7 +47,7 @@ pub fn compile_ahead(
         progress(distinct.len());
         Ok(KernelReport {
             detail: launch.detail(),
-            threads: launch.kernel.threads,
+            threads: launch.kernel.threads + launch.kernel.helpers,
             shared_bytes: launch.kernel.shared_bytes,
             registers: number_before(&log, " registers"),
             spilled_bytes: number_before(&log, " bytes spill stores"),

@@ -13,7 +13,7 @@ use crate::driver::{Allocation, Call, Queue, Recording};
 use crate::fusion::Fused;
 use crate::launch::{Launch, Place};
 use crate::lower::{Lowered, lower};
-use crate::memory::{CacheLayout, FLAG_BYTES};
+use crate::memory::{BATON_BYTES, CacheLayout, FLAG_BYTES};
 use crate::step_data::StepLayout;
 
 /// The bytes of each allocation.
@@ -40,7 +40,7 @@ impl Sizes {
     }
 
     pub fn scratch(&self) -> usize {
-        self.arena + self.logits + self.step + FLAG_BYTES
+        self.arena + self.logits + self.step + FLAG_BYTES + BATON_BYTES
     }
 }
 
@@ -75,14 +75,14 @@ impl GpuExecutor {
             arena: card.allocate(sizes.arena)?,
             logits: card.allocate(sizes.logits)?,
             step: card.allocate(sizes.step)?,
-            flags: card.allocate(FLAG_BYTES)?,
+            flags: card.allocate(FLAG_BYTES + BATON_BYTES)?,
             plans: HashMap::new(),
             step_words: Vec::new(),
             counters: Counters::default(),
             loaded,
             limits,
         };
-        executor.queue.upload(executor.flags.address, &vec![0; FLAG_BYTES])?;
+        executor.queue.upload(executor.flags.address, &vec![0; executor.flags.bytes])?;
         Ok(executor)
     }
 
@@ -104,6 +104,7 @@ impl GpuExecutor {
             Place::Step => self.step.address,
             Place::Logits => self.logits.address,
             Place::Flags => self.flags.address,
+            Place::Batons => self.flags.address + FLAG_BYTES as u64,
             Place::Buffer(buffer) => self.arena.address + lowered.arena.offsets[buffer] as u64,
             Place::Staging => unreachable!("only loading stages anything"),
         };

@@ -7,9 +7,11 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = files! {
-    "attend_rows.cu" "attend_spans.cu" "convolution.cu" "delta_net.cu" "gather_experts.cu" "lookup.cu"
-    "matmul.cu" "matvec.cu" "repack.cu" "rows.cu" "sort_experts.cu" "stamp.cu"
-    "attention.cuh" "common.cuh" "product.cuh" "ptx.cuh" "rows.cuh" "emulation.h" "fibers.h"
+    "attend_groups.cu" "attend_rows.cu" "attend_spans.cu" "convolution.cu" "delta_net.cu" "delta_prepare.cu"
+    "delta_scan.cu" "gather_experts.cu" "lookup.cu" "matmul.cu" "matvec.cu" "repack.cu" "rows.cu"
+    "sort_experts.cu" "stamp.cu"
+    "attention.cuh" "common.cuh" "delta_chunks.cuh" "product.cuh" "ptx.cuh" "query_tiles.cuh" "relay.cuh"
+    "ring.cuh" "rows.cuh" "emulation.h" "fibers.h"
     "formats/all.cuh" "formats/blocks32.cuh" "formats/floats.cuh" "formats/k_quants.cuh" "formats/tile.cuh"
 };
 
@@ -19,6 +21,8 @@ pub struct Kernel {
     /// Of both the file and its entry point.
     pub name: &'static str,
     pub threads: usize,
+    /// Further threads of a block, which only copy.
+    pub helpers: usize,
     pub shared_bytes: usize,
     /// Declarations of constants and types.
     pub constants: String,
@@ -32,9 +36,10 @@ impl Kernel {
     /// `instructions` is the file that stands for `ptx.cuh`.
     pub fn source(&self, target: &Target, instructions: &str) -> String {
         let mut text = format!(
-            "#define HOPPER {}\nconstexpr int THREADS = {}, SHARED_BYTES = {};\n",
+            "#define HOPPER {}\nconstexpr int THREADS = {}, HELPERS = {}, SHARED_BYTES = {};\n",
             u8::from(target.hopper),
             self.threads,
+            self.helpers,
             self.shared_bytes
         );
         self.include(&format!("{}.cu", self.name), instructions, &mut Vec::new(), &mut text);

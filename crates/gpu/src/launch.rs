@@ -15,6 +15,8 @@ pub enum Place {
     Logits,
     /// Zeros, which kernels count and signal with and leave as they found them.
     Flags,
+    /// Where each block of a product finds its baton.
+    Batons,
     /// Lives in the arena from the first launch that names it to the last.
     Buffer(usize),
 }
@@ -207,6 +209,11 @@ impl Launch {
 
     pub fn grid(self, grid: [usize; 3]) -> Self {
         Self { grid, ..self }
+    }
+
+    pub fn helper_warps(mut self, warps: usize) -> Self {
+        self.kernel.helpers = 32 * warps;
+        self
     }
 
     /// Kernels reuse a prologue's scratch, so the largest request counts.

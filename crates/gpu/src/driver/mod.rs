@@ -46,7 +46,7 @@ impl Call {
         Self {
             function,
             grid: launch.grid.map(narrow),
-            threads: narrow(launch.kernel.threads),
+            threads: narrow(launch.kernel.threads + launch.kernel.helpers),
             shared_bytes: narrow(launch.kernel.shared_bytes),
             words: launch.words.iter().map(word).collect(),
         }

@@ -1,6 +1,6 @@
-//! Sizes `attend_rows.cu` and `attend_spans.cu`.
+//! Chooses and sizes one of `attend_rows.cu`, `attend_groups.cu` and `attend_spans.cu`.
 
-use dacapo_graph::{CacheId, KvCache, NodeId, Result, Rows, Shape, Window};
+use dacapo_graph::{CacheId, Error, KvCache, NodeId, Result, Rows, Shape, Window};
 
 use super::supply::Need;
 use super::{Lowering, check_head_sizes};
@@ -22,6 +22,10 @@ impl Lowering<'_> {
     ) -> Result<Launch> {
         let (node, cache) = (&self.graph[id], self.graph[cache_id]);
         check_head_sizes("attention", [cache.key_dim, cache.value_dim], LARGEST_HEAD)?;
+        if scale <= 0.0 {
+            let cause = format!("on a GPU the scale of attention must be positive, not {scale}");
+            return Err(Error::Unsupported(format!("{cause}; run the model with --device cpu")));
+        }
         let (rows, capacity, group) = (node.rows, self.capacity(id), node.shape.heads / cache.kv_heads);
         let shape = Shape::flat(node.shape.heads * cache.key_dim);
         let queries = self.operand(capacity, shape.dim.next_multiple_of(CHUNK), 1, false);
@@ -30,14 +34,17 @@ impl Lowering<'_> {
             Need::Operand { node: node.inputs[0], shape, scaled: false, to: Some(queries) },
         ];
 
-        let launch = if self.bucket.decode || capacity <= FEW_ROWS {
+        let launch = if (self.bucket.decode || capacity <= FEW_ROWS) && !self.deterministic {
             let launch = self.attend_rows(rows, cache, group);
             // A block can append its own row's entry, but not the entries of the rows before it.
             let may_host = (self.bucket.decode || rows == Rows::Outputs) && capacity <= tune("AT_HOST", 8);
             self.supply_to(launch, rows, needs, may_host)
         } else {
             self.supply(rows, needs);
-            self.attend_spans(rows, cache, group)
+            let launch = self.attend_groups(rows, cache, group);
+            (launch.unwrap_or_else(|| self.attend_spans(rows, cache, group)))
+                .pointer("const SpanInfo* spans", self.step.spans(rows))
+                .argument("span_count", self.spans)
         };
         let out = match self.fused.sole_reader(id).filter(|reader| reader.experts.is_none()) {
             Some(reader) => Destination::Operand(self.operand_of(reader)),
@@ -80,38 +87,79 @@ impl Lowering<'_> {
         let splits = (self.target.multiprocessors / (capacity * per_row)).clamp(1, MOST_SPLITS);
         let partial_bytes = 4 * heads * (columns + 4);
         let partials = (splits > 1).then(|| self.buffer(capacity * per_row * splits * partial_bytes));
-        self.launch("attend_rows", 32 * WARPS, rows)
+        self.in_relay(self.launch("attend_rows", 32 * WARPS, rows), [splits, per_row, capacity])
             .constant("COLUMNS", columns)
             .constant("HEADS", heads)
             .constant("UNSPLIT_PAGES", tune("AT_UNSPLIT", 2 * WARPS))
-            .grid([splits, per_row, capacity])
             .shared(WARPS * partial_bytes + 16)
             .pointer("float* partials", partials)
             .pointer("u32* flags", Place::Flags.at(0))
     }
 
-    fn attend_spans(&mut self, rows: Rows, cache: KvCache, group: usize) -> Launch {
-        // A lane keeps half of the columns for each fragment in registers.
+    /// The most tiles of queries that a step can have, as each span can end in one that it does not fill.
+    fn query_tiles(&self, rows: Rows, group: usize, queries: usize) -> usize {
+        (self.bucket.rows(rows) * group).div_ceil(queries) + self.spans - 1
+    }
+
+    /// Only on Hopper, and for the sizes that its warpgroup products have.
+    fn attend_groups(&self, rows: Rows, cache: KvCache, group: usize) -> Option<Launch> {
+        const BARRIER_BYTES: usize = 256;
+        let KvCache { key_dim, value_dim, latent, .. } = cache;
+        if !self.target.hopper
+            || !key_dim.is_multiple_of(64)
+            || ![64, 128, 256, 512].contains(&value_dim)
+            || tune("AT_OLD", 0) == 1
+        {
+            return None;
+        }
+        let columns = value_dim.min(256);
+        let queries = 128 * columns / value_dim;
+        let room = self.target.shared_bytes - BARRIER_BYTES - 2 * queries * key_dim;
+        // A lane keeps half of the columns and three quarters of the keys in registers.
+        let (keys, key_stages, value_stages) = [128, 64, 32]
+            .into_iter()
+            .filter(|keys| keys * columns <= 128 * 128 && *keys <= tune("AT_KEYS", 128))
+            .find_map(|keys| {
+                let (key_bytes, value_bytes) =
+                    (2 * keys * key_dim, if latent { 0 } else { 2 * keys * value_dim });
+                let stages = (room / (key_bytes + value_bytes)).min(4);
+                let key_stages =
+                    if latent { stages } else { ((room - stages * value_bytes) / key_bytes).min(4) };
+                // Latent stages are held for two tiles' time.
+                (stages >= 2 + usize::from(latent)).then_some((keys, key_stages, stages))
+            })?;
+        let stage_bytes =
+            2 * keys * (key_stages * key_dim + if latent { 0 } else { value_stages * value_dim });
+        let items = cache.kv_heads * self.query_tiles(rows, group, queries);
+        let launch = Launch::new("attend_groups", 256)
+            .helper_warps(4)
+            .constant("COLUMNS", columns)
+            .constant("KEYS", keys)
+            .constant("KEY_STAGES", key_stages)
+            .constant("VALUE_STAGES", value_stages)
+            .constant("TURNS", tune("AT_TURNS", 1))
+            .grid([items.min(self.target.multiprocessors), 1, 1])
+            .shared(2 * queries * key_dim + stage_bytes + BARRIER_BYTES);
+        Some(launch)
+    }
+
+    fn attend_spans(&self, rows: Rows, cache: KvCache, group: usize) -> Launch {
+        // A lane keeps half of the columns in registers.
         let columns = cache.value_dim.div_ceil(cache.value_dim.div_ceil(256)).next_multiple_of(16);
-        let shared = |&(warps, fragments, keys): &(usize, usize, usize)| {
-            16 * warps * fragments * (2 * cache.key_dim + 16)
-                + 2 * keys * (2 * (cache.key_dim + columns) + 16)
+        let shared = |&(warps, keys): &(usize, usize)| {
+            16 * warps * (2 * cache.key_dim + 16) + 2 * keys * (2 * (cache.key_dim + columns) + 16)
         };
-        let shapes = [(4, 2, 64), (4, 2, 32), (8, 1, 64), (8, 1, 32), (4, 1, 32), (4, 1, 16), (2, 1, 16)];
-        let fits = |shape: &(usize, usize, usize)| {
-            shape.1 * columns <= 256 && shared(shape) <= self.target.shared_bytes
-        };
-        let shape @ (warps, fragments, keys) =
-            shapes.into_iter().skip(tune("AT_SHAPE", 0)).find(fits).unwrap_or(shapes[shapes.len() - 1]);
-        // Each span can end in a tile that it does not fill.
-        let tiles = (self.bucket.rows(rows) * group).div_ceil(16 * warps * fragments) + self.spans - 1;
+        let shapes = [(8, 64), (8, 32), (4, 32), (4, 16)];
+        let shape @ (warps, keys) =
+            shapes.into_iter().find(|shape| shared(shape) <= self.target.shared_bytes).unwrap_or((2, 16));
         Launch::new("attend_spans", 32 * warps)
             .constant("COLUMNS", columns)
-            .constant("FRAGMENTS", fragments)
             .constant("KEYS", keys)
-            .grid([cache.kv_heads * cache.value_dim.div_ceil(columns), tiles, 1])
+            .grid([
+                cache.kv_heads * cache.value_dim.div_ceil(columns),
+                self.query_tiles(rows, group, 16 * warps),
+                1,
+            ])
             .shared(shared(&shape))
-            .pointer("const SpanInfo* spans", self.step.spans(rows))
-            .argument("span_count", self.spans)
     }
 }

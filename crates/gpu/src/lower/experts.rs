@@ -30,7 +30,9 @@ impl Lowering<'_> {
     pub(super) fn expert_method(&self, product: &Product) -> Method {
         let (experts, pairs) = self.experts_and_pairs(product);
         // Until then few pairs share an expert, and sorting would save less than it costs.
-        if 2 * pairs <= experts.max(16) * crate::tune("PAIRS", 1) || self.bucket.rows(product.rows) == 1 {
+        let are_few =
+            2 * pairs <= experts.max(16) * crate::tune("PAIRS", 1) || self.bucket.rows(product.rows) == 1;
+        if are_few && !self.deterministic {
             return Method::Few(1);
         }
         // A quarter above the mean keeps most experts within one tile.

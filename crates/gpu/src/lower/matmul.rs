@@ -73,8 +73,9 @@ impl Lowering<'_> {
         let tokens = [256, 128, 64, 32, 16, 8]
             .into_iter()
             .filter(|tokens| (largest.min(tune("MM_MIN", 32))..=largest).contains(tokens));
-        let tilings = tokens
-            .flat_map(|tokens| [1, 2, 3, 4, 6, 8, 12, 16].map(|most_cuts| Tiling { tokens, most_cuts }));
+        let cuts: &[usize] = if self.deterministic { &[1] } else { &[1, 2, 3, 4, 6, 8, 12, 16] };
+        let tilings =
+            tokens.flat_map(|tokens| cuts.iter().map(move |&most_cuts| Tiling { tokens, most_cuts }));
         tilings.min_by_key(estimate).expect("the largest tile is always among them")
     }
 
@@ -106,8 +107,8 @@ impl Lowering<'_> {
         let blocks = self.target.multiprocessors.min(tiles * most_cuts);
         let cut_sums = (most_cuts > 1).then(|| self.buffer(4 * blocks * WARPS * STRIP * tokens));
         let feeders = if self.target.hopper && tokens >= 128 { 4 } else { 2 };
-        let launch = Launch::new("matmul", 32 * (WARPS + feeders))
-            .constant("WARPS", WARPS)
+        let launch = Launch::new("matmul", 32 * WARPS)
+            .helper_warps(feeders)
             .constant("TOKENS", tokens)
             .constant("HEADS", heads)
             .constant("ROUTED", sorting.is_some())

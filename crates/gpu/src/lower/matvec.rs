@@ -6,30 +6,34 @@ use super::supply::Need;
 use crate::fusion::{CHUNK, Product};
 use crate::launch::Launch;
 use crate::tune;
+use crate::weights::STRIP;
 
 fn warps() -> usize {
     tune("MV_WARPS", 8)
 }
 /// Tiles of more rows than this go to `matmul`.
 const MOST_ROWS: usize = 4;
-/// The largest copy: a tile of Q6_K.
+/// What a warp takes at a time: at most a tile of Q6_K.
 const MOST_STEP_BYTES: usize = 3360;
 /// The members of the kernel's `Shared` that do not grow.
-fn fixed_bytes() -> usize {
-    warps() * (512 + 128) + 128 + 16
+const FIXED_BYTES: usize = 1024;
+
+/// What the warps' sums of one strip take.
+fn sum_bytes(tile: usize) -> usize {
+    warps() * tile * 4 * STRIP
 }
 
 impl Lowering<'_> {
-    /// The shared memory that is left for the input and a prologue when each ring has two slots.
-    fn matvec_room(&self, product: &Product) -> usize {
-        self.target.half_shared_bytes().saturating_sub(fixed_bytes() + 2 * warps() * self.slot_bytes(product))
+    /// The shared memory that is left for the input and a prologue when the ring holds two rounds.
+    fn matvec_room(&self, product: &Product, tile: usize) -> usize {
+        let sums = 2 * warps() / tile * sum_bytes(tile);
+        self.target.half_shared_bytes().saturating_sub(FIXED_BYTES + sums + 2 * self.round_bytes(product))
     }
 
-    fn slot_bytes(&self, product: &Product) -> usize {
-        let step_bytes = self
-            .matrices(product)
-            .map(|matrix| step_of(matrix, [4, 3, 2], MOST_STEP_BYTES) * matrix.chunk_bytes());
-        step_bytes.max().unwrap_or(0)
+    /// A step for each warp.
+    fn round_bytes(&self, product: &Product) -> usize {
+        let step_bytes = |matrix| step_of(matrix, [4, 3, 2], MOST_STEP_BYTES) * matrix.chunk_bytes();
+        warps() * self.matrices(product).map(step_bytes).max().unwrap_or(0)
     }
 
     fn head_bytes(&self, product: &Product, tile: usize) -> usize {
@@ -37,50 +41,58 @@ impl Lowering<'_> {
     }
 
     pub(super) fn suits_matvec(&self, product: &Product, tile: usize) -> bool {
-        tile <= tune("MV_ROWS", MOST_ROWS) && self.head_bytes(product, tile) <= self.matvec_room(product)
+        tile <= tune("MV_ROWS", MOST_ROWS)
+            && self.head_bytes(product, tile) <= self.matvec_room(product, tile)
     }
 
     pub(super) fn matvec(&mut self, product: &Product, tile: usize) -> Launch {
         let (rows, heads, input_heads) =
             (product.rows, self.heads(product), self.graph[product.input].shape.heads);
         let (capacity, head_bytes) = (self.bucket.rows(rows), self.head_bytes(product, tile));
-        let host = self.launch("matvec", 32 * warps(), rows);
+        let host = self.launch("matvec", 32 * warps(), rows).helper_warps(1);
 
         // Every block repeats the prologue for each of its rows, which pays for very few only.
         let may_host = !self.operands.contains_key(&product.input)
             && capacity <= if product.experts.is_some() { 8 } else { tune("MV_HOST", 2) };
-        let room = self.matvec_room(product).checked_sub(input_heads * head_bytes).filter(|_| may_host);
+        let room = self.matvec_room(product, tile).checked_sub(input_heads * head_bytes).filter(|_| may_host);
         let needs =
             product.experts.map(Need::Values).into_iter().chain([self.input_need(product, None)]).collect();
         let (launch, input, scratch) = match room.and_then(|room| self.prologue(&host, rows, needs, room)) {
             Some((launch, scratch)) => (launch, None, scratch),
             None => (host, Some(self.input(product, tile)), 0),
         };
-        let taken = fixed_bytes() + scratch + head_bytes * if input.is_none() { input_heads } else { 1 };
-
         let tiles = capacity.div_ceil(tile);
-        let dealt =
-            self.deal(product, (self.target.multiprocessors * tune("MV_WAVES", 1) / (heads * tiles)).max(1));
-        let block_steps = self
-            .matrices(product)
-            .zip(&dealt)
-            .map(|(m, (step, shares))| m.strips().div_ceil(*shares) * m.chunks / step);
-        let slot_bytes = self.slot_bytes(product);
-        let fitting = (tune("MV_SMEM", self.target.half_shared_bytes() >> 10) << 10).saturating_sub(taken)
-            / (warps() * slot_bytes);
-        let slots = fitting.clamp(2, 16).min(block_steps.max().unwrap_or(1).div_ceil(warps()));
+        let dealt = self.deal(product, (self.target.multiprocessors / (heads * tiles)).max(1));
+        let grid = [dealt.iter().map(|(_, shares)| shares).sum(), heads, tiles];
+        let strips =
+            self.matrices(product).zip(&dealt).map(|(matrix, (_, shares))| matrix.strips().div_ceil(*shares));
+        let strips = strips.max().unwrap_or(1);
+        // While one set of sums is being added up, the other fills.
+        let group = strips.min(warps() / tile);
+        let sum_sets = strips.div_ceil(group).min(2);
+        let input_bytes = head_bytes * if input.is_none() { input_heads } else { 1 };
+        let taken = FIXED_BYTES + scratch + input_bytes + sum_sets * group * sum_bytes(tile);
+        let ring = (self.target.half_shared_bytes().saturating_sub(taken) / 128 * 128)
+            .max(self.round_bytes(product));
+        let busy = grid.iter().product::<usize>().min(self.target.multiprocessors);
 
-        let launch = launch
+        let launch = self
+            .in_relay(launch, grid)
             .constant("TOKENS", tile)
             .constant("HEADS", heads)
             .constant("INPUT_HEADS", input_heads)
             .constant("ROUTED", product.experts.is_some())
+            .constant("EXPERTS", self.matrices(product).map(|matrix| matrix.groups).max().unwrap_or(1))
             .constant("HAS_PROLOGUE", input.is_none())
             .constant("SCRATCH_FLOATS", scratch / 4)
-            .constant("RING_SLOTS", slots)
-            .constant("SLOT_BYTES", slot_bytes)
-            .grid([dealt.iter().map(|(_, shares)| shares).sum(), heads, tiles])
-            .shared((taken + warps() * slots * slot_bytes).max(tune("MV_MIN_SMEM", 0) << 10))
+            .constant("RING_BYTES", ring)
+            .constant("PIECE_BYTES", tune("MV_PIECE", 2 * MOST_STEP_BYTES))
+            .constant("GUESS", tune("MV_GUESS", 1))
+            .constant("GROUP", group)
+            .constant("SUM_SETS", sum_sets)
+            .shared(taken + ring)
+            .argument("flight_bytes", (tune("MV_FLIGHT", 34) << 10) * self.target.multiprocessors / busy)
+            .field("Baton baton", self.baton())
             .pointer("const int* live_rows", self.step.live_rows(rows))
             .argument("input", input)
             .argument("experts", product.experts.and_then(|experts| self.values(experts)));

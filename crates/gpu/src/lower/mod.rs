@@ -7,6 +7,7 @@ mod matmul;
 mod matvec;
 mod product;
 mod recurrent;
+mod relay;
 mod row_program;
 mod supply;
 
@@ -38,6 +39,7 @@ pub fn lower(fused: &Fused, target: &Target, limits: &Limits, bucket: Bucket) ->
         graph,
         target,
         bucket,
+        deterministic: false,
         spans: bucket.spans(limits),
         step: StepLayout::new(bucket, limits),
         caches: CacheLayout::new(graph, limits),
@@ -76,6 +78,8 @@ struct Lowering<'a> {
     graph: &'a Graph,
     target: &'a Target,
     bucket: Bucket,
+    /// A row's results must not depend on the bucket, so every choice that orders a sum has to ignore it.
+    deterministic: bool,
     spans: usize,
     step: StepLayout,
     caches: CacheLayout,

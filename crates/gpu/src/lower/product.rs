@@ -44,7 +44,7 @@ impl<'a> Lowering<'a> {
         let capacity = self.bucket.rows(product.rows);
         if product.experts.is_some() {
             self.expert_method(product)
-        } else if self.suits_matvec(product, capacity.next_power_of_two()) {
+        } else if !self.deterministic && self.suits_matvec(product, capacity.next_power_of_two()) {
             Method::Few(capacity.next_power_of_two())
         } else {
             Method::Many(self.tiling(product))

@@ -83,6 +83,7 @@ impl Lowering<'_> {
     /// For a host that finds its inputs in global memory either way.
     pub(super) fn supply_to(&mut self, host: Launch, rows: Rows, needs: Vec<Need>, may_host: bool) -> Launch {
         if may_host
+            && !self.deterministic
             && let Some((host, _)) =
                 self.prologue(&host, rows, needs.clone(), self.target.half_shared_bytes())
         {
