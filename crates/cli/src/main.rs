@@ -23,7 +23,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, chat, convert, devices, inspect, logits, ops, perplexity, run, serve, tokenize, tune};
+use commands::{
+    bench, chat, convert, devices, inspect, kernels, logits, ops, perplexity, run, serve, tokenize, tune,
+};
 
 /// Runs GGUF language models on the CPU or an NVIDIA GPU.
 #[derive(Parser)]
@@ -49,6 +51,8 @@ enum Command {
     Convert(convert::Args),
     /// Show a model's metadata, tensors and memory needs, or the plan of a step
     Inspect(inspect::Args),
+    /// Compile a model's GPU kernels ahead of time, and list them
+    Kernels(kernels::Args),
     /// Check or time single operations, as test-backend-ops does
     Ops(ops::Args),
     /// List the devices, and why any cannot be used
@@ -68,6 +72,7 @@ impl Command {
             Self::Tokenize(args) => tokenize::run(args),
             Self::Convert(args) => convert::run(args),
             Self::Inspect(args) => inspect::run(args),
+            Self::Kernels(args) => kernels::run(args),
             Self::Ops(args) => ops::run(args),
             Self::Devices => devices::run(),
         }
@@ -79,6 +84,7 @@ fn main() -> ExitCode {
         Ok(command) => command,
         Err(status) => return status,
     };
+    dacapo_gpu::watch_compilation(progress::show_compilation);
     match command.run() {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has all that it wants, as `head` does.

@@ -1,4 +1,6 @@
-//! Shows downloads and conversions on standard error: a bar on a terminal, otherwise a line for each.
+//! Shows downloads, conversions and compilation on standard error: a bar on a terminal, otherwise a line for each.
+
+use std::io::{IsTerminal, Write};
 
 use dacapo_hub::{Progress, Stage};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
@@ -52,4 +54,20 @@ fn start(Progress { stage, name, done, total }: Progress) -> Option<ProgressBar>
         report!("{verb} {name} ({})", HumanBytes(total));
     }
     Some(bar)
+}
+
+/// The line is left for the next output to find clean whenever nothing is being compiled.
+pub fn show_compilation(started: usize, finished: usize) {
+    const NOTE: &str = "compiling GPU kernels, which are kept for next time";
+    let mut error = std::io::stderr();
+    if !error.is_terminal() {
+        if (started, finished) == (1, 0) {
+            report!("{NOTE}");
+        }
+    } else if finished < started {
+        // The cursor goes back, since an answer may already stand on this line.
+        let _ = write!(error, "\x1b7\x1b[K[{NOTE}: {finished}]\x1b8");
+    } else {
+        let _ = write!(error, "\x1b[K");
+    }
 }

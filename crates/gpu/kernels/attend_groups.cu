@@ -79,8 +79,8 @@ DEV void attend(const Args& args, u32 base, Rings rings, int warp) {
   const u32 base16 = (base & 0x3ffff) / 16;
   // The warpgroups start their products in turn, so that one's softmax meets the other's products.
   u32 turn = group ^ 1;
-  auto take_turn = [&] { if (TURNS) await(rings.turns + 8 * group, turn), turn ^= 1; };
-  auto pass_turn = [&] { if (TURNS && threadIdx.x % 32 == 0) arrive(rings.turns + 8 * (group ^ 1)); };
+  auto take_turn = [&] { await(rings.turns + 8 * group, turn), turn ^= 1; };
+  auto pass_turn = [&] { if (threadIdx.x % 32 == 0) arrive(rings.turns + 8 * (group ^ 1)); };
 
   each_tile(args, [&](const QueryTile<QUERIES>& tile, int kv_head) {
     const int begin = __shfl_sync(~0u, tile.first_key(args) / KEYS * KEYS, 0), last = __shfl_sync(~0u, tile.last_key(), 0);

@@ -8,7 +8,7 @@
 #include "attention.cuh"
 #include "row_program.h"
 
-constexpr int WARPS = THREADS / 32, HEAD_TILES = ceil_div(HEADS, 8), HEAD_BLOCKS = ceil_div(GROUP, HEADS);
+constexpr int WARPS = THREADS / 32, HEAD_BLOCKS = ceil_div(GROUP, HEADS);
 
 // An unfinished softmax of HEADS queries: the largest score, and sums of weights and of weighted values.
 struct alignas(16) Partial {
@@ -16,7 +16,7 @@ struct alignas(16) Partial {
   DEV float& top(int head) { return values[head][COLUMNS]; }
   DEV float& total(int head) { return values[head][COLUMNS + 1]; }
 };
-static_assert(WARPS * sizeof(Partial) + 16 <= SHARED_BYTES);
+static_assert(WARPS * sizeof(Partial) + 16 <= SHARED_BYTES && HEADS <= 8);
 
 // Joins `count` partials and calls done(head, column, four weighted sums, top, total).
 template <int MOST, class Read, class Done> DEV void merge(const Partial* partials, int count, Read read, Done done) {
@@ -46,12 +46,12 @@ template <int MOST, class Read, class Done> DEV void merge(const Partial* partia
   }
 }
 
-// A warp's running softmax. Lane 4g + t has heads 2t and 2t + 1 of each tile, and of each 64 columns 8g to 8g + 7.
+// A warp's running softmax. Lane 4g + t has heads 2t and 2t + 1, and of each 64 columns 8g to 8g + 7.
 struct Softmax {
-  float tops[HEAD_TILES][2], totals[HEAD_TILES][2], sums[HEAD_TILES][COLUMNS / 16][4];
+  float tops[2] = {NO_SCORE, NO_SCORE}, totals[2] = {}, sums[COLUMNS / 16][4] = {};
 
   // Adds the keys of a page from `first` to `last`, counted from the page's start.
-  DEV void add_page(const Args& args, const u16* page, int first, int last, const u16* const* queries, int first_column) {
+  DEV void add_page(const Args& args, const u16* page, int first, int last, const u16* queries, int first_column) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     auto seen = [&](int key) { return key >= first && key <= last; };
     // Entries out of sight may hold anything, so the nearest one in sight is read instead.
@@ -63,56 +63,49 @@ struct Softmax {
         values[piece][i] = load(2 * t + i % 2 + i / 2 * 8, VALUE_AT + min(first_column + 64 * piece + 8 * g, VALUE_DIM - 8));
 
     // A dot product does not mind the order of its terms, so each lane takes 16 plain bytes of both sides.
-    float dots[HEAD_TILES][2][4] = {};
+    float dots[2][4] = {};
     UNROLL for (int column = 0; column < KEY_DIM; column += 32) {
-      const uint4 upper = load(g, column + 8 * t), lower = load(g + 8, column + 8 * t);
+      const uint4 upper = load(g, column + 8 * t), lower = load(g + 8, column + 8 * t), query = *(const uint4*)(queries + column + 8 * t);
       const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
-      UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
-        const uint4 query = *(const uint4*)(queries[tile] + column + 8 * t);
-        mma(dots[tile][0], a, query.x, query.y);
-        mma(dots[tile][1], a + 4, query.z, query.w);
-      }
+      mma(dots[0], a, query.x, query.y);
+      mma(dots[1], a + 4, query.z, query.w);
     }
 
-    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
-      float weights[4];
-      UNROLL for (int i = 0; i < 4; i++)
-        weights[i] = seen(g + i / 2 * 8) ? score_of(args, dots[tile][0][i] + dots[tile][1][i]) : minus_infinity();
-      UNROLL for (int head = 0; head < 2; head++) {
-        const float top = fmaxf(tops[tile][head], across_lanes<Max, 4>(fmaxf(weights[head], weights[head + 2])));
-        const float fade = fast_exp2(tops[tile][head] - top);
-        weights[head] = fast_exp2(weights[head] - top), weights[head + 2] = fast_exp2(weights[head + 2] - top);
-        tops[tile][head] = top, totals[tile][head] = totals[tile][head] * fade + weights[head] + weights[head + 2];
-        UNROLL for (int i = 0; i < COLUMNS / 16; i++) sums[tile][i][head] *= fade, sums[tile][i][head + 2] *= fade;
-      }
-      const u32 early = transposed(halves(weights[0], weights[1])), late = transposed(halves(weights[2], weights[3]));
-      UNROLL for (int i = 0; i < COLUMNS / 16; i++) {
-        auto word = [&](int key) {
-          const uint4& four = values[i / 4][key];
-          return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
-        };
-        const u32 a[4] = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
-                          __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
-        mma(sums[tile][i], a, early, late);
-      }
+    float weights[4];
+    UNROLL for (int i = 0; i < 4; i++) weights[i] = seen(g + i / 2 * 8) ? score_of(args, dots[0][i] + dots[1][i]) : minus_infinity();
+    UNROLL for (int head = 0; head < 2; head++) {
+      const float top = fmaxf(tops[head], across_lanes<Max, 4>(fmaxf(weights[head], weights[head + 2])));
+      const float fade = fast_exp2(tops[head] - top);
+      weights[head] = fast_exp2(weights[head] - top), weights[head + 2] = fast_exp2(weights[head + 2] - top);
+      tops[head] = top, totals[head] = totals[head] * fade + weights[head] + weights[head + 2];
+      UNROLL for (int i = 0; i < COLUMNS / 16; i++) sums[i][head] *= fade, sums[i][head + 2] *= fade;
+    }
+    const u32 early = transposed(halves(weights[0], weights[1])), late = transposed(halves(weights[2], weights[3]));
+    UNROLL for (int i = 0; i < COLUMNS / 16; i++) {
+      auto word = [&](int key) {
+        const uint4& four = values[i / 4][key];
+        return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+      };
+      const u32 a[4] = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+                        __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+      mma(sums[i], a, early, late);
     }
   }
 
   DEV void write(Partial& to) const {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++)
-      UNROLL for (int h = 0; h < 2; h++) {
-        const int head = 8 * tile + 2 * t + h;
-        const float total = across_lanes<Add, 4>(totals[tile][h]);
-        if (head >= HEADS) continue;
-        if (!g) to.top(head) = tops[tile][h], to.total(head) = total;
-        UNROLL for (int i = 0; i < COLUMNS / 16; i += 2)
-          *(float4*)&to.values[head][i / 4 * 64 + 8 * g + i % 4 * 2] = {sums[tile][i][h], sums[tile][i][h + 2], sums[tile][i + 1][h], sums[tile][i + 1][h + 2]};
-      }
+    UNROLL for (int h = 0; h < 2; h++) {
+      const int head = 2 * t + h;
+      const float total = across_lanes<Add, 4>(totals[h]);
+      if (head >= HEADS) continue;
+      if (!g) to.top(head) = tops[h], to.total(head) = total;
+      UNROLL for (int i = 0; i < COLUMNS / 16; i += 2)
+        *(float4*)&to.values[head][i / 4 * 64 + 8 * g + i % 4 * 2] = {sums[i][h], sums[i][h + 2], sums[i + 1][h], sums[i + 1][h + 2]};
+    }
   }
 };
 
-KERNEL(attend_rows, HEAD_TILES == 1 ? 2 : 1) {
+KERNEL(attend_rows, 2) {
   launch_next();
   if (args.line.is_padding()) return await_previous_grid();
   const int row = args.line.block_z(), unit = args.line.block_y(), split = args.line.block_x(), warp = warp_index();
@@ -124,14 +117,16 @@ KERNEL(attend_rows, HEAD_TILES == 1 ? 2 : 1) {
 
   const int first_column = unit % COLUMN_BLOCKS * COLUMNS, first_head = unit / COLUMN_BLOCKS % HEAD_BLOCKS * HEADS;
   const int kv_head = unit / (COLUMN_BLOCKS * HEAD_BLOCKS);
-  auto requested = [&](int page) {
-    const u16* entries = entries_of(args, args.pages.page(info.table, min(page, last_page) * PAGE_TOKENS), kv_head);
-    if (page <= last_page && !first_column) prefetch_bulk(entries, PAGE_TOKENS * ENTRY * 2);
-    return entries;
-  };
+  // The warp's next pages, which are on their way to L2, and one more whose number is.
   int page = first_page + split * WARPS + warp;
   const int stride = splits * WARPS;
-  const u16 *entries = requested(page), *next_entries = requested(page + stride);
+  u32 ahead[PAGES_AHEAD + 1];
+  auto look_up = [&](int i) { ahead[i] = args.pages.page(info.table, min(page + i * stride, last_page) * PAGE_TOKENS); };
+  auto request = [&](int i) {
+    if (page + i * stride <= last_page && !first_column && !first_head) prefetch_bulk(entries_of(args, ahead[i], kv_head), PAGE_TOKENS * ENTRY * 2);
+  };
+  UNROLL for (int i = 0; i <= PAGES_AHEAD; i++) look_up(i);
+  UNROLL for (int i = 0; i < PAGES_AHEAD; i++) request(i);
 
   if constexpr (HAS_PROLOGUE) {
     row_program(args, row, !split && !unit, (float*)shared_memory);
@@ -140,17 +135,16 @@ KERNEL(attend_rows, HEAD_TILES == 1 ? 2 : 1) {
     await_previous(args.stamp);
   }
 
-  Softmax softmax{};
-  const u16* queries[HEAD_TILES];
-  UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
-    queries[tile] = query_of(args, row, kv_head * GROUP + min(first_head + 8 * tile + threadIdx.x % 32 / 4, GROUP - 1));
-    softmax.tops[tile][0] = softmax.tops[tile][1] = NO_SCORE;
-  }
-  ROLLED for (; page <= last_page; page += stride) {
+  Softmax softmax;
+  const u16* queries = query_of(args, row, kv_head * GROUP + min(first_head + threadIdx.x % 32 / 4, GROUP - 1));
+  ROLLED while (page <= last_page) {
     const int start = page * PAGE_TOKENS;
+    const u16* entries = entries_of(args, ahead[0], kv_head);
+    request(PAGES_AHEAD);
+    page += stride;
+    UNROLL for (int i = 0; i < PAGES_AHEAD; i++) ahead[i] = ahead[i + 1];
+    look_up(PAGES_AHEAD);
     softmax.add_page(args, entries, max(first - start, 0), min(info.position - start, PAGE_TOKENS - 1), queries, first_column);
-    entries = next_entries;
-    if (page + 2 * stride <= last_page) next_entries = requested(page + 2 * stride);
   }
   Partial* of_warps = (Partial*)shared_memory;
   softmax.write(of_warps[warp]);
@@ -159,9 +153,7 @@ KERNEL(attend_rows, HEAD_TILES == 1 ? 2 : 1) {
   auto finish = [&](int head, int column, float4 sums, float, float total) {
     if (first_head + head >= GROUP || first_column + column >= VALUE_DIM) return;
     const int at = (kv_head * GROUP + first_head + head) * VALUE_DIM + first_column + column;
-    const float share = __fdividef(1, total);
-    args.out.store<OUT_WIDTH>(row, at, sums.x * share, sums.y * share);
-    args.out.store<OUT_WIDTH>(row, at + 2, sums.z * share, sums.w * share);
+    args.out.store_row<OUT_WIDTH>(row, fast_reciprocal(total), [&](auto store) { store(at, sums.x, sums.y), store(at + 2, sums.z, sums.w); });
   };
   auto from_shared = [](auto* from) { return *from; };
   if (splits == 1) return merge<WARPS>(of_warps, WARPS, from_shared, finish);
@@ -182,5 +174,5 @@ KERNEL(attend_rows, HEAD_TILES == 1 ? 2 : 1) {
   __syncthreads();
   if (finished < splits) return;
   if (!threadIdx.x) args.flags[item] = 0;
-  merge<8>(of_splits, splits, [](auto* from) { return __ldcg(from); }, finish);
+  merge<16>(of_splits, splits, [](auto* from) { return __ldcg(from); }, finish);
 }

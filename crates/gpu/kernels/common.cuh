@@ -47,10 +47,16 @@ struct Operand {
   float* scales;  // one for each row, or null
   alignas(8) int shift;
 
-  template <int WIDTH> DEV u16* at(int row, int column) const {
-    const int within = row & ((1 << shift) - 1);
-    const int in_tile = ((column / 64 << shift) + within) * 64 + (column % 64 ^ within % 8 * 8);
+  template <int WIDTH> DEV u16* at(u32 row, u32 column) const {
+    const u32 within = row & ((1 << shift) - 1);
+    const u32 in_tile = ((column / 64 << shift) + within) * 64 + (column % 64 ^ within % 8 * 8);
     return values + u64(row - within) * WIDTH + in_tile;
+  }
+  // How far on the same column lies, `rows` after a row. That is a multiple of eight, and the row is among
+  // the first eight of an aligned run that holds both.
+  template <int WIDTH> DEV u32 further(u32 rows) const {
+    const u32 within = rows & ((1 << shift) - 1);
+    return (rows - within) * WIDTH + within * 64;
   }
   DEV float scale(int row) const { return scales ? scales[row] : OPERAND_SCALE; }
 };
@@ -60,9 +66,11 @@ struct Result {
   Operand operand;
   float* values;
 
-  template <int WIDTH> DEV void store(int row, int column, float first, float second) const {
-    if (values) *(float2*)(values + u64(row) * WIDTH + column) = {first, second};
-    else *(u32*)operand.at<WIDTH>(row, column) = halves(first / OPERAND_SCALE, second / OPERAND_SCALE);
+  // Calls each(store), where store(column, first, second) takes two neighbours, which it multiplies by `factor`.
+  template <int WIDTH, class Each> DEV void store_row(int row, float factor, Each each) const {
+    const float narrowing = factor / OPERAND_SCALE;
+    if (values) each([&](u32 column, float first, float second) { *(float2*)(values + u64(row) * WIDTH + column) = {first * factor, second * factor}; });
+    else each([&](u32 column, float first, float second) { *(u32*)operand.at<WIDTH>(row, column) = halves(first * narrowing, second * narrowing); });
   }
 };
 
@@ -75,7 +83,7 @@ struct Values {
 
 // ---- Arithmetic ----
 
-DEV float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+DEV float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(x * -LOG2_E)); }
 DEV float silu(float x) { return x * sigmoid(x); }
 DEV float gelu(float x) { return x * sigmoid(1.5957691216f * x * (1 + 0.044715f * x * x)); }
 DEV float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }

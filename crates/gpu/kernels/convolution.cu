@@ -5,12 +5,8 @@
 
 constexpr int KEPT = TAPS - 1, RUN = KEPT < 8 ? 8 : KEPT;
 
-KERNEL(convolution, 1) {
-  launch_next();
-  const int row = blockIdx.x, channel = blockIdx.y * THREADS + threadIdx.x;
-  const RowInfo info = args.rows[row];
-  if (info.position < 0 || channel >= CHANNELS) return;
-  const SpanInfo span = args.spans[info.span];
+DEV void convolve_run(const Args& args, int row, int channel) {
+  const SpanInfo span = args.spans[args.rows[row].span];
   const int offset = row - span.first_row, count = min(RUN, span.rows - offset);
   if (offset % RUN) return;
 
@@ -19,7 +15,7 @@ KERNEL(convolution, 1) {
   float taps[TAPS], window[KEPT + RUN];
   UNROLL for (int i = 0; i < TAPS; i++) taps[i] = args.taps[channel * TAPS + i];
   UNROLL for (int i = 0; i < KEPT; i++) window[i] = !offset && span.state_from >= 0 ? state(span.state_from, i) : 0;
-  await_previous(args.stamp);
+  await_previous(row ? nullptr : args.stamp);
   UNROLL for (int i = 0; i < KEPT + RUN; i++)
     if (offset + i >= KEPT) window[i] = i < KEPT + count ? input(offset + i - KEPT) : 0;
 
@@ -35,4 +31,11 @@ KERNEL(convolution, 1) {
       if (rows == span.rows) kept = window[rows + i];
     state(span.state_to, i) = kept;
   }
+}
+
+// The grid is (channels, ROWS_EACH rows). In a long span, one run starts among those.
+KERNEL(convolution, 1) {
+  launch_next();
+  const int channel = blockIdx.x * THREADS + threadIdx.x, end = min((blockIdx.y + 1) * ROWS_EACH, *args.live_rows);
+  if (channel < CHANNELS) ROLLED for (int row = blockIdx.y * ROWS_EACH; row < end; row++) convolve_run(args, row, channel);
 }

@@ -138,6 +138,15 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
       constexpr int STEP = INPUT_STEP<P>;
       const int strip = share * WARPS + warp;
       const float2 unlift = ((const float2*)data.unlift)[8 * (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) + lane / 4];
+      // What the ending needs of each input row is fetched ahead, spread over the lanes.
+      const int first_row = walk.token_tile() * TOKENS;
+      constexpr bool SCATTERS = ROUTED && !StripOutput<P, HEADS>::GATED;
+      float row_scales[ceil_div(TOKENS, 32)];
+      int row_places[ceil_div(TOKENS, 32)];
+      UNROLL for (int i = 0; i < ceil_div(TOKENS, 32); i++) {
+        if (SCALED) row_scales[i] = args.input.scales[first_row + (32 * i + lane) % TOKENS];
+        if (SCATTERS) row_places[i] = args.scatter[first_row + (32 * i + lane) % TOKENS];
+      }
       float sums[TOKENS / 2];
       UNROLL for (int i = 0; i < TOKENS / 2; i++) sums[i] = 0, pin(sums[i]);
 
@@ -154,17 +163,24 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
           if ((chunk + 1) % STEP == 0) held = input.empty(), input.advance();
         }
         if (P::STEP % 2) await_products();  // The next turn would overwrite the registers in flight.
-        if (!lane) arrive(weights.empty());
+        weights.release();
       }
       await_products();
       UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
       if (!lane) arrive(held);
 
       if ((!ROUTED && !join_cut(args, walk, sums, warp, lane)) || strip >= P::STRIPS) return;
-      UNROLL for (int eight = 0; eight < TOKENS / 8; eight++) {
-        const int row = walk.token_tile() * TOKENS + 8 * eight;
-        const float2 scale = SCALED ? ((const float2*)args.input.scales)[row / 2 + lane % 4] : float2{OPERAND_SCALE, OPERAND_SCALE};
-        finish<P, HEADS>(data, sums + 4 * eight, unlift, scale, strip, {walk.head(), row, live_rows - row, ROUTED ? args.scatter : nullptr});
+      const StripOutput<P, HEADS> output(data, unlift, walk.head(), strip, SCATTERS ? 0 : first_row, live_rows - first_row);
+      UNROLL for (int row = 0; row < TOKENS; row += 8) {
+        float scales[2];
+        int places[2];
+        UNROLL for (int i = 0; i < 2; i++) {
+          const int holder = row % 32 + 2 * (lane % 4) + i;
+          scales[i] = SCALED ? __shfl_sync(~0u, row_scales[row / 32], holder) : OPERAND_SCALE;
+          if (SCATTERS) places[i] = __shfl_sync(~0u, row_places[row / 32], holder);
+        }
+        if constexpr (SCATTERS) output.scatter(sums + row / 2, places, scales);
+        else output.store(sums + row / 2, row, scales);
       }
     });
 }

@@ -10,7 +10,7 @@
 #include "row_program.h"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int INPUT_BYTES = CHUNKS * TOKENS * 128, MOST_PIECES = 48;
+constexpr int INPUT_BYTES = CHUNKS * TOKENS * 128, MOST_PIECES = 32;
 
 struct Shared {
   // A prologue leaves all heads here. Otherwise only this block's is fetched.
@@ -26,7 +26,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= WARPS);
 // A block's share of a part. PIECE steps make one copy.
 template <class P> struct Stream {
   static constexpr int STEPS = CHUNKS / P::STEP, STRIP_BYTES = STEPS * P::STEP_BYTES;
-  static constexpr int PIECE = PIECE_BYTES >= 8 * P::STEP_BYTES ? 8 : PIECE_BYTES >= 4 * P::STEP_BYTES ? 4 : PIECE_BYTES >= 2 * P::STEP_BYTES ? 2 : 1;
+  static constexpr int PIECE = WARPS * P::STEP_BYTES <= PIECE_BYTES ? WARPS : WARPS / 2;
   // Whole rounds of the warps, so that none can mistake a barrier's earlier phase for its own.
   static constexpr int ROUND = WARPS / PIECE, PIECES = least(RING_BYTES / (PIECE * P::STEP_BYTES), MOST_PIECES) / ROUND * ROUND;
   static_assert(WARPS % PIECE == 0 && PIECES > 0);
@@ -49,7 +49,7 @@ template <class P> DEV void feed(const Args& args, const PartData& part, Stream<
   args.baton.take(input_fetched);
   if constexpr (ROUTED) {
     // A choice from an earlier launch is most likely in memory by now, but until the wait it is only a guess.
-    if (HOPPER && !HAS_PROLOGUE && GUESS) {
+    if (HOPPER && !HAS_PROLOGUE) {
       const u8* guessed = weights_of(min(max(group_of(args), 0), EXPERTS - 1));
       for (int at = 0; at < min(bytes, RING_BYTES); at += BYTES) prefetch_bulk(guessed + at, min(BYTES, bytes - at));
     }
@@ -59,7 +59,7 @@ template <class P> DEV void feed(const Args& args, const PartData& part, Stream<
   const u8* weights = weights_of(group_of(args));
 
   // More bytes in flight than fill the bus would only delay the loads that other warps wait for.
-  const int flight = min(max(args.flight_bytes / BYTES, 1), S::PIECES);
+  const int flight = min(max((args.flight_bytes + BYTES / 2) / BYTES, 2), S::PIECES);
   Ring<S::PIECES> ring{shared_address(shared.barriers)}, oldest = ring;
   ROLLED for (int at = 0; at < bytes; at += BYTES, ring.advance()) {
     if (at >= flight * BYTES) oldest.await_full(), oldest.advance();
@@ -97,8 +97,7 @@ DEV u32 fetch_input(const Args& args, Shared& shared) {
 template <class P> DEV void multiply(const Args& args, const PartData& part, Stream<P> stream, Shared& shared) {
   using S = Stream<P>;
   const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
-  const int first_row = args.line.block_z() * TOKENS;
-  const Placement place{args.line.block_y(), first_row, min(TOKENS, *args.live_rows - first_row), nullptr};
+  const int head = args.line.block_y(), first_row = args.line.block_z() * TOKENS, live_rows = min(TOKENS, *args.live_rows - first_row);
   u32 input;
   auto fetch = [&] {
     input = fetch_input(args, shared);
@@ -150,7 +149,7 @@ template <class P> DEV void multiply(const Args& args, const PartData& part, Str
         totals[i] += sum.x, totals[i + 2] += sum.y;
       }
     }
-    finish<P, HEADS>(part, totals, unlift, {scales[0], scales[1]}, stream.first_strip + first + warp, place);
+    StripOutput<P, HEADS>(part, unlift, head, stream.first_strip + first + warp, first_row, live_rows).store(totals, 0, scales);
     if (first + GROUP < stream.strips) unlift = unlifts[8 * min(first + GROUP + warp, stream.strips - 1)];
   }
 }

@@ -31,32 +31,50 @@ template <class... Each> struct PartList {
   }
 };
 
-// Where eight columns of sums belong.
-struct Placement {
-  int head, first_row, live_rows;
-  const int* scatter;  // If not null, it gives the row of f32 results, or a negative number for none.
-};
+// Stores a warp's sums of one strip, for eight rows of the input at a time. Lane 4g + t has rows 2t and 2t + 1.
+template <class P, int HEADS> struct StripOutput {
+  static constexpr bool GATED = P::ENDING == SiluGated || P::ENDING == GeluGated;
+  static constexpr int WIDTH = HEADS * P::ROWS / (GATED ? 2 : 1);
+  const PartData& part;
+  float2 unlift;
+  int column, live_rows;
+  u16* operand;
+  float* values;
 
-// Stores a warp's sums of one strip and eight rows of the input. `scale` is that of the lane's two rows.
-template <class P, int HEADS>
-DEV void finish(const PartData& part, const float* sums, float2 unlift, float2 scale, int strip, Placement place) {
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  float even[2] = {sums[0] * unlift.x * scale.x, sums[1] * unlift.x * scale.y};
-  float odd[2] = {sums[2] * unlift.y * scale.x, sums[3] * unlift.y * scale.y};
-  if constexpr (P::ENDING == SiluGated || P::ENDING == GeluGated) {
-    auto gated = [&](int i) { return (P::ENDING == SiluGated ? silu(even[i]) : gelu(even[i])) * (odd[i] / OPERAND_SCALE); };
-    const u32 pair = transposed(halves(gated(0), gated(1)));
-    const int column = place.head * (P::ROWS / 2) + 8 * strip + 2 * t;
-    if (g < place.live_rows) *(u32*)part.out.operand.at<HEADS * P::ROWS / 2>(place.first_row + g, column) = pair;
-  } else {
-    const int column = 16 * strip + 2 * g;
-    UNROLL for (int i = 0; i < 2; i++) {
-      const int row = place.scatter ? place.scatter[place.first_row + 2 * t + i] : place.first_row + 2 * t + i;
-      if (2 * t + i >= place.live_rows || (place.scatter && row < 0) || (P::ROWS % 16 && column >= P::ROWS)) continue;
-      if (P::ENDING == Capped) even[i] = capped(even[i], part.cap), odd[i] = capped(odd[i], part.cap);
-      float* to = part.out.values + (u64(row) * HEADS + place.head) * P::ROWS + column;
-      if (P::ROWS % 2 == 0) *(float2*)to = {even[i], odd[i]};
-      else if (to[0] = even[i], column + 1 < P::ROWS) to[1] = odd[i];
+  // Rows count from `first_row`, which starts a tile of the input.
+  DEV StripOutput(const PartData& part, float2 unlift, int head, int strip, int first_row, int live_rows)
+      : part(part), unlift(unlift), column(16 * strip + threadIdx.x % 32 / 4 * 2), live_rows(live_rows) {
+    if (GATED) operand = part.out.operand.at<WIDTH>(first_row + threadIdx.x % 32 / 4, head * (P::ROWS / 2) + 8 * strip + 2 * (threadIdx.x % 4));
+    else values = part.out.values + u64(first_row) * WIDTH + head * P::ROWS + column;
+  }
+
+  // `scales` are those of the lane's two rows.
+  DEV void store(const float* sums, int first, const float* scales) const {
+    const int t = threadIdx.x % 4;
+    if constexpr (GATED) {
+      auto gated = [&](int i) {
+        const float gate = sums[i] * (unlift.x * scales[i]), up = sums[i + 2] * (unlift.y * (scales[i] / OPERAND_SCALE));
+        return (P::ENDING == SiluGated ? silu(gate) : gelu(gate)) * up;
+      };
+      const u32 pair = transposed(halves(gated(0), gated(1)));
+      if (first + int(threadIdx.x % 32 / 4) < live_rows) *(u32*)(operand + part.out.operand.further<WIDTH>(first)) = pair;
+    } else {
+      UNROLL for (int i = 0; i < 2; i++)
+        if (first + 2 * t + i < live_rows) store_row(values + u64(2 * t) * WIDTH + u64(first + i) * WIDTH, sums + i, scales[i]);
     }
   }
-}
+
+  // To any rows instead. A negative one is left out.
+  DEV void scatter(const float* sums, const int* rows, const float* scales) const {
+    UNROLL for (int i = 0; i < 2; i++)
+      if (rows[i] >= 0) store_row(values + u64(u32(rows[i])) * WIDTH, sums + i, scales[i]);
+  }
+
+  DEV void store_row(float* to, const float* sums, float scale) const {
+    if (P::ROWS % 16 && column >= P::ROWS) return;
+    float even = sums[0] * (unlift.x * scale), odd = sums[2] * (unlift.y * scale);
+    if (P::ENDING == Capped) even = capped(even, part.cap), odd = capped(odd, part.cap);
+    if (P::ROWS % 2 == 0) *(float2*)to = {even, odd};
+    else if (to[0] = even, column + 1 < P::ROWS) to[1] = odd;
+  }
+};

@@ -55,6 +55,10 @@ DEV float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(x));
   return x;
 }
+DEV float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0,%0;" : "+f"(x));
+  return x;
+}
 
 // ---- Tensor cores, a warp at a time ----
 

@@ -6,7 +6,7 @@ use crate::driver::cuda::Cuda;
 use crate::driver::{Allocation, Card, Driver};
 use crate::executor::{GpuExecutor, Sizes};
 use crate::fusion::Fused;
-use crate::repack;
+use crate::{Target, repack};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -31,16 +31,25 @@ impl Gpu {
         Cuda::is_installed()
     }
 
+    pub fn target(&self) -> &Target {
+        self.card.driver.target()
+    }
+
     /// Runs `target`'s launches on the host, slowly. It pretends to have only `multiprocessors`.
     #[cfg(feature = "emulation")]
-    pub fn emulated(target: crate::Target, multiprocessors: usize, cache: &std::path::Path) -> Self {
-        let target = crate::Target { multiprocessors, ..target };
+    pub fn emulated(target: Target, multiprocessors: usize, cache: &std::path::Path) -> Self {
+        let target = Target { multiprocessors, ..target };
         Self::new(crate::driver::emulator::Emulator::new(target, cache), Options { graphs: true })
     }
 
     fn new(driver: impl Driver + 'static, options: Options) -> Self {
         Self { card: Arc::new(Card::new(Arc::new(driver))), options }
     }
+}
+
+/// An expert sees only its share of the tokens, so it takes more of them to fill a tile.
+pub fn preferred_micro_batch(profile: Profile) -> usize {
+    if profile.experts { 8192 } else { 2048 }
 }
 
 impl Backend for Gpu {
@@ -53,8 +62,12 @@ impl Backend for Gpu {
     }
 
     fn preferred_micro_batch(&self, profile: Profile) -> Option<usize> {
-        // An expert sees only its share of the tokens, so it takes more of them to fill a tile.
-        Some(if profile.experts { 4096 } else { 2048 })
+        Some(preferred_micro_batch(profile))
+    }
+
+    fn driver_bytes(&self) -> u64 {
+        // Mostly a stack for every thread that the card can hold. An H100's context takes 527 MiB.
+        (264 + 2 * self.target().multiprocessors as u64) << 20
     }
 
     fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds> {

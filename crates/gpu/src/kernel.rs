@@ -15,6 +15,11 @@ const FILES: &[(&str, &str)] = files! {
     "formats/all.cuh" "formats/blocks32.cuh" "formats/floats.cuh" "formats/k_quants.cuh" "formats/tile.cuh"
 };
 
+#[cfg(test)]
+pub fn names() -> impl Iterator<Item = &'static str> {
+    FILES.iter().filter_map(|(name, _)| name.strip_suffix(".cu"))
+}
+
 /// All that is compiled in. Layers of the same shape have equal kernels, and so share one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Kernel {

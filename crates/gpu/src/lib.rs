@@ -17,6 +17,7 @@ mod kernel;
 mod launch;
 mod lower;
 mod memory;
+mod progress;
 mod repack;
 mod step_data;
 mod target;
@@ -24,6 +25,7 @@ mod weights;
 
 pub use ahead_of_time::{KernelReport, compile_ahead, listing};
 pub use backend::{Gpu, Options};
+pub use progress::watch_compilation;
 pub use target::Target;
 
 thread_local!(pub static KNOBS: std::cell::RefCell<Vec<(String, usize)>> = std::cell::RefCell::new(

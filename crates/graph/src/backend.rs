@@ -53,6 +53,11 @@ pub trait Backend: Send + Sync {
     /// The micro-batch that this device runs such a model best at, if it has a preference.
     fn preferred_micro_batch(&self, profile: Profile) -> Option<usize>;
 
+    /// What the device's driver takes for this process, whatever the model. It is not among the free bytes.
+    fn driver_bytes(&self) -> u64 {
+        0
+    }
+
     /// A dry run of loading: nothing is allocated.
     fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds>;
 

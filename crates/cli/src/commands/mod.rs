@@ -5,6 +5,7 @@ pub mod chat;
 pub mod convert;
 pub mod devices;
 pub mod inspect;
+pub mod kernels;
 pub mod logits;
 pub mod ops;
 pub mod perplexity;

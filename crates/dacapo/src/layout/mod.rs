@@ -47,6 +47,8 @@ pub struct Layout {
     pub cache_bytes: u64,
     /// Activations and logits.
     pub scratch_bytes: u64,
+    /// An estimate of what a GPU's driver takes for the process.
+    pub driver_bytes: u64,
     /// What a user should be told about these sizes, a line each.
     pub notes: Vec<String>,
     pub(crate) limits: Limits,
@@ -120,6 +122,7 @@ impl Planner<'_> {
             weight_bytes: needs.weights,
             cache_bytes: needs.caches,
             scratch_bytes: needs.scratch,
+            driver_bytes: self.backend.driver_bytes(),
             notes: self.notes(sizes, modest, options),
             limits: self.limits(sizes, options),
             prefix_cache: options.prefix_cache,

@@ -127,7 +127,7 @@ impl Driver for Cuda {
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(CudaQueue::new(self.context.clone(), self.target.hopper && crate::tune("PDL", 1) == 1)?))
+        Ok(Box::new(CudaQueue::new(self.context.clone(), self.target.hopper)?))
     }
 }
 

@@ -12,6 +12,7 @@ use dacapo_graph::{Error, Result};
 use super::disk_cache;
 use crate::Target;
 use crate::kernel::Kernel;
+use crate::progress;
 
 const REMEDY: &str = "install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc` in an active virtual environment, \
     or set DACAPO_NVRTC to the folder of libnvrtc; --device cpu needs none of this";
@@ -65,6 +66,7 @@ impl Compiler {
         let entry = match path.as_deref().and_then(disk_cache::read) {
             Some(entry) => entry,
             None => {
+                let _watched = progress::Compilation::start();
                 let entry = Program::new(source)?.compile(&options).map_err(|log| {
                     Error::Device(format!(
                         "NVRTC {} could not compile the {} kernel for {}; a newer NVRTC may, and --device cpu needs none:\n{log}",

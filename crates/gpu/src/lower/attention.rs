@@ -75,11 +75,9 @@ impl Lowering<'_> {
     fn attend_rows(&mut self, rows: Rows, cache: KvCache, group: usize) -> Launch {
         const WARPS: usize = 8;
         const MOST_SPLITS: usize = 32;
-        // A lane keeps a quarter of the columns for each eight heads in registers.
-        let (columns, heads) = (
-            cache.value_dim.next_multiple_of(64).min(128),
-            group.div_ceil(group.div_ceil(tune("AT_HEADS", 20))),
-        );
+        // A lane keeps a quarter of the columns in registers, and a product has room for eight heads.
+        let (columns, heads) =
+            (cache.value_dim.next_multiple_of(64).min(128), group.div_ceil(group.div_ceil(8)));
         let (capacity, per_row) = (
             self.bucket.rows(rows),
             cache.kv_heads * group.div_ceil(heads) * cache.value_dim.div_ceil(columns),
@@ -90,6 +88,7 @@ impl Lowering<'_> {
         self.in_relay(self.launch("attend_rows", 32 * WARPS, rows), [splits, per_row, capacity])
             .constant("COLUMNS", columns)
             .constant("HEADS", heads)
+            .constant("PAGES_AHEAD", tune("AT_AHEAD", 2))
             .constant("UNSPLIT_PAGES", tune("AT_UNSPLIT", 2 * WARPS))
             .shared(WARPS * partial_bytes + 16)
             .pointer("float* partials", partials)
@@ -105,21 +104,15 @@ impl Lowering<'_> {
     fn attend_groups(&self, rows: Rows, cache: KvCache, group: usize) -> Option<Launch> {
         const BARRIER_BYTES: usize = 256;
         let KvCache { key_dim, value_dim, latent, .. } = cache;
-        if !self.target.hopper
-            || !key_dim.is_multiple_of(64)
-            || ![64, 128, 256, 512].contains(&value_dim)
-            || tune("AT_OLD", 0) == 1
-        {
+        if !self.target.hopper || !key_dim.is_multiple_of(64) || ![64, 128, 256, 512].contains(&value_dim) {
             return None;
         }
         let columns = value_dim.min(256);
         let queries = 128 * columns / value_dim;
         let room = self.target.shared_bytes - BARRIER_BYTES - 2 * queries * key_dim;
         // A lane keeps half of the columns and three quarters of the keys in registers.
-        let (keys, key_stages, value_stages) = [128, 64, 32]
-            .into_iter()
-            .filter(|keys| keys * columns <= 128 * 128 && *keys <= tune("AT_KEYS", 128))
-            .find_map(|keys| {
+        let (keys, key_stages, value_stages) =
+            [128, 64, 32].into_iter().filter(|keys| keys * columns <= 128 * 128).find_map(|keys| {
                 let (key_bytes, value_bytes) =
                     (2 * keys * key_dim, if latent { 0 } else { 2 * keys * value_dim });
                 let stages = (room / (key_bytes + value_bytes)).min(4);
@@ -137,7 +130,6 @@ impl Lowering<'_> {
             .constant("KEYS", keys)
             .constant("KEY_STAGES", key_stages)
             .constant("VALUE_STAGES", value_stages)
-            .constant("TURNS", tune("AT_TURNS", 1))
             .grid([items.min(self.target.multiprocessors), 1, 1])
             .shared(2 * queries * key_dim + stage_bytes + BARRIER_BYTES);
         Some(launch)

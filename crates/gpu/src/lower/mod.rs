@@ -39,7 +39,7 @@ pub fn lower(fused: &Fused, target: &Target, limits: &Limits, bucket: Bucket) ->
         graph,
         target,
         bucket,
-        deterministic: false,
+        deterministic: limits.deterministic,
         spans: bucket.spans(limits),
         step: StepLayout::new(bucket, limits),
         caches: CacheLayout::new(graph, limits),

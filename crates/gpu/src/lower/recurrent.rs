@@ -18,10 +18,13 @@ impl Lowering<'_> {
     pub(super) fn convolution(&mut self, id: NodeId, taps: WeightId, state: StateId) -> Launch {
         let (input, channels) = (self.graph[id].inputs[0], self.graph[id].shape.dim);
         self.supply(Rows::Tokens, vec![Need::Values(input)]);
+        let rows_each = if self.bucket.decode || self.bucket.tokens <= 128 { 1 } else { 8 };
         self.launch("convolution", THREADS, Rows::Tokens)
             .constant("CHANNELS", channels)
             .constant("TAPS", self.graph[taps].columns)
-            .grid([self.bucket.tokens, channels.div_ceil(THREADS), 1])
+            .constant("ROWS_EACH", rows_each)
+            .grid([channels.div_ceil(THREADS), self.bucket.tokens.div_ceil(rows_each), 1])
+            .pointer("const int* live_rows", self.step.live_rows(Rows::Tokens))
             .pointer("const SpanInfo* spans", self.step.spans(Rows::Tokens))
             .pointer("const float* taps", self.fused.weights.floats[&taps])
             .pointer("float* state", self.caches.state(state))
@@ -40,7 +43,7 @@ impl Lowering<'_> {
         let is_long = !self.bucket.decode && self.bucket.tokens > FEW_TOKENS;
         let launch = if is_long && stages >= 2 && !self.deterministic {
             self.supply(Rows::Tokens, needs);
-            self.chunked_delta_net(id, stages.min(crate::tune("DN_STAGES", 3)))
+            self.chunked_delta_net(id, stages.min(3))
         } else {
             let launch = self.recurrent_delta_net(keys, values);
             let launch = self.supply_to(
@@ -100,9 +103,7 @@ impl Lowering<'_> {
             .argument("span_count", self.spans);
 
         // A warp has 16 columns. Fewer warps in a block run faster, as long as all blocks run at once.
-        let sizes = [2, 4]
-            .into_iter()
-            .filter(|warps| values.dim.is_multiple_of(16 * warps) && *warps >= crate::tune("DN_WARPS", 2));
+        let sizes = [2, 4].into_iter().filter(|warps| values.dim.is_multiple_of(16 * warps));
         let warps = sizes
             .min_by_key(|warps| (values.width() / (16 * warps)).div_ceil(self.target.multiprocessors))
             .unwrap_or(2);

@@ -11,7 +11,7 @@ impl Lowering<'_> {
     pub(super) fn in_relay(&self, launch: Launch, grid: [usize; 3]) -> Launch {
         let (blocks, seats) = (grid.iter().product(), self.target.multiprocessors);
         let launch = launch.field("Line line", grid.into_iter().flat_map(Argument::words));
-        if self.target.hopper && blocks <= seats && crate::tune("SEATS", 1) == 1 {
+        if self.target.hopper && blocks <= seats {
             launch.grid([seats, 1, 1]).shared(SEAT_BYTES)
         } else {
             launch.grid([blocks, 1, 1])
@@ -21,6 +21,6 @@ impl Lowering<'_> {
     /// The `Baton` of the launch in the making.
     pub(super) fn baton(&self) -> Vec<Word> {
         let turn = self.launches.iter().filter(|launch| launch.kernel.name == "matvec").count();
-        [vec![Word::Pointer(Place::Batons.at(0))], (turn * crate::tune("BATON", 1)).words()].concat()
+        [vec![Word::Pointer(Place::Batons.at(0))], turn.words()].concat()
     }
 }

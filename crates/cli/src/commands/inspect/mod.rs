@@ -103,8 +103,12 @@ fn print_memory(out: &mut impl Write, args: &Args, model: &Model) -> Result<()> 
         layout.micro_batch,
         layout.sequences
     )?;
-    let parts =
-        [("weights", layout.weight_bytes), ("caches", layout.cache_bytes), ("scratch", layout.scratch_bytes)];
+    let parts = [
+        ("weights", layout.weight_bytes),
+        ("caches", layout.cache_bytes),
+        ("scratch", layout.scratch_bytes),
+        ("driver", layout.driver_bytes),
+    ];
     let total = ("total", parts.iter().map(|(_, bytes)| bytes).sum());
     for (name, bytes) in
         parts.into_iter().chain([total]).chain(model.device().free_memory.map(|n| ("free", n)))

@@ -1,0 +1,53 @@
+use std::io::Write;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use dacapo_gguf::Gguf;
+use dacapo_gpu::{Gpu, KernelReport, Options, Target};
+
+use crate::options::{Auto, Source};
+
+const MOST_TOKENS: usize = 1 << 16;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The GPU to compile for, which need not be present; by default this machine's
+    #[arg(long, value_parser = Target::NAMES)]
+    target: Option<String>,
+    /// The most tokens in a step
+    #[arg(long, alias = "ub", value_name = "N", default_value = "auto")]
+    ubatch_size: Auto,
+    /// The most sequences that decode at once
+    #[arg(long, alias = "np", value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=1024))]
+    parallel: u16,
+    #[command(flatten)]
+    source: Source,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let micro_batch = args.ubatch_size.nonzero();
+    anyhow::ensure!(
+        micro_batch.is_none_or(|tokens| tokens <= MOST_TOKENS),
+        "-ub must be at most {MOST_TOKENS}"
+    );
+    let target = match &args.target {
+        Some(name) => Target::named(name)?,
+        None => {
+            Gpu::cuda(Options { graphs: true }).context("without --target, a GPU is needed")?.target().clone()
+        }
+    };
+    let path = args.source.path()?;
+    let built = dacapo_models::build(&Gguf::open(&path)?)
+        .with_context(|| format!("cannot load {}", path.display()))?;
+    let reports =
+        dacapo_gpu::compile_ahead(Arc::new(built.graph), &target, micro_batch, args.parallel.into())?;
+
+    let mut out = std::io::stdout().lock();
+    writeln!(out, "threads  registers  shared bytes  spilled bytes  kernel")?;
+    for KernelReport { detail, threads, shared_bytes, registers, spilled_bytes, .. } in &reports {
+        writeln!(out, "{threads:7}{registers:11}{shared_bytes:14}{spilled_bytes:15}  {detail}")?;
+    }
+    report!("{} kernels are in the cache", reports.len());
+    Ok(())
+}

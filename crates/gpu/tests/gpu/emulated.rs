@@ -1,0 +1,78 @@
+//! These need g++. `sm_90a` runs Hopper's kernels, and `sm_89` their portable twins.
+
+use std::path::Path;
+
+use dacapo_gpu::{Gpu, Target};
+use dacapo_graph::check::ops;
+use dacapo_models::fixtures::{Fixture, LIMIT};
+
+/// So few that small cases need several waves and cut tiles.
+const MULTIPROCESSORS: usize = 5;
+
+fn emulated(target: &str) -> Gpu {
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulated");
+    Gpu::emulated(Target::named(target).unwrap(), MULTIPROCESSORS, &cache)
+}
+
+fn check_fixture(target: &str, name: &str, schedules: &[&str]) {
+    let fixture = Fixture::load(name);
+    let mut chosen = fixture.schedules();
+    chosen.retain(|(schedule, _)| schedules.contains(schedule));
+    assert_eq!(chosen.len(), schedules.len());
+    for (schedule, error) in fixture.measure(&emulated(target), &chosen) {
+        assert!(error < LIMIT, "{name}, {schedule}: NMSE {error:.1e}");
+    }
+}
+
+/// The small cases whose names hold one of `marks`.
+fn check_cases(target: &str, marks: &[&str]) {
+    let (cases, gpu) = (ops::tests(), emulated(target));
+    for mark in marks {
+        let chosen: Vec<_> =
+            cases.iter().filter(|case| case.is_small() && case.to_string().contains(mark)).collect();
+        assert!(!chosen.is_empty(), "no case has {mark}");
+        for case in chosen {
+            let verdict = case.test(&gpu).unwrap_or_else(|error| panic!("{case}: {error}"));
+            assert!(verdict.passed(), "{case}: {verdict}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn a_model_of_every_kind_of_layer_runs_on_hopper_kernels() {
+    check_fixture("sm_90a", "qwen35moe", &["whole", "token by token"]);
+}
+
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn latent_attention_and_experts_run_on_portable_kernels() {
+    check_fixture("sm_89", "deepseek2", &["whole", "token by token"]);
+}
+
+#[test]
+#[ignore = "needs g++, and minutes"]
+fn every_block_type_multiplies() {
+    check_cases(
+        "sm_90a",
+        &["_K,m=43,k=768,n=", "q8_0,m=43,k=352,n=", "q4_0,m=43,k=352,n=", "q5_1,m=43,k=352,n="],
+    );
+    check_cases(
+        "sm_89",
+        &["q4_1,m=43,k=352,n=", "q5_0,m=43,k=352,n=", "f16,m=43,k=352,n=", "f32,m=43,k=352,n="],
+    );
+}
+
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn sequences_share_steps() {
+    for target in ["sm_90a", "sm_89"] {
+        check_cases(target, &["window=24,", "k_heads=2,v_heads=6,hsk=32", "channels=160,"]);
+    }
+}
+
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn deterministic_results_ignore_their_company() {
+    crate::check_deterministic(&emulated("sm_90a"), "llama", 24);
+}
