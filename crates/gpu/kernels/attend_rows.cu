@@ -10,6 +10,9 @@
 
 constexpr int WARPS = THREADS / 32, HEAD_BLOCKS = ceil_div(GROUP, HEADS);
 
+// Merging splits takes about as long as a warp needs for two pages.
+constexpr int UNSPLIT_PAGES = 2 * WARPS, PAGES_AHEAD = 2;
+
 // An unfinished softmax of HEADS queries: the largest score, and sums of weights and of weighted values.
 struct alignas(16) Partial {
   float values[HEADS][COLUMNS + 4];  // The padding spreads the heads over the banks.

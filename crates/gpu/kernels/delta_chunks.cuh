@@ -26,6 +26,8 @@ DEV void times_columns(float* sums, const u32* a, const u32* tile) { mma(sums, a
 // For each chunk and key head.
 struct Directions {
   Tile queries[CHUNK_TILES][KEY_TILES], keys[CHUNK_TILES][KEY_TILES];
+  // What rounding took from the keys. Where they nearly repeat, it is all that the state has to tell them apart.
+  Tile key_rests[CHUNK_TILES][KEY_TILES];
 };
 
 // For each chunk and value head. Triangles keep only their tiles (i, j) with i >= j.

@@ -4,7 +4,6 @@
 // slot of it is [head][column][key]. Inputs pass through two stages of shared memory.
 #include "relay.cuh"
 #include "launch.h"
-#include "row_program.h"
 
 constexpr int COLUMNS = THREADS / 8, QUADS = KEY_DIM / 32;
 
@@ -36,13 +35,7 @@ KERNEL(delta_net, 2) {
   auto state_in = [&](int slot) { return (float4*)(args.state + ((u64(slot) * args.line.y + head) * VALUE_DIM + column) * KEY_DIM) + part; };
   float4 state[QUADS];
   UNROLL for (int i = 0; i < QUADS; i++) state[i] = span.state_from < 0 ? float4{} : __ldcg(state_in(span.state_from) + 8 * i);
-
-  if constexpr (HAS_PROLOGUE) {
-    row_program(args, span.first_row, !args.line.block_x() && !head, (float*)shared_memory);
-    __syncthreads();
-  } else {
-    await_previous(args.stamp);
-  }
+  await_previous(args.stamp);
 
   float2 gates;  // Thread i carries those of token i of the next stage.
   auto fetch = [&](int start, int turn) {

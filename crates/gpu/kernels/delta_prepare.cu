@@ -7,23 +7,29 @@ static_assert(THREADS == 32 * CHUNK_TILES);
 
 struct Shared {
   union {
-    Directions directions;
+    Tile rounded[2][CHUNK_TILES][KEY_TILES];  // keys, then queries
     float system[CHUNK][CHUNK + 4];  // The matrix to invert, transposed. The padding spreads it over the banks.
   };
   float log_decays[CHUNK], betas[CHUNK];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Rounds a warp's 16 rows of one head. Those from `count` on are zeros.
-DEV void round_rows(Tile* tiles, Tile* copy, const Values& from, int first_row, int count, int first_column) {
-  const int lane = threadIdx.x % 32, row = lane / 16 * 8 + lane % 8;
-  const float* values = from.row(first_row + row) + first_column + lane / 8 % 2 * 8;
-  UNROLL for (int tile = 0; tile < KEY_TILES; tile++) {
-    auto quad = [&](int i) { return row < count ? __ldcg((const float4*)(values + 16 * tile) + i) : float4{}; };
-    const float4 low = quad(0), high = quad(1);
-    ((uint4*)(tiles + tile))[lane] = {halves(low.x, low.y), halves(low.z, low.w), halves(high.x, high.y), halves(high.z, high.w)};
+// Rounds a warp's 16 rows of one head into `tiles`. Those from `count` on are zeros. The other two may be null.
+DEV void round_rows(Tile* tiles, Tile* copy, Tile* rests, const Values& from, int first_row, int count, int first_column) {
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  float4 quads[KEY_TILES][2];
+  UNROLL for (int i = 0; i < 2 * KEY_TILES; i++) {
+    const int row = i % 2 * 8 + g;
+    quads[i / 2][i % 2] = row < count ? __ldcg((const float4*)(from.row(first_row + row) + first_column + i / 2 * 16) + t) : float4{};
   }
-  if (copy) UNROLL for (int tile = 0; tile < KEY_TILES; tile++) ((uint4*)(copy + tile))[lane] = ((uint4*)(tiles + tile))[lane];
+  UNROLL for (int i = 0; i < 2 * KEY_TILES; i++) {
+    auto place = [&](Tile* among) -> uint2& { return ((uint2*)&among[i / 2].rows[i % 2][t / 2][g])[t % 2]; };
+    const float4 x = quads[i / 2][i % 2];
+    const uint2 near = {halves(x.x, x.y), halves(x.z, x.w)};
+    place(tiles) = near;
+    if (copy) place(copy) = near;
+    if (rests) place(rests) = {halves(x.x - widen(near.x), x.y - widen(near.x, 1)), halves(x.z - widen(near.y), x.w - widen(near.y, 1))};
+  }
 }
 
 // For one warp. Rows from `count` on neither decay nor write.
@@ -54,13 +60,17 @@ DEV void solve(const Shared& shared, Couplings& out) {
   const int j = threadIdx.x;
   float column[CHUNK];
   UNROLL for (int i = 0; i < CHUNK; i++) column[i] = i == j ? shared.betas[j] : 0;
-  UNROLL for (int known = 0; known < CHUNK - 1; known++)
+  auto eliminate = [&](int known) {
     UNROLL for (int first = (known + 1) / 4 * 4; first < CHUNK; first += 4) {
       const float4 quad = *(const float4*)&shared.system[known][first];
       const float factors[4] = {quad.x, quad.y, quad.z, quad.w};
       UNROLL for (int i = 0; i < 4; i++)
         if (first + i > known) column[first + i] -= factors[i] * column[known];
     }
+  };
+  // The second warp's columns start with 32 zeros.
+  if (j < 32) UNROLL for (int known = 0; known < 32; known++) eliminate(known);
+  UNROLL for (int known = 32; known < CHUNK - 1; known++) eliminate(known);
   UNROLL for (int i = 0; i < CHUNK; i += 8) {
     auto pair = [&](int at) { return halves(column[i + at], column[i + at + 1]); };
     if (i / 16 >= j / 16) out.solution[triangle(i / 16, 0) + j / 16].rows[j / 8 % 2][i / 8 % 2][j % 8] = {pair(0), pair(2), pair(4), pair(6)};
@@ -82,20 +92,21 @@ KERNEL(delta_prepare, 4) {
 
   Shared& shared = *(Shared*)shared_memory;
   Couplings& out = ((Couplings*)args.couplings)[chunk * gridDim.x + head];
-  Directions *own = &shared.directions, *copy = head < KEY_HEADS ? (Directions*)args.directions + chunk * KEY_HEADS + head : nullptr;
+  Directions* copy = head < KEY_HEADS ? (Directions*)args.directions + chunk * KEY_HEADS + head : nullptr;
+  auto& [all_keys, all_queries] = shared.rounded;
   const int warp_row = 16 * warp, key_at = head % KEY_HEADS * KEY_DIM;
-  round_rows(own->keys[warp], copy ? copy->keys[warp] : nullptr, args.keys, first_row + warp_row, count - warp_row, key_at);
-  round_rows(own->queries[warp], copy ? copy->queries[warp] : nullptr, args.queries, first_row + warp_row, count - warp_row, key_at);
   if (!warp) sum_gates(args, shared, out, first_row, count);
+  round_rows(all_keys[warp], copy ? copy->keys[warp] : nullptr, copy ? copy->key_rests[warp] : nullptr, args.keys, first_row + warp_row, count - warp_row, key_at);
+  round_rows(all_queries[warp], copy ? copy->queries[warp] : nullptr, nullptr, args.queries, first_row + warp_row, count - warp_row, key_at);
   __syncthreads();
 
   float overlaps[CHUNK_TILES][8] = {}, readings[CHUNK_TILES][8] = {};
   ROLLED for (int k = 0; k < KEY_TILES; k++) {
     u32 keys[4], queries[4], earlier[4];
-    load_tile(keys, own->keys[warp][k]), load_tile(queries, own->queries[warp][k]);
+    load_tile(keys, all_keys[warp][k]), load_tile(queries, all_queries[warp][k]);
     const u32 a[2][4] = {{keys[0], keys[2], keys[1], keys[3]}, {queries[0], queries[2], queries[1], queries[3]}};
     UNROLL for (int tile = 0; tile < CHUNK_TILES; tile++)
-      if (tile <= warp) load_tile(earlier, own->keys[tile][k]), times_rows(overlaps[tile], a[0], earlier), times_rows(readings[tile], a[1], earlier);
+      if (tile <= warp) load_tile(earlier, all_keys[tile][k]), times_rows(overlaps[tile], a[0], earlier), times_rows(readings[tile], a[1], earlier);
   }
   __syncthreads();
 

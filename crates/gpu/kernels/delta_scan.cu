@@ -113,6 +113,7 @@ KERNEL(delta_scan, 1) {
     UNROLL for (int tile = 0; tile < CHUNK_TILES; tile++) {
       as_operand(a, updates[tile]);
       UNROLL for (int k = 0; k < KEY_TILES; k++) load_tile_transposed(b, directions.keys[tile][k]), times_columns(state[k], a, b);
+      UNROLL for (int k = 0; k < KEY_TILES; k++) load_tile_transposed(b, directions.key_rests[tile][k]), times_columns(state[k], a, b);
     }
     UNROLL for (int k = 0; k < KEY_TILES; k++) pin(state[k][0]);
     __syncwarp();

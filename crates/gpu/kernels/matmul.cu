@@ -185,7 +185,7 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
     });
 }
 
-KERNEL(matmul, BLOCKS_PER_SM) {
+KERNEL(matmul, 1) {
   const u32 base = __shfl_sync(~0u, shared_address(shared_memory), 0);
   const int warp = warp_index();
   const Ring<WEIGHT_STAGES> weights{base + BARRIERS_AT};

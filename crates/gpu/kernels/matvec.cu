@@ -10,7 +10,7 @@
 #include "row_program.h"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int INPUT_BYTES = CHUNKS * TOKENS * 128, MOST_PIECES = 32;
+constexpr int INPUT_BYTES = CHUNKS * TOKENS * 128, MOST_PIECES = 32, PIECE_BYTES = 12 << 10;
 
 struct Shared {
   // A prologue leaves all heads here. Otherwise only this block's is fetched.

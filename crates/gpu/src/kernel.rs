@@ -64,9 +64,6 @@ impl Kernel {
                  const Operand& staged = {{}}, int staged_row = 0) {{\n{}}}",
                 self.row_program
             ),
-            _ if let Ok(dir) = std::env::var("KDIR") => {
-                &std::fs::read_to_string(format!("{dir}/{name}")).unwrap()
-            } // KNOB
             _ => FILES.iter().find(|(known, _)| *known == name).expect("kernels include only listed files").1,
         };
         for line in file.lines().filter(|line| *line != "#pragma once") {

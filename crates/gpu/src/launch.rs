@@ -184,15 +184,7 @@ pub struct Launch {
 
 impl Launch {
     pub fn new(name: &'static str, threads: usize) -> Self {
-        let constants = crate::KNOBS.with_borrow(|knobs| {
-            knobs
-                .iter()
-                .filter_map(|(k, v)| {
-                    Some(format!("#define {} {v}\n", k.strip_prefix(name)?.strip_prefix('.')?))
-                })
-                .collect()
-        }); // KNOB
-        let kernel = Kernel { name, threads, constants, ..Kernel::default() };
+        let kernel = Kernel { name, threads, ..Kernel::default() };
         Self { kernel, grid: [1; 3], words: Vec::new(), ops: Vec::new(), sizes: String::new(), bytes: 0 }
             .field("u64* stamp", [Word::Stamp])
     }

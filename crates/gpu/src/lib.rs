@@ -23,14 +23,7 @@ mod step_data;
 mod target;
 mod weights;
 
-pub use ahead_of_time::{KernelReport, compile_ahead, listing};
+pub use ahead_of_time::{KernelReport, compile_ahead};
 pub use backend::{Gpu, Options};
 pub use progress::watch_compilation;
 pub use target::Target;
-
-thread_local!(pub static KNOBS: std::cell::RefCell<Vec<(String, usize)>> = std::cell::RefCell::new(
-    std::env::vars().filter_map(|(k, v)| Some((k.strip_prefix("T_")?.into(), v.parse().ok()?))).collect()));
-
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    KNOBS.with_borrow(|knobs| knobs.iter().find(|knob| knob.0 == name).map_or(default, |knob| knob.1))
-}

@@ -1,20 +1,12 @@
 //! Compiled kernels on disk. An entry that is missing, damaged or cannot be written only costs a compilation.
 
-use std::env::var_os;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-/// `DACAPO_CACHE`, or else `dacapo` in the user's cache folder.
 pub fn kernel_folder() -> Option<PathBuf> {
-    let set = |name| var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let standard = || {
-        set("XDG_CACHE_HOME")
-            .or_else(|| set("LOCALAPPDATA"))
-            .or_else(|| Some(std::env::home_dir()?.join(".cache")))
-    };
-    Some(set("DACAPO_CACHE").or_else(|| Some(standard()?.join("dacapo")))?.join("kernels"))
+    Some(dacapo_graph::cache_folder()?.join("kernels"))
 }
 
 /// A file name that changes with any of `inputs`.

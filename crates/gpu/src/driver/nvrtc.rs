@@ -58,9 +58,6 @@ impl Compiler {
             "--ptxas-options=-v",
         ];
         let name = disk_cache::name_for(&[&source, &options.join(" "), &self.version]);
-        if let Ok(dump) = std::env::var("T_DUMP") {
-            let _ = std::fs::write(format!("{dump}/{}-{}.cu", kernel.name, &name[..8]), &source);
-        }
         let path = self.cache.as_ref().map(|folder| folder.join(name));
         // An entry is the log, a zero byte and the cubin.
         let entry = match path.as_deref().and_then(disk_cache::read) {

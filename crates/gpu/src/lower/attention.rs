@@ -6,11 +6,12 @@ use super::supply::Need;
 use super::{Lowering, check_head_sizes};
 use crate::fusion::CHUNK;
 use crate::launch::{Destination, Launch, Place};
-use crate::tune;
 
 const LARGEST_HEAD: usize = 576;
 /// Up to this many rows, reading the cache once for each costs less than leaving most of the GPU idle.
 const FEW_ROWS: usize = 16;
+/// Every block repeats the prologue for its row, which pays only while most of the GPU is idle.
+const MOST_HOSTED_ROWS: usize = 8;
 
 impl Lowering<'_> {
     pub(super) fn attention(
@@ -37,8 +38,14 @@ impl Lowering<'_> {
         let launch = if (self.bucket.decode || capacity <= FEW_ROWS) && !self.deterministic {
             let launch = self.attend_rows(rows, cache, group);
             // A block can append its own row's entry, but not the entries of the rows before it.
-            let may_host = (self.bucket.decode || rows == Rows::Outputs) && capacity <= tune("AT_HOST", 8);
-            self.supply_to(launch, rows, needs, may_host)
+            let may_host = (self.bucket.decode || rows == Rows::Outputs) && capacity <= MOST_HOSTED_ROWS;
+            let room = self.target.half_shared_bytes();
+            let hosted = may_host.then(|| self.prologue(&launch, rows, needs.clone(), room)).flatten();
+            if hosted.is_none() {
+                self.supply(rows, needs);
+            }
+            let has_prologue = hosted.is_some();
+            hosted.map_or(launch, |(host, _)| host).constant("HAS_PROLOGUE", has_prologue)
         } else {
             self.supply(rows, needs);
             let launch = self.attend_groups(rows, cache, group);
@@ -88,8 +95,6 @@ impl Lowering<'_> {
         self.in_relay(self.launch("attend_rows", 32 * WARPS, rows), [splits, per_row, capacity])
             .constant("COLUMNS", columns)
             .constant("HEADS", heads)
-            .constant("PAGES_AHEAD", tune("AT_AHEAD", 2))
-            .constant("UNSPLIT_PAGES", tune("AT_UNSPLIT", 2 * WARPS))
             .shared(WARPS * partial_bytes + 16)
             .pointer("float* partials", partials)
             .pointer("u32* flags", Place::Flags.at(0))

@@ -30,18 +30,12 @@ impl Lowering<'_> {
     pub(super) fn expert_method(&self, product: &Product) -> Method {
         let (experts, pairs) = self.experts_and_pairs(product);
         // Until then few pairs share an expert, and sorting would save less than it costs.
-        let are_few =
-            2 * pairs <= experts.max(16) * crate::tune("PAIRS", 1) || self.bucket.rows(product.rows) == 1;
+        let are_few = 4 * pairs <= experts.max(32) || self.bucket.rows(product.rows) == 1;
         if are_few && !self.deterministic {
             return Method::Few(1);
         }
         // A quarter above the mean keeps most experts within one tile.
-        Method::Sorted(
-            (pairs * 5)
-                .div_ceil(experts * 4)
-                .next_power_of_two()
-                .clamp(8, self.largest_tile().min(crate::tune("EX_MAX", 128))),
-        )
+        Method::Sorted((pairs * 5).div_ceil(experts * 4).next_power_of_two().clamp(8, 128))
     }
 
     pub(super) fn slots(&self, product: &Product, tile: usize) -> usize {

@@ -5,7 +5,6 @@ use super::experts::Sorting;
 use super::product::step_of;
 use crate::fusion::{CHUNK, Product};
 use crate::launch::{Launch, Operand, Place};
-use crate::tune;
 use crate::weights::STRIP;
 
 /// The warps that multiply, a strip each.
@@ -26,19 +25,13 @@ impl Lowering<'_> {
         if self.target.hopper { 256 } else { 128 }
     }
 
-    /// Small tiles wait for memory, so they leave room for the next kernel to start fetching.
-    fn blocks_per_multiprocessor(&self, tokens: usize) -> usize {
-        if self.target.hopper && tokens <= tune("MM_HALF", 16) { 2 } else { 1 }
-    }
-
-    fn matmul_room(&self, tokens: usize) -> usize {
-        let halved = self.blocks_per_multiprocessor(tokens) == 2;
-        (if halved { self.target.half_shared_bytes() } else { self.target.shared_bytes }) - BARRIER_BYTES
+    fn matmul_room(&self) -> usize {
+        self.target.shared_bytes - BARRIER_BYTES
     }
 
     /// Each part's step and number of tiles along its rows. Even steps keep a product in flight throughout.
-    fn steps_and_tiles(&self, product: &Product, tokens: usize) -> Vec<(usize, usize)> {
-        let most_bytes = self.matmul_room(tokens) / (4 * WARPS);
+    fn steps_and_tiles(&self, product: &Product) -> Vec<(usize, usize)> {
+        let most_bytes = self.matmul_room() / (4 * WARPS);
         self.matrices(product)
             .map(|matrix| (step_of(matrix, [4, 2, 3], most_bytes), matrix.strips().div_ceil(WARPS)))
             .collect()
@@ -48,11 +41,11 @@ impl Lowering<'_> {
     pub(super) fn tiling(&self, product: &Product) -> Tiling {
         let (capacity, chunks, blocks) =
             (self.bucket.rows(product.rows), self.chunks(product), self.target.multiprocessors);
-        let largest = capacity.next_power_of_two().clamp(8, self.largest_tile().min(tune("MM_MAX", 256)));
+        let largest = capacity.next_power_of_two().clamp(8, self.largest_tile());
         let chunk_bytes = self.matrices(product).map(|matrix| matrix.chunk_bytes()).max().unwrap_or(0);
+        let dealt = self.steps_and_tiles(product);
         // In clock cycles of an H100.
         let estimate = |&Tiling { tokens, most_cuts }: &Tiling| {
-            let dealt = self.steps_and_tiles(product, tokens);
             let tiles = capacity.div_ceil(tokens)
                 * self.heads(product)
                 * dealt.iter().map(|(_, tiles)| tiles).sum::<usize>();
@@ -61,9 +54,7 @@ impl Lowering<'_> {
             let (chunk, ending) = ((4 * tokens + 60).max(260).max(fetching), 600 + 12 * tokens);
             let whole = tiles.div_ceil(blocks) * (chunks * chunk + ending);
             let joining = (1500 + 12 * tokens) + busy.div_ceil(tiles) * (500 + 8 * tokens);
-            let cut = (tiles * chunks).div_ceil(busy) * chunk
-                + tiles.div_ceil(busy) * ending
-                + joining * tune("MM_JOIN", 10) / 10;
+            let cut = (tiles * chunks).div_ceil(busy) * chunk + tiles.div_ceil(busy) * ending + joining;
             match most_cuts {
                 1 => whole,
                 _ if most_cuts > chunks / unit_of(&dealt) => usize::MAX,
@@ -72,7 +63,7 @@ impl Lowering<'_> {
         };
         let tokens = [256, 128, 64, 32, 16, 8]
             .into_iter()
-            .filter(|tokens| (largest.min(tune("MM_MIN", 32))..=largest).contains(tokens));
+            .filter(|tokens| (largest.min(32)..=largest).contains(tokens));
         let cuts: &[usize] = if self.deterministic { &[1] } else { &[1, 2, 3, 4, 6, 8, 12, 16] };
         let tilings =
             tokens.flat_map(|tokens| cuts.iter().map(move |&most_cuts| Tiling { tokens, most_cuts }));
@@ -87,7 +78,7 @@ impl Lowering<'_> {
         sorting: Option<Sorting>,
     ) -> Launch {
         let Tiling { tokens, most_cuts } = tiling;
-        let (dealt, room) = (self.steps_and_tiles(product, tokens), self.matmul_room(tokens));
+        let (dealt, room) = (self.steps_and_tiles(product), self.matmul_room());
         let step_bytes =
             self.matrices(product).zip(&dealt).map(|(matrix, (step, _))| step * matrix.chunk_bytes());
         let weight_stage = WARPS * step_bytes.max().unwrap_or(0);
@@ -113,7 +104,6 @@ impl Lowering<'_> {
             .constant("HEADS", heads)
             .constant("ROUTED", sorting.is_some())
             .constant("SCALED", input.scales.is_some())
-            .constant("BLOCKS_PER_SM", self.blocks_per_multiprocessor(tokens))
             .constant("UNIT_CHUNKS", unit_of(&dealt))
             .constant("WEIGHT_STAGES", weight_stages)
             .constant("WEIGHT_STAGE_BYTES", weight_stage)

@@ -5,35 +5,40 @@ use super::product::step_of;
 use super::supply::Need;
 use crate::fusion::{CHUNK, Product};
 use crate::launch::Launch;
-use crate::tune;
-use crate::weights::STRIP;
+use crate::weights::{Matrix, STRIP};
 
-fn warps() -> usize {
-    tune("MV_WARPS", 8)
-}
+const WARPS: usize = 8;
 /// Tiles of more rows than this go to `matmul`.
 const MOST_ROWS: usize = 4;
 /// What a warp takes at a time: at most a tile of Q6_K.
 const MOST_STEP_BYTES: usize = 3360;
 /// The members of the kernel's `Shared` that do not grow.
 const FIXED_BYTES: usize = 1024;
+/// Requested and not yet received, for each multiprocessor. This much fills an H100's bus.
+const FLIGHT_BYTES: usize = 42 << 10;
 
-/// What the warps' sums of one strip take.
-fn sum_bytes(tile: usize) -> usize {
-    warps() * tile * 4 * STRIP
+/// How a product is shared out.
+struct Deal {
+    /// Each part's step and number of blocks.
+    parts: Vec<(usize, usize)>,
+    grid: [usize; 3],
+    /// The strips whose sums are added up together. While one set of those is, another fills.
+    group: usize,
+    sum_sets: usize,
+    /// The shared memory that is neither ring, input nor a prologue's scratch.
+    other_bytes: usize,
+    /// A step for each warp.
+    round_bytes: usize,
+}
+
+fn step_chunks(matrix: &Matrix) -> usize {
+    step_of(matrix, [4, 3, 2], MOST_STEP_BYTES)
 }
 
 impl Lowering<'_> {
     /// The shared memory that is left for the input and a prologue when the ring holds two rounds.
-    fn matvec_room(&self, product: &Product, tile: usize) -> usize {
-        let sums = 2 * warps() / tile * sum_bytes(tile);
-        self.target.half_shared_bytes().saturating_sub(FIXED_BYTES + sums + 2 * self.round_bytes(product))
-    }
-
-    /// A step for each warp.
-    fn round_bytes(&self, product: &Product) -> usize {
-        let step_bytes = |matrix| step_of(matrix, [4, 3, 2], MOST_STEP_BYTES) * matrix.chunk_bytes();
-        warps() * self.matrices(product).map(step_bytes).max().unwrap_or(0)
+    fn matvec_room(&self, deal: &Deal) -> usize {
+        self.target.half_shared_bytes().saturating_sub(deal.other_bytes + 2 * deal.round_bytes)
     }
 
     fn head_bytes(&self, product: &Product, tile: usize) -> usize {
@@ -41,73 +46,74 @@ impl Lowering<'_> {
     }
 
     pub(super) fn suits_matvec(&self, product: &Product, tile: usize) -> bool {
-        tile <= tune("MV_ROWS", MOST_ROWS)
-            && self.head_bytes(product, tile) <= self.matvec_room(product, tile)
+        tile <= MOST_ROWS && self.head_bytes(product, tile) <= self.matvec_room(&self.deal(product, tile))
     }
 
     pub(super) fn matvec(&mut self, product: &Product, tile: usize) -> Launch {
-        let (rows, heads, input_heads) =
-            (product.rows, self.heads(product), self.graph[product.input].shape.heads);
-        let (capacity, head_bytes) = (self.bucket.rows(rows), self.head_bytes(product, tile));
-        let host = self.launch("matvec", 32 * warps(), rows).helper_warps(1);
+        let (rows, input_heads) = (product.rows, self.graph[product.input].shape.heads);
+        let (deal, head_bytes) = (self.deal(product, tile), self.head_bytes(product, tile));
+        let host = self.launch("matvec", 32 * WARPS, rows).helper_warps(1);
 
         // Every block repeats the prologue for each of its rows, which pays for very few only.
-        let may_host = !self.operands.contains_key(&product.input)
-            && capacity <= if product.experts.is_some() { 8 } else { tune("MV_HOST", 2) };
-        let room = self.matvec_room(product, tile).checked_sub(input_heads * head_bytes).filter(|_| may_host);
+        let most_hosted = if product.experts.is_some() { 8 } else { 2 };
+        let may_host = !self.operands.contains_key(&product.input) && self.bucket.rows(rows) <= most_hosted;
+        let room = self.matvec_room(&deal).checked_sub(input_heads * head_bytes).filter(|_| may_host);
         let needs =
             product.experts.map(Need::Values).into_iter().chain([self.input_need(product, None)]).collect();
         let (launch, input, scratch) = match room.and_then(|room| self.prologue(&host, rows, needs, room)) {
             Some((launch, scratch)) => (launch, None, scratch),
             None => (host, Some(self.input(product, tile)), 0),
         };
-        let tiles = capacity.div_ceil(tile);
-        let dealt = self.deal(product, (self.target.multiprocessors / (heads * tiles)).max(1));
-        let grid = [dealt.iter().map(|(_, shares)| shares).sum(), heads, tiles];
-        let strips =
-            self.matrices(product).zip(&dealt).map(|(matrix, (_, shares))| matrix.strips().div_ceil(*shares));
-        let strips = strips.max().unwrap_or(1);
-        // While one set of sums is being added up, the other fills.
-        let group = strips.min(warps() / tile);
-        let sum_sets = strips.div_ceil(group).min(2);
-        let input_bytes = head_bytes * if input.is_none() { input_heads } else { 1 };
-        let taken = FIXED_BYTES + scratch + input_bytes + sum_sets * group * sum_bytes(tile);
-        let ring = (self.target.half_shared_bytes().saturating_sub(taken) / 128 * 128)
-            .max(self.round_bytes(product));
-        let busy = grid.iter().product::<usize>().min(self.target.multiprocessors);
+        let taken = deal.other_bytes + scratch + head_bytes * if input.is_none() { input_heads } else { 1 };
+        let ring = (self.target.half_shared_bytes().saturating_sub(taken) / 128 * 128).max(deal.round_bytes);
+        let busy = deal.grid.iter().product::<usize>().min(self.target.multiprocessors);
 
         let launch = self
-            .in_relay(launch, grid)
+            .in_relay(launch, deal.grid)
             .constant("TOKENS", tile)
-            .constant("HEADS", heads)
+            .constant("HEADS", self.heads(product))
             .constant("INPUT_HEADS", input_heads)
             .constant("ROUTED", product.experts.is_some())
-            .constant("EXPERTS", self.matrices(product).map(|matrix| matrix.groups).max().unwrap_or(1))
+            .constant("EXPERTS", self.fused.weights[product.parts[0].matrix].groups)
             .constant("HAS_PROLOGUE", input.is_none())
             .constant("SCRATCH_FLOATS", scratch / 4)
             .constant("RING_BYTES", ring)
-            .constant("PIECE_BYTES", tune("MV_PIECE", 12 << 10))
-            .constant("GROUP", group)
-            .constant("SUM_SETS", sum_sets)
+            .constant("GROUP", deal.group)
+            .constant("SUM_SETS", deal.sum_sets)
             .shared(taken + ring)
-            .argument("flight_bytes", (tune("MV_FLIGHT", 42) << 10) * self.target.multiprocessors / busy)
+            .argument("flight_bytes", FLIGHT_BYTES * self.target.multiprocessors / busy)
             .field("Baton baton", self.baton())
             .pointer("const int* live_rows", self.step.live_rows(rows))
             .argument("input", input)
             .argument("experts", product.experts.and_then(|experts| self.values(experts)));
-        self.parts(launch, product, &dealt)
+        self.parts(launch, product, &deal.parts)
     }
 
-    /// Each part's step and number of blocks: as few blocks as reach the smallest load that `most_blocks` allow.
-    fn deal(&self, product: &Product, most_blocks: usize) -> Vec<(usize, usize)> {
-        let matrices = self.matrices(product);
+    /// To as few blocks as reach the smallest load that one wave allows.
+    fn deal(&self, product: &Product, tile: usize) -> Deal {
+        let (heads, tiles) = (self.heads(product), self.bucket.rows(product.rows).div_ceil(tile));
+        let (matrices, most_blocks) =
+            (self.matrices(product), (self.target.multiprocessors / (heads * tiles)).max(1));
+        let largest = |of: fn(&Matrix) -> usize| matrices.clone().map(of).max().unwrap_or(0);
         let blocks =
             |load: usize| matrices.clone().map(move |m| m.strips().div_ceil((load / m.strip_bytes()).max(1)));
-        let (mut low, mut high) = (0, matrices.clone().map(|matrix| matrix.group_bytes()).max().unwrap_or(0));
+        let (mut low, mut high) = (0, largest(Matrix::group_bytes));
         while low < high {
             let load = low.midpoint(high);
             if blocks(load).sum::<usize>() <= most_blocks { high = load } else { low = load + 1 }
         }
-        matrices.clone().map(|matrix| step_of(matrix, [4, 3, 2], MOST_STEP_BYTES)).zip(blocks(high)).collect()
+        let strips =
+            matrices.clone().zip(blocks(high)).map(|(matrix, blocks)| matrix.strips().div_ceil(blocks));
+        let strips = strips.max().unwrap_or(1);
+        let group = strips.min(WARPS / tile);
+        let sum_sets = strips.div_ceil(group).min(2);
+        Deal {
+            parts: matrices.clone().map(step_chunks).zip(blocks(high)).collect(),
+            grid: [blocks(high).sum(), heads, tiles],
+            group,
+            sum_sets,
+            other_bytes: FIXED_BYTES + sum_sets * group * WARPS * tile * 4 * STRIP,
+            round_bytes: WARPS * largest(|matrix| step_chunks(matrix) * matrix.chunk_bytes()),
+        }
     }
 }

@@ -38,21 +38,13 @@ impl Lowering<'_> {
         let node = &self.graph[id];
         let (keys, values) = (self.graph[node.inputs[0]].shape, node.shape);
         check_head_sizes("a delta net", [keys.dim, values.dim], 576)?;
-        let needs = node.inputs.iter().copied().map(Need::Values).collect();
+        self.supply(Rows::Tokens, node.inputs.iter().copied().map(Need::Values).collect());
         let stages = (self.target.shared_bytes - 64) / (directions_bytes(keys) + COUPLINGS_BYTES);
         let is_long = !self.bucket.decode && self.bucket.tokens > FEW_TOKENS;
-        let launch = if is_long && stages >= 2 && !self.deterministic {
-            self.supply(Rows::Tokens, needs);
+        let launch = if is_long && stages > 0 && !self.deterministic {
             self.chunked_delta_net(id, stages.min(3))
         } else {
-            let launch = self.recurrent_delta_net(keys, values);
-            let launch = self.supply_to(
-                launch,
-                Rows::Tokens,
-                needs,
-                self.bucket.tokens == 1 && crate::tune("DN_HOST", 1) == 1,
-            );
-            self.with_delta_inputs(launch, id)
+            self.with_delta_inputs(self.recurrent_delta_net(keys, values), id)
         };
         let input_bytes: usize = node.inputs.iter().map(|&input| self.bytes_of(input)).sum();
         Ok(launch
@@ -76,12 +68,9 @@ impl Lowering<'_> {
     fn recurrent_delta_net(&self, keys: Shape, values: Shape) -> Launch {
         const COLUMNS: usize = THREADS / 8;
         const STAGE_TOKENS: usize = 16;
-        self.in_relay(
-            self.launch("delta_net", THREADS, Rows::Tokens),
-            [values.dim / COLUMNS, values.heads, self.spans],
-        )
-        .constant("STAGE_TOKENS", STAGE_TOKENS)
-        .shared(2 * STAGE_TOKENS * 4 * (2 * keys.dim + COLUMNS + 4))
+        self.in_relay(Launch::new("delta_net", THREADS), [values.dim / COLUMNS, values.heads, self.spans])
+            .constant("STAGE_TOKENS", STAGE_TOKENS)
+            .shared(2 * STAGE_TOKENS * 4 * (2 * keys.dim + COLUMNS + 4))
     }
 
     /// Launches the preparation, and returns the scan.
@@ -99,7 +88,7 @@ impl Lowering<'_> {
         let system_bytes = 4 * CHUNK_TOKENS * (CHUNK_TOKENS + 4);
         let prepare = linked(Launch::new("delta_prepare", 2 * CHUNK_TOKENS))
             .grid([values.heads, chunks, 1])
-            .shared(directions_bytes(keys).max(system_bytes) + 8 * CHUNK_TOKENS)
+            .shared((2 * 2 * CHUNK_TOKENS * keys.dim).max(system_bytes) + 8 * CHUNK_TOKENS)
             .argument("span_count", self.spans);
 
         // A warp has 16 columns. Fewer warps in a block run faster, as long as all blocks run at once.
@@ -118,5 +107,5 @@ impl Lowering<'_> {
 
 /// The size of `Directions` in `delta_chunks.cuh`.
 fn directions_bytes(keys: Shape) -> usize {
-    2 * 2 * CHUNK_TOKENS * keys.dim
+    3 * 2 * CHUNK_TOKENS * keys.dim
 }

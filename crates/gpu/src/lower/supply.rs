@@ -10,9 +10,7 @@ use super::row_program::RowProgram;
 use crate::launch::{Launch, Operand};
 
 /// The most values that each block of a launch may read for its prologue.
-fn prologue_reads() -> usize {
-    crate::tune("READS", 40 << 10)
-}
+const PROLOGUE_READS: usize = 16 << 10;
 
 /// What a launch wants to find when it starts.
 #[derive(Clone, Copy)]
@@ -50,10 +48,8 @@ impl Lowering<'_> {
             return;
         };
         // Two quads a thread keep both a single row's latency and a full bucket's occupancy good.
-        let threads = widest
-            .div_ceil(crate::tune("ROW_EACH", 8))
-            .next_power_of_two()
-            .clamp(32, if widest > 1 << 14 { 1024 } else { 512 });
+        let threads =
+            widest.div_ceil(8).next_power_of_two().clamp(32, if widest > 1 << 14 { 1024 } else { 512 });
         let program = RowProgram::write(self, &needs, &nodes, threads);
         let launch =
             self.launch("rows", threads, rows).grid([self.bucket.rows(rows), 1, 1]).sizes(widest.to_string());
@@ -76,21 +72,8 @@ impl Lowering<'_> {
         }
         let program = RowProgram::write(self, &needs, &nodes, host.kernel.threads);
         let scratch = 4 * program.scratch_floats;
-        (program.reads <= prologue_reads() && scratch <= room)
+        (program.reads <= PROLOGUE_READS && scratch <= room)
             .then(|| (self.adopt(host.clone(), program, &nodes, rows), scratch))
-    }
-
-    /// For a host that finds its inputs in global memory either way.
-    pub(super) fn supply_to(&mut self, host: Launch, rows: Rows, needs: Vec<Need>, may_host: bool) -> Launch {
-        if may_host
-            && !self.deterministic
-            && let Some((host, _)) =
-                self.prologue(&host, rows, needs.clone(), self.target.half_shared_bytes())
-        {
-            return host.constant("HAS_PROLOGUE", true);
-        }
-        self.supply(rows, needs);
-        host.constant("HAS_PROLOGUE", false)
     }
 
     /// The needs that are still open, and the nodes that a program for `rows` has to compute for
