@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use dacapo_graph::{Draw, Drawn};
 use dacapo_text::StreamDecoder;
 
 use crate::sampling::{self, Sampler};
@@ -98,15 +99,37 @@ impl Job {
                 self.usage.accepted_tokens += 1;
             }
             let tokens = &sequence.tokens[..certain + accepted];
-            let end = match self.read_row((request, tokens), position, (row, usable), &mut events) {
-                Ok(None) => continue,
-                Ok(Some(reason)) => Event::Finished { request, reason, usage: self.usage },
-                Err(error) => Event::Failed { request, error },
-            };
+            let outcome = self.read_row((request, tokens), position, (row, usable), &mut events);
+            let Some(end) = self.ending(request, outcome) else { continue };
             events.push(end);
             break;
         }
         (events, accepted)
+    }
+
+    /// How a device can choose the token that follows `history`, if nothing else needs its logits.
+    pub fn draw(&mut self, history: &[u32]) -> Option<Draw> {
+        let wants_logits = self.logits.or(self.prompt_logprobs).or(self.logprobs).is_some();
+        self.writer
+            .as_mut()
+            .filter(|writer| !wants_logits && writer.constraint.is_none())?
+            .sampler
+            .draw(history)
+    }
+
+    /// Takes what the device made of [`draw`](Self::draw), and returns events as [`read`](Self::read) does.
+    pub fn read_drawn(&mut self, request: RequestId, drawn: Drawn) -> Vec<Event> {
+        let mut events = Vec::new();
+        let outcome = self.generate(request, &mut events, |writer| Ok((writer.sampler.accept(drawn)?, None)));
+        events.extend(self.ending(request, outcome));
+        events
+    }
+
+    fn ending(&self, request: RequestId, outcome: Result<Option<Finish>>) -> Option<Event> {
+        match outcome {
+            Ok(reason) => reason.map(|reason| Event::Finished { request, reason, usage: self.usage }),
+            Err(error) => Some(Event::Failed { request, error }),
+        }
     }
 
     /// Takes the logits that follow `position`, and says why the request is complete, if it is.
@@ -130,16 +153,26 @@ impl Job {
         if next < tokens.len() || self.manual {
             return Ok(None);
         }
+        let alternatives = self.logprobs;
+        self.generate(request, events, |writer| {
+            let id = writer.sample(&logits[..usable], tokens)?;
+            Ok((id, alternatives.map(|top| sampling::logprobs(logits, id, top)).transpose()?))
+        })
+    }
+
+    fn generate(
+        &mut self,
+        request: RequestId,
+        events: &mut Vec<Event>,
+        choose: impl FnOnce(&mut Writer) -> Result<(u32, Option<Logprobs>)>,
+    ) -> Result<Option<Finish>> {
         let elapsed = self.started.map(|started| started.elapsed()).unwrap_or_default();
         match self.usage.generated_tokens {
             0 => self.usage.prompt_time = elapsed,
             _ => self.usage.generation_time = elapsed - self.usage.prompt_time,
         }
         let Some(writer) = &mut self.writer else { return Ok(Some(Finish::MaxTokens)) };
-
-        let id = writer.sample(&logits[..usable], tokens)?;
-        let logprobs: Option<Logprobs> =
-            self.logprobs.map(|top| sampling::logprobs(logits, id, top)).transpose()?;
+        let (id, logprobs) = choose(writer)?;
         self.usage.generated_tokens += 1;
         // After a shift of the context, generated tokens take the prompt's positions.
         self.prompt_logprobs = None;

@@ -116,7 +116,7 @@ impl Model {
             layers: built.blocks,
             width: built.width,
             context: built.context_length,
-            vocabulary: built.graph.output_width().min(built.graph.token_limit()),
+            vocabulary: built.graph.vocabulary(),
             parameters: file.tensors().iter().map(|tensor| tensor.weight_count() as u64).sum(),
             bytes: file.tensors().iter().map(|tensor| tensor.data.len() as u64).sum(),
             quantization: quantization(&file).to_uppercase(),

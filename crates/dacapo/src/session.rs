@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use dacapo_graph::{Executor, Step};
+use dacapo_graph::{Draw, Executor, Step};
 use rayon::prelude::*;
 
 use crate::job::Job;
@@ -216,6 +216,50 @@ impl Session {
 
     /// Computes the chunks, and returns the events of each.
     fn run(&mut self, chunks: &[Chunk], started: Instant) -> Result<Vec<Vec<Event>>> {
+        match self.draws(chunks) {
+            Some(draws) => self.run_to_tokens(chunks, &draws, started),
+            None => self.run_to_logits(chunks, started),
+        }
+    }
+
+    /// A draw for each output, if the device can do all of the step's sampling. It rounds differently
+    /// from the host, so that company would matter, and it would run ahead of a drafter in vain.
+    fn draws(&mut self, chunks: &[Chunk]) -> Option<Vec<Draw>> {
+        let outputs = chunks.iter().map(|chunk| chunk.outputs).sum();
+        if self.layout.limits.deterministic
+            || self.drafter.is_some()
+            || !(1..=self.executor.most_draws()).contains(&outputs)
+        {
+            return None;
+        }
+        let draw = |chunk: &Chunk| {
+            let tokens = &self.scheduler.sequence_of(chunk).tokens;
+            self.jobs
+                .get_mut(&chunk.id)
+                .filter(|_| (chunk.outputs, chunk.end) == (1, tokens.len()))?
+                .draw(tokens)
+        };
+        chunks.iter().filter(|chunk| chunk.outputs > 0).map(draw).collect()
+    }
+
+    fn run_to_tokens(
+        &mut self,
+        chunks: &[Chunk],
+        draws: &[Draw],
+        started: Instant,
+    ) -> Result<Vec<Vec<Event>>> {
+        let step = Step { spans: &self.scheduler.spans(chunks) };
+        let mut drawn = self.executor.draw(step, draws).map_err(Error::backend)?.into_iter();
+        let settle = |chunk: &Chunk| {
+            let job = self.jobs.get_mut(&chunk.id).expect("every sequence has a job");
+            job.ran(chunk.start, started);
+            self.scheduler.settle(chunk, 0);
+            drawn.by_ref().take(chunk.outputs).flat_map(|drawn| job.read_drawn(chunk.id, drawn)).collect()
+        };
+        Ok(chunks.iter().map(settle).collect())
+    }
+
+    fn run_to_logits(&mut self, chunks: &[Chunk], started: Instant) -> Result<Vec<Vec<Event>>> {
         let (width, usable) = (self.model.graph().output_width(), self.model.info().vocabulary);
         let step = Step { spans: &self.scheduler.spans(chunks) };
         let mut logits = self.executor.run(step).map_err(Error::backend)?;

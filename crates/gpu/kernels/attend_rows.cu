@@ -167,15 +167,6 @@ KERNEL(attend_rows, 2) {
     *(float4*)&of_splits[split].values[head][column] = sums;
     if (!column) of_splits[split].top(head) = top, of_splits[split].total(head) = total;
   });
-  u32& finished = *(u32*)(of_warps + WARPS);
-  __syncthreads();
-  if (!threadIdx.x) {
-    __threadfence();
-    finished = atomicAdd(args.flags + item, 1) + 1;
-    __threadfence();
-  }
-  __syncthreads();
-  if (finished < splits) return;
-  if (!threadIdx.x) args.flags[item] = 0;
+  if (!is_last_to_finish(args.flags + item, splits, *(u32*)(of_warps + WARPS))) return;
   merge<16>(of_splits, splits, [](auto* from) { return __ldcg(from); }, finish);
 }

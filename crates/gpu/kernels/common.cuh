@@ -105,5 +105,19 @@ template <class Fold, int LOW = 1, int HIGH = 32> DEV float across_lanes(float v
   return value;
 }
 
+// Whether this block is the last of `blocks` to get here, and so sees what all of them wrote. `counter` is
+// left at zero. `finished` lies in shared memory.
+DEV bool is_last_to_finish(u32* counter, int blocks, u32& finished) {
+  __syncthreads();
+  if (!threadIdx.x) {
+    __threadfence();
+    finished = atomicAdd(counter, 1) + 1;
+    __threadfence();
+    if (finished == blocks) *counter = 0;
+  }
+  __syncthreads();
+  return finished == blocks;
+}
+
 // The shuffle tells the compiler that a whole warp agrees on it.
 DEV int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }

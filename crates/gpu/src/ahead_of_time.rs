@@ -8,10 +8,12 @@ use rayon::prelude::*;
 
 use crate::backend::preferred_micro_batch;
 use crate::bucket::Bucket;
+use crate::draws::Draws;
 use crate::driver::nvrtc::Compiler;
 use crate::fusion::Fused;
-use crate::launch::Launch;
+use crate::launch::{Launch, Place};
 use crate::lower::lower;
+use crate::step_data::StepLayout;
 use crate::{Target, repack};
 
 #[derive(Clone, Debug)]
@@ -61,6 +63,8 @@ fn launches_of(
     let fused = Fused::new(graph);
     let pieces = fused.weights.matrices.iter().flat_map(|matrix| repack::pieces(&fused.graph, matrix));
     let mut launches: Vec<Launch> = pieces.map(|piece| piece.launch).collect();
+    let (draws, layout) = (Draws::new(&fused.graph, limits), StepLayout::new(buckets[0], limits));
+    launches.extend((draws.most_rows() > 0).then(|| draws.launch(1, Place::Step.at(0), layout)));
     for &bucket in buckets {
         launches.extend(lower(&fused, target, limits, bucket)?.launches);
     }

@@ -47,9 +47,15 @@ impl Gpu {
     }
 }
 
-/// An expert sees only its share of the tokens, so it takes more of them to fill a tile.
+/// As measured on an H100. An expert sees only its share of the tokens, so it takes many to fill a tile.
+/// Dense models are fastest with the most tokens whose rows still pass from kernel to kernel through L2.
 pub fn preferred_micro_batch(profile: Profile) -> usize {
-    if profile.experts { 8192 } else { 2048 }
+    match profile.width {
+        _ if profile.experts => 8192,
+        ..=1536 => 4096,
+        1537..=3072 => 2048,
+        _ => 1024,
+    }
 }
 
 impl Backend for Gpu {

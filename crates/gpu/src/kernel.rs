@@ -9,7 +9,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files! {
     "attend_groups.cu" "attend_rows.cu" "attend_spans.cu" "convolution.cu" "delta_net.cu" "delta_prepare.cu"
     "delta_scan.cu" "gather_experts.cu" "lookup.cu" "matmul.cu" "matvec.cu" "repack.cu" "rows.cu"
-    "sort_experts.cu" "stamp.cu"
+    "draw.cu" "sort_experts.cu" "stamp.cu"
     "attention.cuh" "common.cuh" "delta_chunks.cuh" "product.cuh" "ptx.cuh" "query_tiles.cuh" "relay.cuh"
     "ring.cuh" "rows.cuh" "emulation.h" "fibers.h"
     "formats/all.cuh" "formats/blocks32.cuh" "formats/floats.cuh" "formats/k_quants.cuh" "formats/tile.cuh"

@@ -13,6 +13,8 @@ pub enum Place {
     Caches,
     Step,
     Logits,
+    /// What the sampler leaves.
+    Draws,
     /// Zeros, which kernels count and signal with and leave as they found them.
     Flags,
     /// Where each block of a product finds its baton.

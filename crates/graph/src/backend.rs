@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Graph, Limits, Profile, Result, Step};
+use crate::{Draw, Drawn, Error, Graph, Limits, Profile, Result, Step};
 
 #[derive(Clone, Debug)]
 pub struct Device {
@@ -75,6 +75,17 @@ pub trait Resident: Send + Sync {
 pub trait Executor: Send {
     /// Runs a step to its end and returns its logits, `[step.outputs(), graph.output_width()]`.
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]>;
+
+    /// The most rows that [`draw`](Self::draw) takes: none, unless that beats reading the logits.
+    fn most_draws(&self) -> usize {
+        0
+    }
+
+    /// Runs a step and draws a token below [`Graph::vocabulary`] from each row of its logits. It may
+    /// overwrite the entries that follow a span within its last page.
+    fn draw(&mut self, _step: Step<'_>, _draws: &[Draw]) -> Result<Vec<Drawn>> {
+        Err(Error::Step("this device draws no tokens".into()))
+    }
 
     /// Lists the plan of a step, timed over `repeats` runs of it. With none, nothing runs.
     fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>>;

@@ -111,6 +111,8 @@ impl KvCache {
 pub struct Profile {
     pub experts: bool,
     pub recurrent: bool,
+    /// The values in a token's first embedding.
+    pub width: usize,
 }
 
 /// A checked model. Every node follows its inputs, and the last one is the logits.
@@ -146,6 +148,11 @@ impl Graph {
         self.tables.iter().map(|&table| self[table].rows).min().unwrap_or(usize::MAX)
     }
 
+    /// The tokens that have a logit and can be read back.
+    pub fn vocabulary(&self) -> usize {
+        self.output_width().min(self.token_limit())
+    }
+
     /// For each node, the nodes that read it, in order.
     pub fn users(&self) -> Vec<Vec<NodeId>> {
         let mut users = vec![Vec::new(); self.nodes.len()];
@@ -161,6 +168,7 @@ impl Graph {
         Profile {
             experts: self.nodes.iter().any(|node| matches!(node.op, Op::ExpertMatMul(_))),
             recurrent: !self.states.is_empty(),
+            width: self.tables.first().map_or(0, |&table| self[table].columns),
         }
     }
 

@@ -6,6 +6,7 @@
 mod backend;
 mod builder;
 pub mod check;
+mod draw;
 mod error;
 mod folder;
 mod graph;
@@ -18,6 +19,7 @@ mod weight;
 
 pub use backend::{Backend, Counters, Device, Executor, MemoryNeeds, Resident, Task};
 pub use builder::Builder;
+pub use draw::{Adjustment, Draw, Drawn};
 pub use error::{Error, Result};
 pub use folder::cache_folder;
 pub use graph::{CacheId, Graph, KvCache, Node, NodeId, Profile, Rows, Shape, StateId, WeightId, Window};

@@ -6,6 +6,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+use dacapo_graph::{Adjustment, Draw, Drawn};
 use row::{Candidate, Row, is_broken, place_at_mass};
 
 use crate::{Error, Logprobs, Result};
@@ -93,11 +94,6 @@ impl Sampling {
         }
     }
 
-    fn penalised(&self, logit: f32, count: usize) -> f32 {
-        let scaled = if logit > 0.0 { logit / self.repeat_penalty } else { logit * self.repeat_penalty };
-        scaled - self.presence_penalty - self.frequency_penalty * count as f32
-    }
-
     /// Fills `kept` with what top-k, top-p and min-p leave, likeliest first.
     fn truncate(&self, row: Row<'_>, kept: &mut Vec<Candidate>) -> Result<()> {
         let mut count = if self.top_k > 0 { self.top_k } else { FIRST_GUESS };
@@ -145,7 +141,7 @@ impl Sampling {
 /// Fills `kept` as [`Row::top`] does, and returns the first.
 fn best(row: Row<'_>, count: usize, kept: &mut Vec<Candidate>) -> Result<Candidate> {
     row.top(count, kept)?;
-    kept.first().copied().ok_or_else(|| Error::Constraint("no token is allowed here".into()))
+    kept.first().copied().ok_or_else(nothing_allowed)
 }
 
 /// One request's random numbers and buffers.
@@ -155,6 +151,7 @@ pub(crate) struct Sampler {
     /// Bans included.
     bias: BTreeMap<u32, f32>,
     recent: Vec<u32>,
+    adjustments: Vec<Adjustment>,
     replaced: Vec<Candidate>,
     kept: Vec<Candidate>,
 }
@@ -168,27 +165,89 @@ impl Sampler {
             .copied()
             .chain(banned.into_iter().map(|id| (id, f32::NEG_INFINITY)))
             .collect();
-        Self { settings, random, bias, recent: Vec::new(), replaced: Vec::new(), kept: Vec::new() }
+        Self {
+            settings,
+            random,
+            bias,
+            recent: Vec::new(),
+            adjustments: Vec::new(),
+            replaced: Vec::new(),
+            kept: Vec::new(),
+        }
+    }
+
+    /// Lists the changes that bias and penalties make to the logits that follow `history`, by token.
+    fn adjust(&mut self, history: &[u32]) {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, penalty_window, .. } =
+            self.settings;
+        let biased = |token| Adjustment {
+            token,
+            bias: *self.bias.get(&token).unwrap_or(&0.0),
+            penalty: 1.0,
+            deduction: 0.0,
+        };
+        self.adjustments.clear();
+        if (repeat_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0) {
+            history[history.len().saturating_sub(penalty_window)..].clone_into(&mut self.recent);
+            self.recent.sort_unstable();
+            self.adjustments.extend(self.recent.chunk_by(u32::eq).map(|run| Adjustment {
+                penalty: repeat_penalty,
+                deduction: presence_penalty + frequency_penalty * run.len() as f32,
+                ..biased(run[0])
+            }));
+        }
+        let unpenalised = self.bias.keys().filter(|token| self.recent.binary_search(token).is_err());
+        self.adjustments.extend(unpenalised.copied().map(biased));
+        self.adjustments.sort_unstable_by_key(|adjustment| adjustment.token);
     }
 
     /// Draws the token that follows `history`. `allowed` has a bit for each token, or is empty.
     pub fn sample(&mut self, logits: &[f32], history: &[u32], allowed: &[u32]) -> Result<u32> {
-        let settings = &self.settings;
-        let logit = |token: u32| Some(logits.get(token as usize)? + self.bias.get(&token).unwrap_or(&0.0));
+        self.adjust(history);
+        let replace =
+            |change: &Adjustment| Some((change.token, change.apply(*logits.get(change.token as usize)?)));
         self.replaced.clear();
-        if (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1.0, 0.0, 0.0)
-        {
-            history[history.len().saturating_sub(settings.penalty_window)..].clone_into(&mut self.recent);
-            self.recent.sort_unstable();
-            let runs = self.recent.chunk_by(u32::eq);
-            self.replaced
-                .extend(runs.filter_map(|run| Some((run[0], settings.penalised(logit(run[0])?, run.len())))));
-        }
-        let unpenalised = self.bias.keys().filter(|token| self.recent.binary_search(token).is_err());
-        self.replaced.extend(unpenalised.filter_map(|&token| Some((token, logit(token)?))));
-        self.replaced.sort_unstable_by_key(|&(token, _)| token);
-        settings.choose(Row { logits, replaced: &self.replaced, allowed }, self.random.f64(), &mut self.kept)
+        self.replaced.extend(self.adjustments.iter().filter_map(replace));
+        self.settings.choose(
+            Row { logits, replaced: &self.replaced, allowed },
+            self.random.f64(),
+            &mut self.kept,
+        )
     }
+
+    /// What a device would have to do for [`sample`](Self::sample), if it can. The random number stays
+    /// unused until [`accept`](Self::accept).
+    pub fn draw(&mut self, history: &[u32]) -> Option<Draw> {
+        let Sampling { top_k, top_p, min_p, temperature, .. } = self.settings;
+        let (top_k, sharpness) =
+            if temperature.recip().is_finite() { (top_k, temperature.recip()) } else { (1, 1.0) };
+        if !(1..=Draw::MOST_CANDIDATES).contains(&top_k) {
+            return None;
+        }
+        self.adjust(history);
+        let uniform = self.random.clone().f64() as f32;
+        (self.adjustments.len() <= Draw::MOST_ADJUSTMENTS).then(|| Draw {
+            adjustments: self.adjustments.clone(),
+            top_k,
+            top_p,
+            min_p,
+            sharpness,
+            uniform,
+        })
+    }
+
+    pub fn accept(&mut self, drawn: Drawn) -> Result<u32> {
+        self.random.f64();
+        match drawn {
+            Drawn::Token(token) => Ok(token),
+            Drawn::NotANumber => Err(Error::NotANumber),
+            Drawn::Nothing => Err(nothing_allowed()),
+        }
+    }
+}
+
+fn nothing_allowed() -> Error {
+    Error::Constraint("no token is allowed here".into())
 }
 
 /// The model's own log-probabilities of `token` and of the `alternatives` likeliest tokens.

@@ -132,3 +132,35 @@ fn values_outside_their_range_are_refused_by_name() {
     assert!(refusal(Sampling { temperature: f32::NAN, ..Sampling::default() }).contains("temperature"));
     assert!(refusal(Sampling { repeat_penalty: 0.0, ..Sampling::default() }).contains("repeat_penalty"));
 }
+
+#[test]
+fn a_draw_for_a_device_chooses_what_the_host_does() {
+    for seed in 0..200 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let logits = random_logits(&mut random, 300, 4.0);
+        let history: Vec<_> = (0..100).map(|_| random.u32(..300)).collect();
+        let top_k = [1, 3, 40, 128][random.usize(..4)];
+        let mut pick = |values: &[f32]| values[random.usize(..values.len())];
+        let settings = Sampling {
+            bias: vec![(history[99], pick(&[0.0, 3.0])), (1000, 5.0)],
+            repeat_penalty: pick(&[1.0, 1.5]),
+            frequency_penalty: pick(&[0.0, 0.7]),
+            top_k,
+            top_p: pick(&[1.0, 0.9, 0.0]),
+            min_p: pick(&[0.0, 0.2]),
+            temperature: pick(&[0.0, 0.5, 3.0]),
+            seed: Some(seed),
+            ..Sampling::default()
+        };
+        let [mut host, mut device] = [(); 2].map(|()| Sampler::new(settings.clone(), vec![7]));
+        for _ in 0..10 {
+            let drawn = device.draw(&history).unwrap().choose(&logits);
+            assert_eq!(
+                device.accept(drawn).unwrap(),
+                host.sample(&logits, &history, &[]).unwrap(),
+                "{settings:?}"
+            );
+        }
+    }
+    assert_eq!(Sampler::new(Sampling { top_k: 0, ..Sampling::default() }, Vec::new()).draw(&[]), None);
+}

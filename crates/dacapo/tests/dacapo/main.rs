@@ -1,6 +1,7 @@
 //! The public interface, on the tiny models of testdata/fixtures.
 
 mod batching;
+mod drawing;
 mod requests;
 mod speculation;
 

@@ -48,6 +48,8 @@ impl Pinned {
 pub struct CudaQueue {
     context: Arc<CudaContext>,
     stream: sys::CUstream,
+    /// Marks the end of a download that other work follows.
+    downloaded: sys::CUevent,
     overlaps: bool,
     graphs: Vec<sys::CUgraphExec>,
     outgoing: Pinned,
@@ -63,12 +65,17 @@ impl CudaQueue {
     /// With `overlaps`, a kernel may start before the one before it has finished.
     pub fn new(context: Arc<CudaContext>, overlaps: bool) -> Result<Self> {
         enter(&context)?;
-        let mut stream = null_mut();
+        let (mut stream, mut downloaded) = (null_mut(), null_mut());
         // SAFETY: the context is current, and the pointer is to a live handle.
         check(unsafe {
             sys::cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)
         })?;
+        // SAFETY: as above.
+        check(unsafe {
+            sys::cuEventCreate(&mut downloaded, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)
+        })?;
         Ok(Self {
+            downloaded,
             context,
             stream,
             overlaps,
@@ -77,6 +84,18 @@ impl CudaQueue {
             staged: 0,
             incoming: Pinned::EMPTY,
         })
+    }
+
+    fn start_download(&mut self, from: u64, bytes: usize) -> Result<()> {
+        if bytes.max(8) > self.incoming.len {
+            self.incoming.resize(&self.context, bytes.max(8))?;
+        }
+        enter(&self.context)?;
+        if bytes > 0 {
+            // SAFETY: `incoming` is page-locked and large enough, and nothing borrows it now.
+            check(unsafe { sys::cuMemcpyDtoHAsync_v2(self.incoming.start, from, bytes, self.stream) })?;
+        }
+        Ok(())
     }
 }
 
@@ -172,17 +191,24 @@ impl Queue for CudaQueue {
     }
 
     fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]> {
-        if bytes.max(8) > self.incoming.len {
-            self.incoming.resize(&self.context, bytes.max(8))?;
-        }
-        enter(&self.context)?;
-        if bytes > 0 {
-            // SAFETY: `incoming` is page-locked and large enough, and nothing borrows it now.
-            check(unsafe { sys::cuMemcpyDtoHAsync_v2(self.incoming.start, from, bytes, self.stream) })?;
-        }
+        self.start_download(from, bytes)?;
         self.finish()?;
         // SAFETY: the copy has finished, and the borrow of `self` keeps the next one away.
         Ok(unsafe { std::slice::from_raw_parts(self.incoming.start.cast(), bytes) })
+    }
+
+    fn download_before(&mut self, from: u64, bytes: usize, next: Recording) -> Result<&[u8]> {
+        self.start_download(from, bytes)?;
+        // SAFETY: the event and the stream are live. Once the event has passed, the copy has finished,
+        // and the borrow of `self` keeps the next one away.
+        unsafe {
+            check(sys::cuEventRecord(self.downloaded, self.stream))?;
+            self.replay(next)?;
+            check(sys::cuEventSynchronize(self.downloaded))?;
+            // All uploads came before it.
+            self.staged = 0;
+            Ok(std::slice::from_raw_parts(self.incoming.start.cast(), bytes))
+        }
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -208,6 +234,7 @@ impl Drop for CudaQueue {
             for &graph in &self.graphs {
                 sys::cuGraphExecDestroy(graph);
             }
+            sys::cuEventDestroy_v2(self.downloaded);
             sys::cuStreamDestroy_v2(self.stream);
         }
     }

@@ -161,6 +161,12 @@ impl Queue for HostQueue {
         Ok(unsafe { std::slice::from_raw_parts(from as *const u8, bytes) })
     }
 
+    fn download_before(&mut self, from: u64, bytes: usize, next: Recording) -> Result<&[u8]> {
+        // No plan writes what is downloaded this way.
+        self.replay(next)?;
+        self.download(from, bytes)
+    }
+
     fn finish(&mut self) -> Result<()> {
         Ok(())
     }

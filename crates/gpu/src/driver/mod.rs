@@ -74,6 +74,8 @@ pub trait Queue: Send {
     fn replay(&mut self, recording: Recording) -> Result<()>;
     /// Waits for all work. The result is aligned to eight bytes.
     fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]>;
+    /// Likewise, but replays `next` as soon as the bytes are on their way, and does not wait for that.
+    fn download_before(&mut self, from: u64, bytes: usize, next: Recording) -> Result<&[u8]>;
     fn finish(&mut self) -> Result<()>;
 }
 

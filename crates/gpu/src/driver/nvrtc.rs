@@ -149,10 +149,8 @@ fn find_library() -> bool {
         // Outside the search path NVRTC does not find its built-ins, unless they are loaded already.
         let files = ["libnvrtc-builtins.so.", "libnvrtc.so."].map(|prefix| entries(folder, prefix).min());
         // SAFETY: as above. The libraries are never closed, so no symbol of theirs dangles.
-        files.iter().all(|file| {
-            file.as_ref()
-                .is_some_and(|file| unsafe { libloading::Library::new(file) }.map(std::mem::forget).is_ok())
-        })
+        let open = |file: PathBuf| unsafe { libloading::Library::new(file) }.map(std::mem::forget).is_ok();
+        files.into_iter().all(|file| file.is_some_and(open))
     };
     match std::env::var_os("DACAPO_NVRTC") {
         Some(folder) => loads(Path::new(&folder)) && is_present(),

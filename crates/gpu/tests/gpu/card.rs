@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
+use dacapo_gguf::Gguf;
 use dacapo_gpu::{Gpu, Options};
+use dacapo_graph::{Backend, Span, StateSlots, Step};
 use dacapo_models::fixtures::{self, Fixture};
+
+use crate::{all_pages, draws, limits, span};
 
 fn card(graphs: bool) -> Gpu {
     Gpu::cuda(Options { graphs }).unwrap()
@@ -44,4 +48,39 @@ fn replay_equals_direct_launches_on_the_card() {
             assert!(replayed == direct, "{name}, {schedule}");
         }
     });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn draws_follow_their_definition_and_run_ahead_on_the_card() {
+    let gpu = card(true);
+    for vocabulary in [50, 3001, 151_936, 262_144] {
+        draws::check_against_the_definition(&gpu, vocabulary, 40);
+    }
+    each_fixture(|name| draws::check_running_ahead(&gpu, name, 200));
+}
+
+/// Races need kernels of real sizes, so `DACAPO_TEST_MODELS` may list further files, as `PATH` lists folders.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn ten_thousand_replays_give_the_same_bits_on_the_card() {
+    let gpu = card(true);
+    let check = |file: &Gguf, name: &str| {
+        let graph = Arc::new(dacapo_models::build(file).unwrap().graph);
+        let (prompt, pages): (Vec<_>, _) = ((0..400).map(|at| 5 + at % 23).collect(), all_pages(&graph));
+        let mut executor =
+            gpu.load(graph.clone()).unwrap().executor(limits(&graph, prompt.len(), 1)).unwrap();
+        executor.run(Step { spans: &[span(&prompt, 0, &pages)] }).unwrap();
+        let state = StateSlots { from: Some(0), to: 1 };
+        let step = Step { spans: &[Span { state, ..span(&[7], prompt.len(), &pages) }] };
+        let first = executor.run(step).unwrap().to_vec();
+        for replay in 1..10_000 {
+            assert!(executor.run(step).unwrap() == first, "{name}: replay {replay}");
+        }
+        println!("{name}: the same 10,000 times");
+    };
+    each_fixture(|name| check(&Fixture::load(name).file, name));
+    for path in std::env::var_os("DACAPO_TEST_MODELS").iter().flat_map(std::env::split_paths) {
+        check(&Gguf::open(&path).unwrap(), &path.display().to_string());
+    }
 }

@@ -76,3 +76,13 @@ fn sequences_share_steps() {
 fn deterministic_results_ignore_their_company() {
     crate::check_deterministic(&emulated("sm_90a"), "llama", 24);
 }
+
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn draws_follow_their_definition_and_run_ahead() {
+    let gpu = emulated("sm_90a");
+    for vocabulary in [50, 3001] {
+        crate::draws::check_against_the_definition(&gpu, vocabulary, 12);
+    }
+    crate::draws::check_running_ahead(&gpu, "llama", 20);
+}

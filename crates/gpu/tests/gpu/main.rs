@@ -1,15 +1,38 @@
 //! The kernels against the reference and the fixtures: emulated on the host, and on a card.
 
 mod card;
+mod draws;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod emulated;
 
 use std::sync::Arc;
 
 use dacapo_gpu::Gpu;
-use dacapo_graph::Backend;
 use dacapo_graph::check::Script;
+use dacapo_graph::{Backend, Graph, Limits, PAGE_TOKENS, Span, StateSlots};
 use dacapo_models::fixtures::Fixture;
+
+const PAGES: usize = 32;
+
+fn limits(graph: &Graph, tokens: usize, sequences: usize) -> Limits {
+    let (context, pages) = (PAGES * PAGE_TOKENS, vec![PAGES; graph.pools.len()]);
+    Limits { tokens, sequences, outputs: sequences, context, pages, state_slots: 2, deterministic: false }
+}
+
+fn all_pages(graph: &Graph) -> Vec<Vec<u32>> {
+    vec![(0..PAGES as u32).collect(); graph.pools.len()]
+}
+
+/// With one output, and its state in slot 0.
+fn span<'a>(tokens: &'a [u32], position: usize, pages: &'a [Vec<u32>]) -> Span<'a> {
+    Span {
+        tokens,
+        position,
+        outputs: 1,
+        pages,
+        state: StateSlots { from: (position > 0).then_some(0), to: 0 },
+    }
+}
 
 /// Under `Limits::deterministic`, a sequence's logits have the same bits whole, in pieces and in company.
 fn check_deterministic(gpu: &Gpu, name: &str, len: usize) {
@@ -18,7 +41,7 @@ fn check_deterministic(gpu: &Gpu, name: &str, len: usize) {
     let resident = gpu.load(graph.clone()).unwrap();
     let tokens = &fixture.tokens[..len.min(fixture.tokens.len())];
     let bits_of_first = |script: Script| -> Vec<u32> {
-        let limits = dacapo_graph::Limits { deterministic: true, ..script.limits(&graph) };
+        let limits = Limits { deterministic: true, ..script.limits(&graph) };
         let logits = script.run(&mut *resident.clone().executor(limits).unwrap(), &graph).unwrap();
         let rows = script.rows().into_iter().zip(logits.chunks(graph.output_width()));
         rows.filter(|((sequence, _), _)| *sequence == 0)

@@ -13,8 +13,8 @@ use self::attention::Cache;
 use self::recurrent::State;
 use self::value::{Row, Value};
 use crate::{
-    Backend, Counters, Device, Error, Executor, Graph, Limits, MemoryNeeds, Node, NodeId, Op, PAGE_TOKENS,
-    Profile, Resident, Result, Rows, Step, Task,
+    Backend, Counters, Device, Draw, Drawn, Error, Executor, Graph, Limits, MemoryNeeds, Node, NodeId, Op,
+    PAGE_TOKENS, Profile, Resident, Result, Rows, Step, Task,
 };
 
 /// The back end that fuses nothing and rounds nothing.
@@ -88,6 +88,20 @@ struct Interpreter {
 }
 
 impl Executor for Interpreter {
+    fn most_draws(&self) -> usize {
+        usize::MAX
+    }
+
+    fn draw(&mut self, step: Step<'_>, draws: &[Draw]) -> Result<Vec<Drawn>> {
+        let (width, vocabulary) = (self.graph.output_width(), self.graph.vocabulary());
+        Ok(self
+            .run(step)?
+            .chunks(width)
+            .zip(draws)
+            .map(|(row, draw)| draw.choose(&row[..vocabulary]))
+            .collect())
+    }
+
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]> {
         step.validate(&self.graph, &self.limits)?;
         // From within the pool, an operation too small to share wakes no other thread.
