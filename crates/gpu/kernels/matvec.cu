@@ -18,10 +18,10 @@ struct Shared {
   u8 ring[RING_BYTES];
   float2 sums[SUM_SETS][GROUP][WARPS][TOKENS][8];
   u64 barriers[2 * MOST_PIECES], input_fetched, padding;
-  float scales[4];
+  float scales[8];
   float scratch[SCRATCH_FLOATS + 4];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= WARPS);
+static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= WARPS && (TOKENS <= 4 || !HAS_PROLOGUE));
 
 // A block's share of a part. PIECE steps make one copy.
 template <class P> struct Stream {

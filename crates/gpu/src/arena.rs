@@ -1,5 +1,6 @@
 //! Gives each buffer of a plan an offset, such that buffers that are alive together do not overlap.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use crate::launch::Launch;
@@ -11,30 +12,32 @@ pub struct Arena {
 }
 
 impl Arena {
-    /// First fit, in launch order. A launch's inputs and outputs never share bytes.
+    /// First fit, the largest buffers first. A launch's inputs and outputs never share bytes.
     pub fn plan(launches: &[Launch], sizes: &[usize]) -> Self {
-        let mut last_use = vec![0; sizes.len()];
+        let mut lives = vec![0..0; sizes.len()];
         for (index, launch) in launches.iter().enumerate() {
-            launch.buffers().for_each(|buffer| last_use[buffer] = index);
-        }
-        let mut arena = Self { offsets: vec![0; sizes.len()], bytes: 0 };
-        let mut alive: Vec<(Range<usize>, usize)> = Vec::new(); // by offset
-        for (index, launch) in launches.iter().enumerate() {
-            alive.retain(|&(_, buffer)| last_use[buffer] >= index);
             for buffer in launch.buffers() {
-                if alive.iter().any(|&(_, placed)| placed == buffer) {
-                    continue;
-                }
-                let size = sizes[buffer].next_multiple_of(ALIGNMENT);
-                let end_before = |at: usize| at.checked_sub(1).map_or(0, |before| alive[before].0.end);
-                let at = (0..alive.len())
-                    .find(|&at| end_before(at) + size <= alive[at].0.start)
-                    .unwrap_or(alive.len());
-                let start = end_before(at);
-                alive.insert(at, (start..start + size, buffer));
-                arena.offsets[buffer] = start;
-                arena.bytes = arena.bytes.max(start + size);
+                let life = &mut lives[buffer];
+                *life = if life.end == 0 { index } else { life.start }..index + 1;
             }
+        }
+        let mut order: Vec<_> = (0..sizes.len()).filter(|&buffer| !lives[buffer].is_empty()).collect();
+        order.sort_by_key(|&buffer| Reverse(sizes[buffer]));
+
+        let mut arena = Self { offsets: vec![0; sizes.len()], bytes: 0 };
+        let mut taken: Vec<Vec<Range<usize>>> = vec![Vec::new(); launches.len()]; // during each launch
+        for buffer in order {
+            let (size, during) =
+                (sizes[buffer].next_multiple_of(ALIGNMENT), &mut taken[lives[buffer].clone()]);
+            let mut others = during.concat();
+            others.sort_unstable_by_key(|other| other.start);
+            let skip = |start: usize, other: &Range<usize>| {
+                if start + size <= other.start { start } else { start.max(other.end) }
+            };
+            let start = others.iter().fold(0, skip);
+            during.iter_mut().for_each(|taken| taken.push(start..start + size));
+            arena.offsets[buffer] = start;
+            arena.bytes = arena.bytes.max(start + size);
         }
         arena
     }
@@ -54,7 +57,7 @@ mod tests {
         };
         let arena =
             Arena::plan(&[link(0, 1), link(1, 2), link(2, 3), link(3, 4)], &[512, 256, 200, 1024, 256]);
-        assert_eq!(arena.offsets, [0, 512, 0, 256, 0]);
+        assert_eq!(arena.offsets, [0, 512, 1024, 0, 1024]);
         assert_eq!(arena.bytes, 1280);
     }
 }

@@ -35,8 +35,8 @@ impl Sizes {
         }
         Ok(Self {
             caches: CacheLayout::new(&fused.graph, limits).bytes,
-            // A smaller bucket may pack worse, or cut a product that the largest one leaves whole.
-            arena: arena + arena / 8 + target.multiprocessors * (128 << 10),
+            // A smaller bucket may cut a product that the largest one leaves whole.
+            arena: arena + target.multiprocessors * (128 << 10),
             logits: 4 * limits.outputs * fused.graph.output_width(),
             step: StepLayout::most_bytes(limits) + draws.most_step_bytes(),
             drawn: draws.bytes(),

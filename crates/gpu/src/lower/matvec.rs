@@ -9,7 +9,7 @@ use crate::weights::{Matrix, STRIP};
 
 const WARPS: usize = 8;
 /// Tiles of more rows than this go to `matmul`.
-const MOST_ROWS: usize = 4;
+const MOST_ROWS: usize = 8;
 /// What a warp takes at a time: at most a tile of Q6_K.
 const MOST_STEP_BYTES: usize = 3360;
 /// The members of the kernel's `Shared` that do not grow.
@@ -105,7 +105,7 @@ impl Lowering<'_> {
         let strips =
             matrices.clone().zip(blocks(high)).map(|(matrix, blocks)| matrix.strips().div_ceil(blocks));
         let strips = strips.max().unwrap_or(1);
-        let group = strips.min(WARPS / tile);
+        let group = strips.min(WARPS).min(16 / tile);
         let sum_sets = strips.div_ceil(group).min(2);
         Deal {
             parts: matrices.clone().map(step_chunks).zip(blocks(high)).collect(),
