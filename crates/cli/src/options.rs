@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
-use dacapo::{Device, Model, ModelOptions, Sampling, Session, SessionOptions};
+use dacapo::{CacheType, Device, Model, ModelOptions, Sampling, Session, SessionOptions};
 use dacapo_hub::{Hub, ModelName};
 
 use crate::progress::Meter;
@@ -90,10 +90,10 @@ pub struct DeviceArgs {
     #[arg(value_parser = ["on", "off", "auto", "1", "0"])]
     flash_attn: Vec<String>,
     /// The type of cached keys
-    #[arg(long, alias = "ctk", value_name = "TYPE", value_parser = ["f16"], default_value = "f16")]
+    #[arg(long, alias = "ctk", value_name = "TYPE", value_parser = ["f16", "q8_0"], default_value = "f16")]
     pub cache_type_k: String,
     /// The type of cached values
-    #[arg(long, alias = "ctv", value_name = "TYPE", value_parser = ["f16"], default_value = "f16")]
+    #[arg(long, alias = "ctv", value_name = "TYPE", value_parser = ["f16", "q8_0"], default_value = "f16")]
     pub cache_type_v: String,
 }
 
@@ -104,7 +104,10 @@ impl DeviceArgs {
             (Some(0), device) if device.is_gpu() => bail!("-ngl 0 contradicts --device {device}; drop one"),
             (_, device) => device,
         };
-        let model = Model::open(path, &options.device(device).graphs(!self.no_graphs))?;
+        let [keys, values] = [&self.cache_type_k, &self.cache_type_v]
+            .map(|name| if name == "q8_0" { CacheType::Q8_0 } else { CacheType::F16 });
+        let options = options.device(device).graphs(!self.no_graphs).cache_types(keys, values);
+        let model = Model::open(path, &options)?;
         let layers = model.info().layers;
         if model.device().device.is_gpu() && gpu_layers.0.is_some_and(|count| count < layers) {
             bail!(

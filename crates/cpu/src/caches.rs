@@ -3,7 +3,9 @@
 //! A page holds all its pool's layers together, so resident memory grows with the pages in use even
 //! when the system hands out huge pages. Within it, each KV head has its keys and then its values,
 //! both as f16 tiles: keys with a lane for each position, values with a lane for each of 16 dimensions.
+//! Either may be Q8_0 instead, as `kernels/q8_cache.rs` lays it out.
 
+use dacapo_gguf::BlockType;
 use dacapo_graph::{CacheId, Graph, KvCache, Limits, Op, PAGE_TOKENS, StateId};
 
 use crate::tile::TILE_ROWS;
@@ -35,7 +37,17 @@ pub struct CacheLayout {
 
 /// The lines of one head in one page.
 pub fn head_lines(cache: &KvCache) -> usize {
-    cache.key_dim + if cache.latent { 0 } else { cache.value_dim.next_multiple_of(TILE_ROWS) }
+    key_lines(cache)
+        + if cache.latent { 0 } else { lines(cache.value_type, cache.value_dim.next_multiple_of(TILE_ROWS)) }
+}
+
+/// Those of them that hold keys.
+pub fn key_lines(cache: &KvCache) -> usize {
+    lines(cache.key_type, cache.key_dim)
+}
+
+fn lines(stored: BlockType, dim: usize) -> usize {
+    PAGE_TOKENS * stored.bytes_for(dim) / size_of::<Line>()
 }
 
 impl CacheLayout {

@@ -55,7 +55,7 @@ pub use error::{Error, Result};
 pub use event::{Event, Finish, Logprobs, RequestId, Usage};
 pub use grammar::{Format, Grammar};
 pub use layout::{Layout, SessionOptions};
-pub use model::{Model, ModelInfo, ModelOptions};
+pub use model::{CacheType, Model, ModelInfo, ModelOptions};
 pub use reply::{Part, ReplyParser};
 pub use request::{Constraint, Request};
 pub use sampling::Sampling;

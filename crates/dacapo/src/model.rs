@@ -12,6 +12,27 @@ use crate::layout::{Planner, tuning};
 use crate::speculation::Drafter;
 use crate::{Device, DeviceInfo, Error, Layout, Result, Session, SessionOptions, Tokenizer};
 
+/// How cached keys or values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheType {
+    /// Half-precision floats.
+    #[default]
+    F16,
+    /// Blocks of 32 eight-bit integers with a scale, which take 53% of the room. The size of a head must be
+    /// a multiple of 32.
+    Q8_0,
+}
+
+impl CacheType {
+    fn block_type(self) -> BlockType {
+        match self {
+            Self::F16 => BlockType::F16,
+            Self::Q8_0 => BlockType::Q8_0,
+        }
+    }
+}
+
 /// How a [`Model`] is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
@@ -21,11 +42,19 @@ pub struct ModelOptions {
     pub(crate) graphs: bool,
     chat_template: Option<String>,
     embeddings: bool,
+    cache_types: [CacheType; 2],
 }
 
 impl Default for ModelOptions {
     fn default() -> Self {
-        Self { device: Device::Auto, threads: None, graphs: true, chat_template: None, embeddings: false }
+        Self {
+            device: Device::Auto,
+            threads: None,
+            graphs: true,
+            chat_template: None,
+            embeddings: false,
+            cache_types: Default::default(),
+        }
     }
 }
 
@@ -49,6 +78,11 @@ impl ModelOptions {
     /// kernel. The results are the same.
     pub fn graphs(self, graphs: bool) -> Self {
         Self { graphs, ..self }
+    }
+
+    /// How every session stores keys and values. A model whose values are part of its keys uses `keys` alone.
+    pub fn cache_types(self, keys: CacheType, values: CacheType) -> Self {
+        Self { cache_types: [keys, values], ..self }
     }
 
     /// The source of a Jinja template to use instead of the file's.
@@ -121,9 +155,12 @@ impl Model {
             bytes: file.tensors().iter().map(|tensor| tensor.data.len() as u64).sum(),
             quantization: quantization(&file).to_uppercase(),
         };
+        let [keys, values] = options.cache_types.map(CacheType::block_type);
+        let graph =
+            built.graph.with_cache_types(keys, values).map_err(|error| Error::Invalid(error.to_string()))?;
         Ok(Self(Arc::new(Shared {
             file,
-            graph: Arc::new(if options.embeddings { without_head(built.graph) } else { built.graph }),
+            graph: Arc::new(if options.embeddings { without_head(graph) } else { graph }),
             embeddings: options.embeddings,
             info,
             device: device::open(options)?,

@@ -33,6 +33,19 @@ template <class Visit> DEV void each_tile(const Args& args, Visit visit) {
   }
 }
 
+// Fills a stage with Q8_0 keys or values, which pass through the helpers' few registers.
+template <bool VALUES, class Stages, class Seen> DEV void widen_stage(const Args& args, Stages& ring, u32 stage, const u32* pages, int kv_head, Seen seen) {
+  constexpr int PANELS = (VALUES ? VALUE_DIM : KEY_DIM) / 64;
+  const int row = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
+  ring.await_empty();
+  widen_each<KEYS / PAGE_TOKENS * PANELS, 8>(
+      [&](int i) { return quants_of<VALUES>(entries_of(args, pages[i / PANELS], kv_head), row, i % PANELS * 64 + column, seen(i / PANELS)); },
+      [&](int i, uint4 eight) { *(uint4*)shared_pointer(stage + i % PANELS * PANEL_BYTES + 128 * PAGE_TOKENS * (i / PANELS)) = eight; });
+  publish_shared();
+  arrive(ring.full());
+  ring.advance();
+}
+
 DEV void feed(const Args& args, u32 base, Rings rings) {
   // A thread copies the same 16 bytes of each panel of every sixteenth row.
   const int row = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
@@ -43,17 +56,19 @@ DEV void feed(const Args& args, u32 base, Rings rings) {
       u32 pages[KEYS / PAGE_TOKENS];
       UNROLL for (int i = 0; i < KEYS / PAGE_TOKENS; i++) pages[i] = args.pages.page(tile.span.table, min(max(start + PAGE_TOKENS * i, first), last));
       // Entries out of sight may hold anything, so they become zeros.
+      auto seen = [&](int page) { return u32(start + PAGE_TOKENS * page + row - first) <= u32(last - first); };
       auto gather = [&](auto& ring, u32 stage, int at, int panels) {
         ring.await_empty();
         UNROLL for (int i = 0; i < KEYS / PAGE_TOKENS; i++) {
           const u16* entry = entries_of(args, pages[i], kv_head) + row * ENTRY + at + column;
-          const bool seen = u32(start + PAGE_TOKENS * i + row - first) <= u32(last - first);
-          UNROLL for (int panel = 0; panel < panels; panel++) copy16(stage + panel * PANEL_BYTES + 128 * PAGE_TOKENS * i, entry + 64 * panel, seen);
+          UNROLL for (int panel = 0; panel < panels; panel++) copy16(stage + panel * PANEL_BYTES + 128 * PAGE_TOKENS * i, entry + 64 * panel, seen(i));
         }
         arrive_after_own_copies(ring.full());
         ring.advance();
       };
-      gather(rings.keys, base + KEYS_AT + rings.keys.at * KEY_BYTES, 0, KEY_DIM / 64);
+      const u32 key_stage = base + KEYS_AT + rings.keys.at * KEY_BYTES;
+      if constexpr (Q8_KEYS) widen_stage<false>(args, rings.keys, key_stage, pages, kv_head, seen);
+      else gather(rings.keys, key_stage, 0, KEY_DIM / 64);
       if (start == begin) {
         rings.queries.await_empty();
         ROLLED for (int within = 0; within < QUERIES; within += 16) {
@@ -63,7 +78,9 @@ DEV void feed(const Args& args, u32 base, Rings rings) {
         arrive_after_own_copies(rings.queries.full());
         rings.queries.advance();
       }
-      if (!LATENT) gather(rings.values, base + VALUES_AT + rings.values.at * VALUE_BYTES, VALUE_AT, VALUE_DIM / 64);
+      const u32 value_stage = base + VALUES_AT + rings.values.at * VALUE_BYTES;
+      if constexpr (!LATENT && Q8_VALUES) widen_stage<true>(args, rings.values, value_stage, pages, kv_head, seen);
+      else if (!LATENT) gather(rings.values, value_stage, VALUE_AT, VALUE_DIM / 64);
     }
   });
   await_own_copies();

@@ -58,17 +58,24 @@ struct Softmax {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     auto seen = [&](int key) { return key >= first && key <= last; };
     // Entries out of sight may hold anything, so the nearest one in sight is read instead.
-    auto load = [&](int key, int column) { return __ldcg((const uint4*)(page + min(max(key, first), last) * ENTRY + column)); };
+    auto nearest = [&](int key) { return min(max(key, first), last); };
+    auto load = [&](int key, int column) { return __ldcg((const uint4*)(page + nearest(key) * ENTRY + column)); };
+    auto load_key = [&](int key, int column) { return Q8_KEYS ? quants_of<false>(page, nearest(key), column).widened() : load(key, column); };
 
+    // Quantized values are widened last, so that nothing waits for them before the keys are on their way.
     uint4 values[COLUMNS / 64][4];
+    Quants quants[COLUMNS / 64][4];
     UNROLL for (int piece = 0; piece < COLUMNS / 64; piece++)
-      UNROLL for (int i = 0; i < 4; i++)
-        values[piece][i] = load(2 * t + i % 2 + i / 2 * 8, VALUE_AT + min(first_column + 64 * piece + 8 * g, VALUE_DIM - 8));
+      UNROLL for (int i = 0; i < 4; i++) {
+        const int key = 2 * t + i % 2 + i / 2 * 8, column = min(first_column + 64 * piece + 8 * g, VALUE_DIM - 8);
+        if constexpr (Q8_VALUES) quants[piece][i] = quants_of<true>(page, nearest(key), column);
+        else values[piece][i] = load(key, VALUE_AT + column);
+      }
 
     // A dot product does not mind the order of its terms, so each lane takes 16 plain bytes of both sides.
     float dots[2][4] = {};
     UNROLL for (int column = 0; column < KEY_DIM; column += 32) {
-      const uint4 upper = load(g, column + 8 * t), lower = load(g + 8, column + 8 * t), query = *(const uint4*)(queries + column + 8 * t);
+      const uint4 upper = load_key(g, column + 8 * t), lower = load_key(g + 8, column + 8 * t), query = *(const uint4*)(queries + column + 8 * t);
       const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
       mma(dots[0], a, query.x, query.y);
       mma(dots[1], a + 4, query.z, query.w);
@@ -84,6 +91,8 @@ struct Softmax {
       UNROLL for (int i = 0; i < COLUMNS / 16; i++) sums[i][head] *= fade, sums[i][head + 2] *= fade;
     }
     const u32 early = transposed(halves(weights[0], weights[1])), late = transposed(halves(weights[2], weights[3]));
+    if constexpr (Q8_VALUES)
+      UNROLL for (int i = 0; i < COLUMNS / 16; i++) values[i / 4][i % 4] = quants[i / 4][i % 4].widened();
     UNROLL for (int i = 0; i < COLUMNS / 16; i++) {
       auto word = [&](int key) {
         const uint4& four = values[i / 4][key];
@@ -126,7 +135,7 @@ KERNEL(attend_rows, 2) {
   u32 ahead[PAGES_AHEAD + 1];
   auto look_up = [&](int i) { ahead[i] = args.pages.page(info.table, min(page + i * stride, last_page) * PAGE_TOKENS); };
   auto request = [&](int i) {
-    if (page + i * stride <= last_page && !first_column && !first_head) prefetch_bulk(entries_of(args, ahead[i], kv_head), PAGE_TOKENS * ENTRY * 2);
+    if (page + i * stride <= last_page && !first_column && !first_head) prefetch_bulk(entries_of(args, ahead[i], kv_head), HEAD_PAGE * 2);
   };
   UNROLL for (int i = 0; i <= PAGES_AHEAD; i++) look_up(i);
   UNROLL for (int i = 0; i < PAGES_AHEAD; i++) request(i);

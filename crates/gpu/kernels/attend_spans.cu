@@ -11,23 +11,44 @@ constexpr int QUERIES = THREADS / 2;
 constexpr int QUERY_PITCH = 2 * KEY_DIM + 16, ENTRY_PITCH = 2 * (KEY_DIM + COLUMNS) + 16, STAGE_BYTES = KEYS * ENTRY_PITCH;
 static_assert(QUERIES * QUERY_PITCH + 2 * STAGE_BYTES <= SHARED_BYTES);
 
+constexpr int KEY_THREADS = THREADS / PAGE_TOKENS;
+
+// The part of request_keys for Q8_0 keys or values, which pass through registers.
+template <bool VALUES> DEV void widen_part(const Args& args, u32 stage, int table, int kv_head, int first_column, int start, int first, int last) {
+  constexpr int PAGES = KEYS / PAGE_TOKENS, DIM = VALUES ? VALUE_DIM : KEY_DIM, WIDTH = VALUES ? COLUMNS : KEY_DIM;
+  const int key = threadIdx.x / KEY_THREADS;
+  const u16* pages[PAGES];
+  UNROLL for (int i = 0; i < PAGES; i++) pages[i] = entries_of(args, args.pages.page(table, min(max(start + PAGE_TOKENS * i, first), last)), kv_head);
+  auto row = [&](int i) { return i % PAGES * PAGE_TOKENS + key; };
+  auto column = [&](int i) { return int(i / PAGES * KEY_THREADS + threadIdx.x % KEY_THREADS) * 8; };
+  widen_each<PAGES * ceil_div(WIDTH, 8 * KEY_THREADS), 8>(
+      [&](int i) {
+        const int position = start + row(i), from = first_column + column(i);
+        return quants_of<VALUES>(pages[i % PAGES], key, min(from, DIM - 8), position >= first && position <= last && from < DIM);
+      },
+      [&](int i, uint4 eight) {
+        if (column(i) < WIDTH) *(uint4*)shared_pointer(stage + row(i) * ENTRY_PITCH + 2 * ((VALUES ? KEY_DIM : 0) + column(i))) = eight;
+      });
+}
+
 // Starts to fetch the keys from `start` on. Those outside `first` to `last` become zeros.
 DEV void request_keys(const Args& args, u32 stage, int table, int kv_head, int first_column, int start, int first, int last) {
-  constexpr int KEY_THREADS = THREADS / PAGE_TOKENS;
   const int key = threadIdx.x / KEY_THREADS, column = threadIdx.x % KEY_THREADS * 8;
   UNROLL for (int page = 0; page < KEYS; page += PAGE_TOKENS) {
     const int position = start + page + key;
     const u16* entry = entries_of(args, args.pages.page(table, min(max(start + page, first), last)), kv_head) + key * ENTRY + column;
     const u32 to = stage + (page + key) * ENTRY_PITCH + 2 * column;
     const bool seen = position >= first && position <= last;
-    UNROLL for (int at = 0; at < KEY_DIM; at += 8 * KEY_THREADS)
+    UNROLL for (int at = 0; at < (Q8_KEYS ? 0 : KEY_DIM); at += 8 * KEY_THREADS)
       if (at + 8 * KEY_THREADS <= KEY_DIM || at + column < KEY_DIM) copy16(to + 2 * at, entry + at, seen);
-    UNROLL for (int at = 0; at < COLUMNS; at += 8 * KEY_THREADS) {
+    UNROLL for (int at = 0; at < (Q8_VALUES ? 0 : COLUMNS); at += 8 * KEY_THREADS) {
       const bool exists = VALUE_DIM % COLUMNS == 0 || first_column + at + column < VALUE_DIM;
       if (at + 8 * KEY_THREADS <= COLUMNS || at + column < COLUMNS)
         copy16(to + 2 * (KEY_DIM + at), entry + (exists ? VALUE_AT + first_column + at : 0), seen && exists);
     }
   }
+  if constexpr (Q8_KEYS) widen_part<false>(args, stage, table, kv_head, 0, start, first, last);
+  if constexpr (Q8_VALUES) widen_part<true>(args, stage, table, kv_head, first_column, start, first, last);
 }
 
 KERNEL(attend_spans, 1) {

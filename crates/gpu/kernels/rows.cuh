@@ -250,12 +250,36 @@ template <int DIM, int START, int PAIRS, bool ADJACENT, class Source, class Turn
   return Turned<DIM, START, PAIRS, ADJACENT, Source, Turns>{source, turns};
 }
 
-// A cache is [page][KV head][position in the page][ENTRY]: the key, then the value unless it is latent.
-template <int KV_HEADS, int ENTRY> DEV u16* cache_entry(u16* cache, const PageTable& table, const RowInfo& info) {
-  return cache + (table.page(info.table, info.position) * KV_HEADS * PAGE_TOKENS + info.position % PAGE_TOKENS) * ENTRY;
+// A cache is [page][KV head], and then, counted in u16:
+//   [position in the page][ENTRY]   the key, then the value unless it is latent; each as f16, or as Q8_0's quants plus 128
+//   [SCALES][position in the page]  the f16 scale of each block of 32 quants
+template <int KV_HEADS, int ENTRY, int SCALES> DEV u16* cache_entry(u16* cache, const PageTable& table, const RowInfo& info) {
+  const u64 before = table.page(info.table, info.position) * KV_HEADS * PAGE_TOKENS;
+  return cache + (before + info.position % PAGE_TOKENS) * ENTRY + before * SCALES;
 }
-template <int DIM, int ENTRY, int WIDTH> DEV void append(const Row<WIDTH>& x, u16* entry) {
-  store_halves<DIM>(x, 1, [&](int head, int column) { return entry + head * (PAGE_TOKENS * ENTRY) + column; });
+template <int DIM, int ENTRY, int SCALES, int WIDTH> DEV void append(const Row<WIDTH>& x, u16* entry) {
+  store_halves<DIM>(x, 1, [&](int head, int column) { return entry + head * (PAGE_TOKENS * (ENTRY + SCALES)) + column; });
+}
+template <int DIM, int ENTRY, int SCALES, int START, int FIRST_SCALE, int WIDTH> DEV void append_q8(const Row<WIDTH>& x, u16* entry, u32 position) {
+  // Values saturate, so that they can be read back as f16.
+  constexpr float LARGEST = 127 * 512;
+  const int slot = position % PAGE_TOKENS, scales_at = (PAGE_TOKENS - slot) * ENTRY + FIRST_SCALE * PAGE_TOKENS + slot;
+  UNROLL for (int quad = 0; quad < x.QUADS; quad++) {
+    const float* four = x.values[quad];
+    // Eight lanes hold a block.
+    const float top = across_lanes<Max, 1, 8>(fmaxf(fmaxf(fabsf(four[0]), fabsf(four[1])), fmaxf(fabsf(four[2]), fabsf(four[3]))));
+    const float scale = (top < LARGEST ? top : LARGEST) / 127, inverse = scale > 0 ? 1 / scale : 0;
+    u32 quants = 0;
+    UNROLL for (int i = 0; i < 4; i++) {
+      const int size = min(int(__fmul_rn(fabsf(four[i]), inverse) + 0.5f), 127);
+      quants |= u32(four[i] < 0 ? 128 - size : 128 + size) << 8 * i;
+    }
+    if (!x.holds(quad)) continue;
+    const u32 index = x.index(quad), column = index % DIM;
+    u16* own = entry + index / DIM * (PAGE_TOKENS * (ENTRY + SCALES));
+    *(u32*)(own + START + column / 2) = quants;
+    if (column % 32 == 0) own[scales_at + column / 32 * PAGE_TOKENS] = halves(scale, 0);
+  }
 }
 
 // ---- Routing ----

@@ -117,7 +117,9 @@ mod tests {
             .map(|name| dacapo_models::build(&Fixture::load(name).file).unwrap().graph);
         let wide_heads =
             ops::tests().into_iter().find(|case| case.params.starts_with("hsk=128,hsv=128,nh=8"));
-        let attention = [odd_heads, wide_heads].map(|case| case.unwrap().graph().unwrap());
+        let quantized =
+            ops::tests().into_iter().find(|case| case.params.starts_with("type_k=q8_0,type_v=q8_0,hsk=128"));
+        let attention = [odd_heads, wide_heads, quantized].map(|case| case.unwrap().graph().unwrap());
         let mut launches = vec![Launch::new("stamp", 32)];
         for graph in BlockType::ALL.map(product_of).into_iter().chain(attention).chain(models) {
             let limits = Limits { outputs: 512, ..limits_for(&graph, 512, 1) };

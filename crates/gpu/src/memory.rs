@@ -38,7 +38,7 @@ impl CacheLayout {
     pub fn new(graph: &Graph, limits: &Limits) -> Self {
         let mut cursor = Cursor::new(Place::Caches);
         let caches =
-            graph.caches.iter().map(|cache| 2 * limits.pages[cache.pool] * PAGE_TOKENS * cache.entry_len());
+            graph.caches.iter().map(|cache| limits.pages[cache.pool] * PAGE_TOKENS * cache.entry_bytes());
         let caches = caches.map(|bytes| cursor.take(bytes)).collect();
         let states = graph.states.iter().map(|len| cursor.take(4 * limits.state_slots * len)).collect();
         Self { caches, states, bytes: cursor.bytes }

@@ -1,6 +1,8 @@
 use std::ops::Index;
 
-use crate::{Op, Weight};
+use dacapo_gguf::BlockType;
+
+use crate::{Error, Op, Result, Weight};
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident indexes $field:ident: $item:ty) => {
@@ -94,6 +96,10 @@ pub struct KvCache {
     pub value_dim: usize,
     /// Values are the first `value_dim` entries of the keys, and are not stored apart.
     pub latent: bool,
+    /// F16 or Q8_0, whose blocks run along a head.
+    pub key_type: BlockType,
+    /// Likewise. That of a latent cache is the keys'.
+    pub value_type: BlockType,
     pub window: Window,
     /// Caches with the same window share page numbers. This indexes [`Graph::pools`].
     pub pool: usize,
@@ -103,6 +109,16 @@ impl KvCache {
     /// The values stored for one token.
     pub fn entry_len(&self) -> usize {
         self.kv_heads * (self.key_dim + if self.latent { 0 } else { self.value_dim })
+    }
+
+    pub fn entry_bytes(&self) -> usize {
+        self.kv_heads * self.parts().map(|(stored, dim)| stored.bytes_for(dim)).sum::<usize>()
+    }
+
+    /// The type and size of a head's key, and then of its value if that is stored.
+    pub fn parts(&self) -> impl Iterator<Item = (BlockType, usize)> + use<> {
+        let values = (!self.latent).then_some((self.value_type, self.value_dim));
+        [(self.key_type, self.key_dim)].into_iter().chain(values)
     }
 }
 
@@ -170,6 +186,24 @@ impl Graph {
             recurrent: !self.states.is_empty(),
             width: self.tables.first().map_or(0, |&table| self[table].columns),
         }
+    }
+
+    /// Stores all caches in these types, each F16 or Q8_0.
+    pub fn with_cache_types(mut self, keys: BlockType, values: BlockType) -> Result<Self> {
+        for cache in &mut self.caches {
+            (cache.key_type, cache.value_type) = (keys, if cache.latent { keys } else { values });
+            for ((stored, dim), (what, flag)) in cache.parts().zip([("keys", "-ctk"), ("values", "-ctv")]) {
+                assert!(matches!(stored, BlockType::F16 | BlockType::Q8_0), "no back end caches {stored}");
+                let block = stored.block_len();
+                if !dim.is_multiple_of(block) {
+                    return Err(Error::Unsupported(format!(
+                        "{what} cached as {stored} need a head size that is a multiple of {block}, \
+                         and this model's is {dim}; use {flag} f16"
+                    )));
+                }
+            }
+        }
+        Ok(self)
     }
 
     pub(crate) fn push(&mut self, node: Node) -> NodeId {

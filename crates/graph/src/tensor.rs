@@ -3,6 +3,8 @@
 use std::ops::{Add, Div, Mul, Range, Sub};
 use std::sync::Arc;
 
+use dacapo_gguf::BlockType;
+
 use crate::{Binary, Builder, CacheId, KvCache, NodeId, Op, Rope, Shape, Unary, Weight, Window};
 
 /// `[heads, dim]` values for each token.
@@ -193,7 +195,8 @@ impl<'g> Tensor<'g> {
     fn append(self, inputs: &[NodeId], value_dim: usize, window: Window) -> Cached<'g> {
         self.builder.require(window != Window::Last(0), || "an attention window is empty".into());
         let (kv_heads, key_dim, latent) = (self.shape.heads, self.shape.dim, inputs.len() == 1);
-        let cache = KvCache { kv_heads, key_dim, value_dim, latent, window, pool: 0 };
+        let (key_type, value_type) = (BlockType::F16, BlockType::F16);
+        let cache = KvCache { kv_heads, key_dim, value_dim, latent, key_type, value_type, window, pool: 0 };
         let id = self.builder.cache(cache);
         Cached { append: self.builder.node(Op::Append(id), inputs, Shape::flat(0)), id, cache }
     }

@@ -48,6 +48,15 @@ fn parallel_rates_are_sums_and_no_plan_is_built_while_timed() {
 }
 
 #[test]
+fn cache_types_are_reported() {
+    let folder = Folder::new();
+    let rows = rows(&folder, "-m m.gguf -p 4 -n 0 -ctv q8_0");
+    assert_eq!(columns(&rows, &["type_k", "type_v"]), json!([["f16", "q8_0"]]));
+    let table = folder.run("bench -m m.gguf -t 1 -r 1 -p 4 -n 0 -ctk q8_0").0;
+    assert!(table.contains("| type_k |") && !table.contains("type_v"), "{table}");
+}
+
+#[test]
 fn each_format_is_well_formed_and_a_file_name_stays_text() {
     let folder = Folder::new();
     folder.copy("fixtures/llama.gguf", "=it's.gguf");

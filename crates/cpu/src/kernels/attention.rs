@@ -8,11 +8,13 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::cast;
+use dacapo_gguf::BlockType;
 use dacapo_graph::{CacheId, Graph, KvCache, Limits, Op, PAGE_TOKENS};
 
 use super::float::{Blocked, F16, accumulate, cover};
 use super::math;
-use crate::caches::{FloatLine, Line, head_lines};
+use super::q8_cache::{Part, widen};
+use crate::caches::{FloatLine, Line, head_lines, key_lines};
 use crate::frame::{Frame, Matrix};
 use crate::plan::Instruction;
 use crate::simd::{Simd, vectorized};
@@ -36,20 +38,22 @@ struct Sizes {
     value_tiles: usize,
     /// A query's result for a chunk: its weighted values, then a line with its [`Softmax`].
     partial_lines: usize,
-    /// A latent cache's values for a chunk, once turned from the layout of keys.
-    turned_lines: usize,
+    /// The f16 tiles of a chunk that the cache does not hold as such: what is quantized, and latent values.
+    tile_lines: usize,
 }
 
 impl Sizes {
     fn of(cache: &KvCache, heads: usize) -> Self {
         let (group, value_tiles) = (heads / cache.kv_heads, cache.value_dim.div_ceil(TILE_ROWS));
-        let turned_lines = if cache.latent { value_tiles * CHUNK / 2 } else { 0 };
+        let keys = if cache.key_type == BlockType::Q8_0 { cache.key_dim * CHUNK_PAGES } else { 0 };
+        let values =
+            if cache.latent || cache.value_type == BlockType::Q8_0 { value_tiles * CHUNK } else { 0 };
         Self {
             group,
             block_tokens: (BLOCK_QUERIES / group).max(1),
             value_tiles,
             partial_lines: value_tiles + 1,
-            turned_lines,
+            tile_lines: (keys + values) / 2,
         }
     }
 }
@@ -66,8 +70,8 @@ impl AttentionNeeds {
         for node in &graph.nodes {
             let Op::Attention { cache, .. } = node.op else { continue };
             let sizes = Sizes::of(&graph[cache], node.shape.heads);
-            let lines = sizes.block_tokens * sizes.group * (1 + SCORE_LINES + sizes.partial_lines)
-                + sizes.turned_lines;
+            let lines =
+                sizes.block_tokens * sizes.group * (1 + SCORE_LINES + sizes.partial_lines) + sizes.tile_lines;
             let partials =
                 SHARED_TOKENS.min(limits.tokens) * node.shape.heads * limits.context.div_ceil(CHUNK);
             needs.thread_words = needs.thread_words.max(lines * TILE_ROWS);
@@ -203,20 +207,29 @@ impl<'a, S: Simd> Layer<'a, S> {
     ) {
         let Self { s, cache, sizes, .. } = *self;
         let queries = block.positions.len() * sizes.group;
-        let (scores, turned) = work.split_at_mut(queries * SCORE_LINES);
-        let (seen, keys) = (self.seen(block.positions.clone(), chunk), self.pages(block, head, chunk));
+        let (scores, spare) = work.split_at_mut(queries * SCORE_LINES);
+        let (seen, stored) = (self.seen(block.positions.clone(), chunk), self.pages(block, head, chunk));
         let pages = pages_of(&seen);
 
-        let mut values = [&[][..]; CHUNK_PAGES];
-        let mut turned = bytemuck::cast_slice_mut(turned).chunks_exact_mut(sizes.value_tiles * PAGE_TOKENS);
+        let [mut keys, mut values] = [[&[][..]; CHUNK_PAGES]; 2];
+        let mut spare: &mut [Line] = bytemuck::cast_slice_mut(spare);
+        let mut take = |lines: usize| spare.split_off_mut(..lines).expect("the scratch holds a chunk");
         for page in pages.clone() {
-            values[page] = if cache.latent {
-                let out = turned.next().expect("the scratch holds a chunk");
+            (keys[page], values[page]) = stored[page].split_at(key_lines(cache));
+            if cache.key_type == BlockType::Q8_0 {
+                let out = take(cache.key_dim);
+                widen(s, Part::Keys, keys[page], out);
+                keys[page] = out;
+            }
+            if cache.latent {
+                let out = take(sizes.value_tiles * PAGE_TOKENS);
                 transpose(s, &keys[page][..cache.value_dim], out);
-                out
-            } else {
-                &keys[page][cache.key_dim..]
-            };
+                values[page] = out;
+            } else if cache.value_type == BlockType::Q8_0 {
+                let out = take(cache.value_dim);
+                widen(s, Part::Values, values[page], out);
+                values[page] = out;
+            }
         }
 
         cover(&mut Scores { layer: self, block, head, keys, ahead: values, scores }, pages.clone(), queries);

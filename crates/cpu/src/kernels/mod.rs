@@ -7,6 +7,7 @@ mod formats;
 mod integer;
 mod math;
 mod product;
+mod q8_cache;
 mod quantize;
 mod recurrent;
 mod rows;

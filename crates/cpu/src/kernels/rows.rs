@@ -2,11 +2,13 @@
 
 use std::f64::consts::TAU;
 
+use dacapo_gguf::BlockType;
 use dacapo_graph::{Binary, CacheId, Node, Op, PAGE_TOKENS, Pairing, Rope, Shape, Unary};
 
 use super::math::{self, inlined};
+use super::q8_cache::{self, Part};
 use super::quantize::quantize;
-use crate::caches::{Line, head_lines};
+use crate::caches::{Line, head_lines, key_lines};
 use crate::frame::{Frame, Origin};
 use crate::plan::{Action, Buffer, Home, Instruction, Stage};
 use crate::region::Region;
@@ -104,6 +106,11 @@ impl Row<'_> {
         vectorized!(s, {
             for (head, keys) in keys.chunks_exact(cache.key_dim).enumerate() {
                 let first = page + head * head_lines(cache);
+                if cache.key_type == BlockType::Q8_0 {
+                    // SAFETY: no other row has this position, and attention is a later stage.
+                    unsafe { q8_cache::append(&memory.caches, first, Part::Keys, slot, keys) };
+                    continue;
+                }
                 for (index, keys) in keys.chunks(LANES).enumerate() {
                     for (lane, half) in to_f16(s, keys).into_iter().enumerate().take(keys.len()) {
                         let at = (first + index * LANES + lane) * TILE_ROWS + slot;
@@ -113,7 +120,12 @@ impl Row<'_> {
                 }
             }
             for (head, values) in values.chunks_exact(cache.value_dim).enumerate() {
-                let first = page + head * head_lines(cache) + cache.key_dim;
+                let first = page + head * head_lines(cache) + key_lines(cache);
+                if cache.value_type == BlockType::Q8_0 {
+                    // SAFETY: as for the keys.
+                    unsafe { q8_cache::append(&memory.caches, first, Part::Values, slot, values) };
+                    continue;
+                }
                 for (tile, values) in values.chunks(TILE_ROWS).enumerate() {
                     let (low, high) = values.split_at(values.len().min(LANES));
                     let line: Line = bytemuck::cast([to_f16(s, low), to_f16(s, high)]);

@@ -31,7 +31,7 @@ impl Stage {
                     let seen =
                         step.spans.iter().map(|span| span.end() - cache.window.first_seen(span.position));
                     parts.push(node.shape.to_string());
-                    bytes += seen.sum::<usize>() * cache.entry_len() * size_of::<u16>();
+                    bytes += seen.sum::<usize>() * cache.entry_bytes();
                 }
                 Op::Convolution { state, .. } | Op::DeltaNet { state } => {
                     parts.push(node.shape.to_string());

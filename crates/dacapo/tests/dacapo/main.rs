@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use dacapo::{
-    Device, Error, Event, Finish, Logprobs, Model, ModelOptions, Request, RequestId, Session, Usage,
+    CacheType, Device, Error, Event, Finish, Logprobs, Model, ModelOptions, Request, RequestId, Session,
+    SessionOptions, Usage,
 };
 
 fn fixture(name: &str) -> PathBuf {
@@ -78,4 +79,16 @@ fn models_are_shared_between_threads_and_sessions_move_to_them() {
             [scope.spawn(|| generate(moved)), scope.spawn(|| generate(model.session(&options).unwrap()))];
         assert_eq!(threads.map(|thread| thread.join().unwrap().tokens.len()), [3, 3]);
     });
+}
+
+#[test]
+fn each_quantized_half_of_the_cache_takes_34_bytes_for_64() {
+    let bytes = |keys, values| {
+        let options = ModelOptions::new().device(Device::Cpu).cache_types(keys, values);
+        let model = Model::open(fixture("llama"), &options).unwrap();
+        model.layout(&SessionOptions::new().context(256)).unwrap().cache_bytes
+    };
+    let whole = bytes(CacheType::F16, CacheType::F16);
+    assert_eq!(bytes(CacheType::Q8_0, CacheType::Q8_0) * 64, whole * 34);
+    assert_eq!(bytes(CacheType::F16, CacheType::Q8_0) * 128, whole * (64 + 34));
 }

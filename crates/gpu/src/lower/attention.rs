@@ -1,5 +1,6 @@
 //! Chooses and sizes one of `attend_rows.cu`, `attend_groups.cu` and `attend_spans.cu`.
 
+use dacapo_gguf::BlockType;
 use dacapo_graph::{CacheId, Error, KvCache, NodeId, Result, Rows, Shape, Window};
 
 use super::supply::Need;
@@ -61,12 +62,18 @@ impl Lowering<'_> {
             Window::Last(count) => count,
             Window::Full => usize::MAX,
         };
+        let types = match (cache.key_type, cache.value_type) {
+            (BlockType::F16, BlockType::F16) => String::new(),
+            (keys, values) => format!(" {keys}/{values}"),
+        };
         Ok(launch
             .constant("KV_HEADS", cache.kv_heads)
             .constant("GROUP", group)
             .constant("KEY_DIM", cache.key_dim)
             .constant("VALUE_DIM", cache.value_dim)
             .constant("LATENT", cache.latent)
+            .constant("Q8_KEYS", cache.key_type == BlockType::Q8_0)
+            .constant("Q8_VALUES", cache.value_type == BlockType::Q8_0)
             .constant("CAPPED", cap.is_some())
             .pointer("const u16* cache", self.caches.cache(cache_id))
             .argument("pages", self.step.pages(cache.pool))
@@ -75,7 +82,7 @@ impl Lowering<'_> {
             .argument("scale", scale)
             .argument("cap", cap.unwrap_or(0.0))
             .argument("out", out)
-            .sizes(format!("{}/{} x {}", node.shape.heads, cache.kv_heads, cache.key_dim))
+            .sizes(format!("{}/{} x {}{types}", node.shape.heads, cache.kv_heads, cache.key_dim))
             .covers([], 2 * capacity * (shape.dim + node.shape.width())))
     }
 

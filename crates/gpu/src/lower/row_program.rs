@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use dacapo_gguf::BlockType;
 use dacapo_graph::{Binary, CacheId, NodeId, Op, Pairing, Rope, Shape, Unary};
 
 use super::Lowering;
@@ -327,22 +328,32 @@ impl Writer<'_, '_> {
 
     fn append(&mut self, id: CacheId, inputs: &[NodeId]) {
         let cache = self.lowering.graph[id];
-        let entry_len = cache.entry_len() / cache.kv_heads;
+        // What each part adds to `ENTRY` and to `SCALES`.
+        let sizes = cache.parts().map(|(stored, dim)| match stored {
+            BlockType::Q8_0 => (dim / 2, dim / stored.block_len()),
+            _ => (dim, 0),
+        });
+        let sizes: Vec<_> = sizes.collect();
+        let (entry_len, scales) = sizes.iter().fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
         let entries = self.field("u16*", vec![Word::Pointer(self.lowering.caches.cache(id))]);
         let table = self.argument(self.lowering.step.pages(cache.pool));
         let entry = self.bind(
             Stage::BeforeWait,
-            &format!("cache_entry<{}, {entry_len}>({entries}, {table}, info)", cache.kv_heads),
+            &format!("cache_entry<{}, {entry_len}, {scales}>({entries}, {table}, info)", cache.kv_heads),
         );
-        for (&input, start) in inputs.iter().zip([0, cache.key_dim]) {
-            let text = format!(
-                "append<{}, {entry_len}>({}, {entry} + {start})",
-                self.shape(input).dim,
-                self.row(input)
-            );
+        for ((&input, (stored, dim)), (start, first_scale)) in
+            inputs.iter().zip(cache.parts()).zip([(0, 0), sizes[0]])
+        {
+            let (layout, row) = (format!("{dim}, {entry_len}, {scales}"), self.row(input));
+            let text = match stored {
+                BlockType::Q8_0 => {
+                    format!("append_q8<{layout}, {start}, {first_scale}>({row}, {entry}, info.position)")
+                }
+                _ => format!("append<{layout}>({row}, {entry} + {start})"),
+            };
             self.line(Stage::InOrder, &text);
         }
-        self.program.row_bytes += 2 * cache.entry_len();
+        self.program.row_bytes += cache.entry_bytes();
     }
 
     fn store(&mut self, id: NodeId, condition: &str) {

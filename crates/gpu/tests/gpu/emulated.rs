@@ -72,6 +72,18 @@ fn sequences_share_steps() {
 }
 
 #[test]
+#[ignore = "needs g++, and minutes"]
+fn quantized_caches_run_on_hopper_kernels() {
+    check_cases("sm_90a", &["type_k="]);
+}
+
+#[test]
+#[ignore = "needs g++, and minutes"]
+fn quantized_caches_run_on_portable_kernels() {
+    check_cases("sm_89", &["type_k="]);
+}
+
+#[test]
 #[ignore = "needs g++, and a minute"]
 fn deterministic_results_ignore_their_company() {
     crate::check_deterministic(&emulated("sm_90a"), "llama", 24);

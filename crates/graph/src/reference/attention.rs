@@ -1,5 +1,7 @@
 //! Paged keys and values, and attention over them.
 
+use dacapo_gguf::BlockType;
+
 use super::rowwise::{softmax, unary};
 use super::value::{Row, Value, add_scaled, dot};
 use crate::{KvCache, PAGE_TOKENS, Shape, Span, Step, Unary};
@@ -30,8 +32,9 @@ impl Cache {
         }
         for row in rows {
             let (page, offset) = self.locate(&step.spans[row.span], row.position);
-            let entry = inputs.iter().flat_map(|input| input.row(row.index));
-            self.pages[page][offset..].iter_mut().zip(entry).for_each(|(stored, value)| *stored = *value);
+            let parts = inputs.iter().zip(self.layout.parts());
+            let entry = parts.flat_map(|(input, (stored, _))| as_cached(stored, input.row(row.index)));
+            self.pages[page][offset..].iter_mut().zip(entry).for_each(|(stored, value)| *stored = value);
         }
     }
 
@@ -66,4 +69,15 @@ impl Cache {
             }
         })
     }
+}
+
+/// Quantization is part of the operation, whereas rounding to f16 is a back end's own error.
+fn as_cached(stored: BlockType, values: &[f32]) -> Vec<f32> {
+    let mut values = values.to_vec();
+    if stored != BlockType::F16 {
+        let mut blocks = vec![0; stored.bytes_for(values.len())];
+        stored.encode(&values, &mut blocks);
+        stored.decode(&blocks, &mut values);
+    }
+    values
 }

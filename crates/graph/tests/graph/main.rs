@@ -1,2 +1,3 @@
+mod cache_types;
 mod ops;
 mod script;

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dacapo_gguf::BlockType;
 use dacapo_graph::check::ops::{self, Case};
 use dacapo_graph::{
     Backend, Binary, Device, Graph, Limits, MemoryNeeds, Op, Profile, Reference, Resident, Result, Rope,
@@ -93,7 +94,11 @@ fn subtle_mistakes_fail_every_case_that_they_touch() {
         let differences = graph.nodes.iter_mut().filter(|node| node.op == Op::Binary(Binary::Sub));
         differences.for_each(|node| node.inputs.reverse());
     });
+    let exact_keys = Mistaken(|graph| graph.caches[0].key_type = BlockType::F16);
+    let exact_values = Mistaken(|graph| graph.caches[0].value_type = BlockType::F16);
     let mistakes = [
+        ("type_k=q8_0,type_v=f16,hsk=96", exact_keys),
+        ("type_v=q8_0,ne=", exact_values),
         ("window=24", short_window),
         ("logit_softcap=2", no_cap),
         ("scale=0.001", no_epsilon),

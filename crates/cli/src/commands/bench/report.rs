@@ -127,6 +127,8 @@ impl<'a> Report<'a> {
             ("threads", 7, plain(&row["n_threads"]), true),
             ("n_batch", 7, plain(&row["n_batch"]), is_set(&self.args.batch_size, None)),
             ("n_ubatch", 8, plain(&row["n_ubatch"]), true),
+            ("type_k", 6, plain(&row["type_k"]), row["type_k"] != "f16"),
+            ("type_v", 6, plain(&row["type_v"]), row["type_v"] != "f16"),
             ("n_parallel", 10, plain(&row["n_parallel"]), is_set(&self.args.parallel, Some(1))),
             ("test", 15, test, true),
             ("t/s", 20, format!("{:.2} ± {:.2}", number("avg_ts"), number("stddev_ts")), true),

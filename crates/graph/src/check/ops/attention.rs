@@ -8,6 +8,11 @@ use super::limit::{HALF, MIXER, PRODUCTS};
 use super::rowwise::rope;
 use crate::{Pairing, Window};
 
+/// What a cache quantizes.
+const KEYS: [BlockType; 2] = [BlockType::Q8_0, BlockType::F16];
+const VALUES: [BlockType; 2] = [BlockType::F16, BlockType::Q8_0];
+const BOTH: [BlockType; 2] = [BlockType::Q8_0; 2];
+
 #[derive(Clone, Copy)]
 struct Attention {
     kv_heads: usize,
@@ -81,7 +86,35 @@ pub fn tests() -> Vec<Case> {
         layer(BlockType::F16, 64, [4, 2, 64], Pairing::Adjacent, several()),
         layer(BlockType::Q4K, 2560, [32, 8, 128], Pairing::Halves, Feed::steps(&[300, 1, 8])),
     ]);
+    cases.extend(quantized());
     cases
+}
+
+fn quantized() -> Vec<Case> {
+    let several = || Feed::steps(&[1, 17, 2, 40]).sequences(3);
+    let each_mix = [KEYS, VALUES, BOTH].into_iter().flat_map(|types| {
+        [
+            append(),
+            heads(2, 2, 64).sliding(40).case(several().depth(70)),
+            heads(2, 3, 96).case(Feed::prompt(33)),
+            heads(8, 4, 128).case(Feed::every_size()),
+            heads(4, 2, 256).sliding(1024).case(Feed::steps(&[1, 300, 8]).sequences(2).depth(3000)),
+        ]
+        .map(|case| case.cached_as(types))
+    });
+    let both = [
+        heads(1, 2, 128).case(Feed::steps(&[1, 20]).depth(300)),
+        heads(1, 2, 256).case(Feed::prompt(33)),
+        Attention { value_dim: 288, ..heads(1, 2, 32) }.case(Feed::prompt(33)),
+        latent(2, 576, 512).case(Feed::prompt(33)),
+        layer(BlockType::F16, 64, [4, 2, 64], Pairing::Adjacent, Feed::prompt(20)),
+        heads(2, 7, 64).case(Feed::steps(&[1, 4, 100]).depth(4000)),
+        heads(4, 6, 256).case(Feed::steps(&[1, 1]).sequences(33).depth(700)),
+        heads(2, 8, 512).case(Feed::steps(&[1, 2, 100]).depth(2100)),
+        latent(20, 576, 512).case(Feed::steps(&[1, 7, 33]).sequences(3).depth(3000)),
+        layer(BlockType::Q4K, 2560, [32, 8, 128], Pairing::Halves, Feed::steps(&[300, 1, 8])),
+    ];
+    each_mix.chain(both.map(|case| case.cached_as(BOTH))).collect()
 }
 
 pub fn benchmarks() -> Vec<Case> {
@@ -89,7 +122,8 @@ pub fn benchmarks() -> Vec<Case> {
         [heads(2, 7, 64), heads(8, 4, 128), heads(4, 2, 256), heads(2, 8, 512), latent(20, 576, 512)];
     let feeds = [(1, 1, 512), (1, 1, 8192), (1, 32, 1024), (512, 1, 0), (512, 1, 8192)]
         .map(|(tokens, sequences, depth)| Feed::steps(&[tokens]).sequences(sequences).depth(depth));
-    shapes.iter().flat_map(|shape| feeds.iter().map(|feed| shape.case(feed.clone()))).collect()
+    let cases = shapes.iter().flat_map(|shape| feeds.iter().map(|feed| shape.case(feed.clone())));
+    cases.chain(feeds.iter().map(|feed| heads(8, 4, 128).case(feed.clone()).cached_as(BOTH))).collect()
 }
 
 impl Attention {

@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dacapo_gguf::BlockType;
+
 use super::feed::Feed;
 use super::inputs::Inputs;
 use crate::check::{Script, nmse};
@@ -25,6 +27,7 @@ pub struct Case {
     feed: Feed,
     work: usize,
     describe: Box<Describe>,
+    cache_types: [BlockType; 2],
 }
 
 /// How a case went in its worst step.
@@ -80,7 +83,11 @@ impl Case {
         describe: impl Fn(&Inputs) -> Tensor<'_> + Send + Sync + 'static,
     ) -> Self {
         let (params, work) = (format!("{params},{feed}"), work * feed.tokens());
-        Self { op, params, limit, feed, work, describe: Box::new(describe) }
+        Self { op, params, limit, feed, work, describe: Box::new(describe), cache_types: [BlockType::F16; 2] }
+    }
+
+    pub(super) fn cached_as(self, cache_types @ [keys, values]: [BlockType; 2]) -> Self {
+        Self { params: format!("type_k={keys},type_v={values},{}", self.params), cache_types, ..self }
     }
 
     /// Whether it is little enough work for a GPU's kernels emulated on the host.
@@ -90,7 +97,8 @@ impl Case {
 
     pub fn graph(&self) -> Result<Graph> {
         let inputs = Inputs::new(self.feed.vocabulary());
-        inputs.builder.finish((self.describe)(&inputs))
+        let [keys, values] = self.cache_types;
+        inputs.builder.finish((self.describe)(&inputs))?.with_cache_types(keys, values)
     }
 
     pub fn script(&self) -> Script {
