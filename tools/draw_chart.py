@@ -7,7 +7,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 WIDTH, TOP, ROW = 760, 84, 30
-LEFT, SPAN = 130, 520
+LEFT, SPAN = 150, 540
 OURS, PEER, TRACK, INK = "#1565c0", "#e08a1e", "#e9ecef", "#212529"
 
 

@@ -1,4 +1,4 @@
-//! `cargo test --release -p dacapo-gpu -- --ignored on_the_card`, and again with `DACAPO_PORTABLE=1`.
+//! `cargo test --release -- --ignored on_the_card`, and again with `DACAPO_PORTABLE=1`.
 
 use std::sync::Arc;
 
