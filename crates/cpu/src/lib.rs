@@ -1,6 +1,6 @@
 //! The CPU back end: vector kernels and a thread pool. Internal to dacapo.
 //!
-//! Loading interleaves each matrix into [tiles](tile). An executor lowers the graph once into a
+//! Loading interleaves each quantized matrix into [tiles](tile). An executor lowers the graph once into a
 //! [plan](plan) of stages, and a step hands the stages to the [pool](pool) in turn.
 //!
 //! Every sum is taken in an order that depends on the model and the token's position alone, so a
@@ -108,7 +108,7 @@ impl Backend for Cpu {
         let layout = Layout::of(graph);
         let blueprint = Blueprint::new(graph, &layout, limits, self.threads());
         Ok(MemoryNeeds {
-            weights: layout.bytes as u64,
+            weights: (layout.bytes + layout.mapped_bytes) as u64,
             caches: blueprint.cache_bytes() as u64,
             scratch: blueprint.scratch_bytes() as u64,
         })

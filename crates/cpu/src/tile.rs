@@ -1,6 +1,6 @@
-//! The resident layout of a matrix: tiles of 16 rows, interleaved so that each lane owns a row.
+//! The resident layout of a quantized matrix: tiles of 16 rows, interleaved so that each lane owns a row.
 //!
-//! A block of any type is some 16-bit fields and some 32-bit ones. A tile's block holds each field
+//! A block is some 16-bit fields and some 32-bit ones. A tile's block holds each field
 //! for all 16 rows side by side, the 16-bit fields first. No bit is added or lost, products need no
 //! horizontal sums, and one layout serves any number of tokens.
 
@@ -8,8 +8,11 @@ use dacapo_gguf::BlockType;
 
 pub const TILE_ROWS: usize = 16;
 
-/// Where the 16-bit fields of a type's block are. The other bytes, all in one run, are 32-bit fields.
+/// Where the fields of a quantized type's block are. Each kind is all in one run.
+#[derive(Clone, Copy)]
 pub struct Fields {
+    block_type: BlockType,
+    bytes: usize,
     pub halves: usize,
     first_half: usize,
     first_word: usize,
@@ -18,12 +21,13 @@ pub struct Fields {
 impl Fields {
     pub const fn of(block_type: BlockType) -> Self {
         use BlockType::*;
-        match block_type {
-            F32 => Self { halves: 0, first_half: 0, first_word: 0 },
-            F16 | BF16 | Q8_0 | Q4_0 | Q5_0 => Self { halves: 1, first_half: 0, first_word: 2 },
-            Q4_1 | Q5_1 | Q4K | Q5K => Self { halves: 2, first_half: 0, first_word: 4 },
-            Q6K => Self { halves: 1, first_half: 208, first_word: 0 },
-        }
+        let (halves, first_half, first_word) = match block_type {
+            Q8_0 | Q4_0 | Q5_0 => (1, 0, 2),
+            Q4_1 | Q5_1 | Q4K | Q5K => (2, 0, 4),
+            Q6K => (1, 208, 0),
+            F32 | F16 | BF16 => panic!("floats have no tiles"),
+        };
+        Self { block_type, bytes: block_type.block_bytes(), halves, first_half, first_word }
     }
 }
 
@@ -51,15 +55,18 @@ pub fn interleave(block_type: BlockType, rows: &[u8], tile: &mut [u8]) {
     // With the type a constant, the loops over its fields unroll.
     macro_rules! specialised {
         ($($type:ident)*) => {
-            match block_type { $(BlockType::$type => interleave_as(BlockType::$type, rows, tile),)* }
+            match block_type {
+                $(BlockType::$type => interleave_as(const { Fields::of(BlockType::$type) }, rows, tile),)*
+                _ => unreachable!("floats have no tiles"),
+            }
         };
     }
-    specialised!(F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4K Q5K Q6K)
+    specialised!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4K Q5K Q6K)
 }
 
 #[inline(always)]
-fn interleave_as(block_type: BlockType, rows: &[u8], tile: &mut [u8]) {
-    let (fields, bytes) = (Fields::of(block_type), block_type.block_bytes());
+fn interleave_as(fields: Fields, rows: &[u8], tile: &mut [u8]) {
+    let Fields { block_type, bytes, .. } = fields;
     for (row, blocks) in rows.chunks_exact(tile.len() / TILE_ROWS).take(TILE_ROWS).enumerate() {
         for (block, out) in blocks.chunks_exact(bytes).zip(tile.chunks_exact_mut(bytes * TILE_ROWS)) {
             let (halves, words) = out.split_at_mut(fields.halves * 2 * TILE_ROWS);
@@ -79,7 +86,7 @@ fn interleave_as(block_type: BlockType, rows: &[u8], tile: &mut [u8]) {
 pub fn decode_row(block_type: BlockType, tile: &[u8], row: usize, out: &mut [f32]) {
     const BATCH: usize = 256;
     let (fields, bytes) = (Fields::of(block_type), block_type.block_bytes());
-    let mut restored = [0; BATCH * size_of::<f32>()];
+    let mut restored = [0; BlockType::Q8_0.bytes_for(BATCH)];
     for (blocks, out) in tile.chunks(block_type.bytes_for(BATCH) * TILE_ROWS).zip(out.chunks_mut(BATCH)) {
         let restored = &mut restored[..blocks.len() / TILE_ROWS];
         for (block, out) in blocks.chunks_exact(bytes * TILE_ROWS).zip(restored.chunks_exact_mut(bytes)) {
@@ -106,7 +113,7 @@ mod tests {
     fn interleaving_loses_nothing() {
         let (rows, columns) = (13, 768);
         let values: Vec<f32> = (0..rows * columns).map(|i| (i as f32 * 0.77).sin()).collect();
-        for block_type in BlockType::ALL {
+        for block_type in BlockType::ALL.into_iter().filter(|block_type| block_type.block_len() > 1) {
             let row_bytes = block_type.bytes_for(columns);
             let (mut stored, mut tile) = (vec![0; rows * row_bytes], vec![0; TILE_ROWS * row_bytes]);
             block_type.encode(&values, &mut stored);

@@ -1,8 +1,8 @@
-//! A model's weights in memory: matrices as tiles, small weights as f32.
+//! A model's weights in memory: quantized matrices as tiles, small weights as f32.
 //!
-//! A table that is only looked up stays in its file's mapping.
+//! Float matrices, and tables that are only looked up, stay in their file's mapping.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use dacapo_graph::{Graph, Op, Result, Weight, WeightId};
@@ -27,13 +27,20 @@ pub enum Form {
 pub struct Layout {
     starts: BTreeMap<(WeightId, Form), usize>,
     pub bytes: usize,
+    /// Of the matrices that are read in place.
+    pub mapped_bytes: usize,
 }
 
 impl Layout {
     pub fn of(graph: &Graph) -> Self {
         let (mut starts, mut bytes) = (BTreeMap::new(), 0);
+        let mut mapped = BTreeSet::new();
         for node in &graph.nodes {
             let (id, form) = match node.op {
+                Op::MatMul(id) | Op::ExpertMatMul(id) if graph[id].block_type.block_len() == 1 => {
+                    mapped.insert(id);
+                    continue;
+                }
                 Op::MatMul(id) | Op::ExpertMatMul(id) => (id, Form::Tiles),
                 Op::Constant(id) => (id, Form::Floats),
                 Op::Convolution { taps, .. } => (taps, Form::Transposed),
@@ -49,7 +56,7 @@ impl Layout {
                 start
             });
         }
-        Self { starts, bytes }
+        Self { starts, bytes, mapped_bytes: mapped.into_iter().map(|id| graph[id].bytes()).sum() }
     }
 
     /// Counted in f32 values.
@@ -63,7 +70,7 @@ pub fn tiles(weight: &Weight) -> usize {
     weight.rows.div_ceil(TILE_ROWS)
 }
 
-pub fn tile_bytes(weight: &Weight) -> usize {
+fn tile_bytes(weight: &Weight) -> usize {
     TILE_ROWS * weight.row_bytes()
 }
 
@@ -102,7 +109,7 @@ impl Weights {
         Ok(Self { layout, region })
     }
 
-    /// The tiles of one group of a weight, if any product uses it.
+    /// The tiles of one group of a weight, if it has any.
     pub fn tiles(&self, graph: &Graph, id: WeightId, group: usize) -> Option<&[u8]> {
         let start = self.layout.starts.get(&(id, Form::Tiles))?;
         let bytes = tiles(&graph[id]) * tile_bytes(&graph[id]);

@@ -13,9 +13,8 @@
 
 use bytemuck::{Zeroable, cast};
 
-use super::float::Column;
 use crate::caches::FloatLine;
-use crate::simd::{Simd, vectorized};
+use crate::simd::{Column, Simd, vectorized};
 use crate::tile::TILE_ROWS;
 
 /// One line holds a value for each token.

@@ -1,141 +1,127 @@
-//! Products of float tiles with f32 inputs: float weights, and both halves of attention.
+//! Products of float weights, read where their file is mapped, with f32 activations.
 //!
-//! Each output is one chain of multiply-adds over its columns in order, whichever block it is in.
+//! Each output is eight interleaved chains of multiply-adds, whichever block it is computed in.
 
-use std::marker::PhantomData;
+use std::array::from_fn;
 use std::ops::Range;
 
-use bytemuck::{Pod, cast};
+use bytemuck::pod_read_unaligned;
 
-use super::product::Operands;
-use crate::caches::{FloatLine, Line};
+use super::math::{load_partial, sum_lanes};
+use super::product::{BATCH, Operands, STREAMS};
 use crate::simd::{LANES, Simd, vectorized};
+use crate::tile::TILE_ROWS;
 
-/// A value for each row of a tile.
-pub type Column<S> = [<S as Simd>::Floats; 2];
+/// With three inputs, the sums of this many rows and their operands fill 16 registers.
+const ROWS: usize = STREAMS;
+/// How far ahead of the products each row is fetched, in bytes.
+const AHEAD: usize = 1024;
 
-/// How a tile's columns are stored.
 pub trait Element {
-    type Line: Pod;
-    fn widen<S: Simd>(s: S, line: &Self::Line) -> Column<S>;
+    /// Of eight values.
+    const BYTES: usize;
+    fn widen<S: Simd>(s: S, bytes: &[u8]) -> S::Floats;
 }
 
-pub struct F32;
-pub struct F16;
-pub struct BF16;
+macro_rules! element {
+    ($name:ident, $bytes:literal, |$s:ident, $stored:ident| $widened:expr) => {
+        pub struct $name;
 
-impl Element for F32 {
-    type Line = FloatLine;
+        impl Element for $name {
+            const BYTES: usize = $bytes * LANES;
 
-    #[inline(always)]
-    fn widen<S: Simd>(_: S, line: &FloatLine) -> Column<S> {
-        cast(*line)
+            #[inline(always)]
+            fn widen<S: Simd>($s: S, bytes: &[u8]) -> S::Floats {
+                let $stored = pod_read_unaligned(&bytes[..Self::BYTES]);
+                $widened
+            }
+        }
+    };
+}
+
+element!(F32, 4, |s, stored| s.load(&stored));
+element!(F16, 2, |s, stored| s.widen_f16(stored));
+element!(BF16, 2, |s, stored| s.widen_bf16(stored));
+
+pub fn multiply<S: Simd, E: Element>(s: S, operands: &Operands<'_>, items: Range<usize>) {
+    // Past the last row, it is computed again and not stored.
+    let row = |tile: usize, index: usize| operands.rows((tile * TILE_ROWS + index).min(operands.row_count - 1), 1);
+    let mut lines = [[0.0; TILE_ROWS]; BATCH];
+    for item in items {
+        let mut tiles = operands.tiles_of(item);
+        let count = TILE_ROWS.min(operands.row_count - item * TILE_ROWS);
+        if let [input] = *operands.inputs {
+            let streams: [_; STREAMS] = from_fn(|_| tiles.next().unwrap_or(item));
+            for index in 0..count {
+                let [sums] = block::<S, E, 1>(s, streams.map(|tile| row(tile, index)), &[input]);
+                lines.iter_mut().zip(sums).for_each(|(line, sum)| line[index] = sum);
+            }
+            operands.tiles_of(item).zip(&lines).for_each(|(tile, &line)| operands.store(0, tile, line));
+            continue;
+        }
+        for (inputs, lines) in operands.inputs.chunks(3).zip(lines.chunks_mut(3)) {
+            for first in (0..count).step_by(ROWS) {
+                let rows = from_fn(|index| row(item, first + index));
+                let sums: &[_] = match inputs.len() {
+                    1 => &block::<S, E, 1>(s, rows, inputs),
+                    2 => &block::<S, E, 2>(s, rows, inputs),
+                    _ => &block::<S, E, 3>(s, rows, inputs),
+                };
+                lines.iter_mut().zip(sums).for_each(|(line, sums)| line[first..][..ROWS].copy_from_slice(sums));
+            }
+        }
+        (0..operands.inputs.len()).for_each(|input| operands.store(input, item, lines[input]));
     }
 }
 
-impl Element for F16 {
-    type Line = Line;
-
-    #[inline(always)]
-    fn widen<S: Simd>(s: S, line: &Line) -> Column<S> {
-        let [low, high]: &[[u16; LANES]; 2] = bytemuck::cast_ref(line);
-        [s.widen_f16(*low), s.widen_f16(*high)]
-    }
-}
-
-impl Element for BF16 {
-    type Line = Line;
-
-    #[inline(always)]
-    fn widen<S: Simd>(s: S, line: &Line) -> Column<S> {
-        let [low, high]: &[[u16; LANES]; 2] = bytemuck::cast_ref(line);
-        [s.widen_bf16(*low), s.widen_bf16(*high)]
-    }
-}
-
-/// Adds the products of tiles and inputs to `sums`, while fetching as much again from `ahead`.
-#[inline(always)]
-pub fn accumulate<S: Simd, E: Element, const TILES: usize, const INPUTS: usize>(
-    s: S,
-    sums: &mut [[Column<S>; TILES]; INPUTS],
-    tiles: [&[E::Line]; TILES],
-    inputs: [&[f32]; INPUTS],
-    ahead: [*const E::Line; TILES],
-) {
-    let columns = tiles[0].len();
-    assert!(tiles.iter().all(|tile| tile.len() == columns) && inputs.iter().all(|x| x.len() >= columns));
-    for column in 0..columns {
-        for tile in 0..TILES {
-            s.prefetch(ahead[tile].wrapping_add(column).cast());
-            // SAFETY: the lengths were just checked.
-            let [low, high] = E::widen(s, unsafe { tiles[tile].get_unchecked(column) });
+fn block<S: Simd, E: Element, const INPUTS: usize>(s: S, rows: [&[u8]; ROWS], inputs: &[&[f32]]) -> [[f32; ROWS]; INPUTS] {
+    let inputs: [&[f32]; INPUTS] = from_fn(|input| inputs[input]);
+    let columns = inputs[0].len();
+    assert!(inputs.iter().all(|x| x.len() == columns) && rows.iter().all(|row| row.len() * LANES == columns * E::BYTES));
+    vectorized!(s, {
+        let (mut sums, mut x) = ([[s.splat(0.0); ROWS]; INPUTS], [s.splat(0.0); INPUTS]);
+        let whole = columns / LANES;
+        for index in 0..whole {
             for input in 0..INPUTS {
+                // SAFETY: the lengths were just checked.
+                x[input] = s.load(unsafe { inputs[input].as_chunks().0.get_unchecked(index) });
+            }
+            for row in 0..ROWS {
                 // SAFETY: likewise.
-                let x = s.splat(unsafe { *inputs[input].get_unchecked(column) });
-                let sum = &mut sums[input][tile];
-                *sum = [s.mul_add(low, x, sum[0]), s.mul_add(high, x, sum[1])];
+                let bytes = unsafe { rows[row].get_unchecked(index * E::BYTES..(index + 1) * E::BYTES) };
+                if INPUTS == 1 {
+                    s.prefetch(bytes.as_ptr().wrapping_add(AHEAD));
+                }
+                accumulate(s, &mut sums, row, E::widen(s, bytes), x);
             }
         }
-    }
-}
-
-/// A product that can be computed a block of registers at a time.
-pub trait Blocked {
-    fn block<const TILES: usize, const INPUTS: usize>(&mut self, first_tile: usize, first_input: usize);
-}
-
-/// Covers a product with blocks of up to twelve sums, which with their operands fill 16 registers.
-pub fn cover(product: &mut impl Blocked, tiles: Range<usize>, inputs: usize) {
-    for tile in tiles.clone().step_by(2) {
-        let pair = tile..tiles.end.min(tile + 2);
-        let mut input = 0;
-        for blocks_left in (1..=inputs.div_ceil(6)).rev() {
-            let count = (inputs - input).div_ceil(blocks_left);
-            match (pair.len(), count) {
-                (2, 1) => product.block::<2, 1>(tile, input),
-                (2, 2) => product.block::<2, 2>(tile, input),
-                (2, 3) => product.block::<2, 3>(tile, input),
-                _ => pair.clone().for_each(|tile| match count {
-                    1 => product.block::<1, 1>(tile, input),
-                    2 => product.block::<1, 2>(tile, input),
-                    3 => product.block::<1, 3>(tile, input),
-                    4 => product.block::<1, 4>(tile, input),
-                    5 => product.block::<1, 5>(tile, input),
-                    _ => product.block::<1, 6>(tile, input),
-                }),
+        if whole * LANES < columns {
+            for input in 0..INPUTS {
+                x[input] = load_partial(s, &inputs[input][whole * LANES..], 0.0);
             }
-            input += count;
+            for (row, bytes) in rows.iter().enumerate() {
+                let (tail, mut padded) = (&bytes[whole * E::BYTES..], [0; F32::BYTES]);
+                padded[..tail.len()].copy_from_slice(tail);
+                accumulate(s, &mut sums, row, E::widen(s, &padded), x);
+            }
         }
-    }
+        let mut out = [[0.0; ROWS]; INPUTS];
+        for (out, &sum) in out.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+            *out = sum_lanes(s, sum);
+        }
+        out
+    })
 }
 
-pub fn multiply<S: Simd, E: Element>(s: S, operands: &Operands<'_>, tiles: Range<usize>) {
-    cover(&mut Weights::<S, E> { s, operands, element: PhantomData }, tiles, operands.inputs.len());
-}
-
-struct Weights<'a, S, E> {
+#[inline(always)]
+fn accumulate<S: Simd, const INPUTS: usize>(
     s: S,
-    operands: &'a Operands<'a>,
-    element: PhantomData<E>,
-}
-
-impl<S: Simd, E: Element> Blocked for Weights<'_, S, E> {
-    fn block<const TILES: usize, const INPUTS: usize>(&mut self, first_tile: usize, first_input: usize) {
-        const AHEAD_LINES: usize = 32;
-        let Self { s, operands, .. } = *self;
-        let tiles: [&[E::Line]; TILES] =
-            std::array::from_fn(|i| bytemuck::cast_slice(operands.tile(first_tile + i)));
-        let inputs = std::array::from_fn(|i| operands.inputs[first_input + i]);
-        let ahead = tiles.map(|tile| tile.as_ptr().wrapping_add(AHEAD_LINES));
-        let sums = vectorized!(s, {
-            let mut sums = [[[s.splat(0.0); 2]; TILES]; INPUTS];
-            accumulate::<S, E, TILES, INPUTS>(s, &mut sums, tiles, inputs, ahead);
-            sums
-        });
-        for (input, sums) in sums.into_iter().enumerate() {
-            for (tile, sums) in sums.into_iter().enumerate() {
-                operands.store(s, first_input + input, first_tile + tile, sums);
-            }
-        }
+    sums: &mut [[S::Floats; ROWS]; INPUTS],
+    row: usize,
+    weights: S::Floats,
+    x: [S::Floats; INPUTS],
+) {
+    for input in 0..INPUTS {
+        sums[input][row] = s.mul_add(weights, x[input], sums[input][row]);
     }
 }

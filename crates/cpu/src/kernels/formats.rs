@@ -49,6 +49,7 @@ impl<'a, S: Simd> Block<'a, S> {
 
 pub trait Format {
     const TYPE: BlockType;
+    const BYTES: usize = Self::TYPE.block_bytes();
     const GROUPS: usize = Self::TYPE.block_len() / GROUP;
     /// The steps whose products can be summed in 16 bits. They share a scale.
     const RUN: usize;

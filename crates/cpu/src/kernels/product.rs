@@ -6,8 +6,8 @@ use std::ops::Range;
 use dacapo_gguf::BlockType;
 use dacapo_graph::{Graph, Limits, Node, Op, WeightId};
 
-use super::float::{self, Column};
-use super::formats::with_format;
+use super::float;
+use super::formats::{Format, GROUP, with_format};
 use super::integer;
 use super::quantize::Levels;
 use crate::caches::FloatLine;
@@ -15,12 +15,17 @@ use crate::frame::Frame;
 use crate::plan::{Action, Instruction, Kind, Plan, Stage};
 use crate::simd::Simd;
 use crate::tile::TILE_ROWS;
-use crate::weights::{tile_bytes, tiles};
+use crate::weights::tiles;
 
 /// The most inputs that pass by a tile at once.
 pub const BATCH: usize = 64;
 
-/// Slots that meet one group of one weight. Each tile of the group is an item of work.
+/// A lone input is bound by memory, which a core reads faster from several places at once. On a
+/// Zen 3 core, four streams gave 20 GB/s where one gave 13.
+pub const STREAMS: usize = 4;
+
+/// Slots that meet one group of one weight. An item of work is a tile of the group or, for a lone
+/// slot, one from each of [`STREAMS`] equal parts of it.
 struct Batch {
     instruction: usize,
     group: usize,
@@ -74,13 +79,9 @@ impl Batches {
                 for slots in slots.chunks(slots.len().div_ceil(slots.len().div_ceil(BATCH))) {
                     let (group, slots) = (slots[0].0 as usize, start..start + slots.len());
                     start = slots.end;
-                    self.batches.push(Batch {
-                        instruction: index,
-                        group,
-                        slots,
-                        items: items..items + tiles,
-                    });
-                    items += tiles;
+                    let end = items + if slots.len() == 1 { tiles.div_ceil(STREAMS) } else { tiles };
+                    self.batches.push(Batch { instruction: index, group, slots, items: items..end });
+                    items = end;
                 }
             }
         }
@@ -95,15 +96,8 @@ pub fn run<S: Simd>(s: S, frame: &Frame<'_>, stage: &Stage, lists: &mut Batches)
         let first = batches.partition_point(|batch| batch.items.end <= items.start);
         for batch in batches[first..].iter().take_while(|batch| batch.items.start < items.end) {
             let Range { start, end } = batch.items;
-            let tiles = items.start.max(start) - start..items.end.min(end) - start;
-            multiply(
-                s,
-                frame,
-                &stage.instructions[batch.instruction],
-                batch.group,
-                &slots[batch.slots.clone()],
-                tiles,
-            );
+            let own = items.start.max(start) - start..items.end.min(end) - start;
+            multiply(s, frame, &stage.instructions[batch.instruction], batch, &slots[batch.slots.clone()], own);
         }
     });
 }
@@ -112,44 +106,46 @@ fn multiply<S: Simd>(
     s: S,
     frame: &Frame<'_>,
     instruction: &Instruction,
-    group: usize,
+    batch: &Batch,
     slots: &[(u32, u32)],
-    tiles: Range<usize>,
+    items: Range<usize>,
 ) {
     let node = frame.node(instruction);
     let (id, heads) = (weight_of(node), node.shape.heads);
-    let (weight, x, x_heads) =
-        (&frame.graph[id], frame.input(instruction, 0), frame.graph[node.inputs[0]].shape.heads);
-    let blocks = weight.columns / weight.block_type.block_len();
-    let words = blocks * with_format!(weight.block_type, F => Levels::<F>::WORDS, _ => 1);
+    let (x, x_heads) = (frame.input(instruction, 0), frame.graph[node.inputs[0]].shape.heads);
+    let weight = &frame.graph[id];
+    let words = with_format!(weight.block_type, F => weight.columns / GROUP / F::GROUPS * Levels::<F>::WORDS, _ => weight.columns);
     let mut inputs = [&[][..]; BATCH];
     for (input, &(_, slot)) in inputs.iter_mut().zip(slots) {
         let (row, head) = (slot as usize / heads, slot as usize % heads);
         *input = x.part(row, head % x_heads * words, words);
     }
+    let tiles = frame.weights.tiles(frame.graph, id, batch.group);
     let operands = Operands {
         inputs: &inputs[..slots.len()],
-        tiles: frame.weights.tiles(frame.graph, id, group).expect("every product's weight has tiles"),
-        tile_bytes: tile_bytes(weight),
-        rows: weight.rows,
+        row_count: weight.rows,
+        row_bytes: weight.row_bytes(),
+        weights: tiles.unwrap_or_else(|| weight.group_data(batch.group)),
+        items: batch.items.len(),
         frame,
         instruction,
         slots,
     };
-    with_format!(weight.block_type, F => integer::multiply::<S, F>(s, &operands, tiles), other => match other {
-        BlockType::F16 => float::multiply::<S, float::F16>(s, &operands, tiles),
-        BlockType::BF16 => float::multiply::<S, float::BF16>(s, &operands, tiles),
-        _ => float::multiply::<S, float::F32>(s, &operands, tiles),
+    with_format!(weight.block_type, F => integer::multiply::<S, F>(s, &operands, items), other => match other {
+        BlockType::F16 => float::multiply::<S, float::F16>(s, &operands, items),
+        BlockType::BF16 => float::multiply::<S, float::BF16>(s, &operands, items),
+        _ => float::multiply::<S, float::F32>(s, &operands, items),
     })
 }
 
-/// A batch as a kernel sees it. A kernel stores only to the tiles that it was given.
+/// A batch as a kernel sees it. A kernel stores only to the tiles of the items that it was given.
 pub struct Operands<'a> {
     /// f32 values, or the words of [`Levels`].
     pub inputs: &'a [&'a [f32]],
-    tiles: &'a [u8],
-    tile_bytes: usize,
-    rows: usize,
+    pub row_count: usize,
+    pub row_bytes: usize,
+    weights: &'a [u8],
+    items: usize,
     frame: &'a Frame<'a>,
     instruction: &'a Instruction,
     slots: &'a [(u32, u32)],
@@ -157,16 +153,23 @@ pub struct Operands<'a> {
 
 impl<'a> Operands<'a> {
     #[inline(always)]
-    pub fn tile(&self, index: usize) -> &'a [u8] {
-        &self.tiles[index * self.tile_bytes..][..self.tile_bytes]
+    pub fn tiles_of(&self, item: usize) -> impl Iterator<Item = usize> + use<> {
+        let (stride, tiles) = (self.items, self.row_count.div_ceil(TILE_ROWS));
+        (0..STREAMS).map(move |stream| item + stream * stride).take_while(move |&tile| tile < tiles)
+    }
+
+    /// The bytes of `count` rows. Quantized ones come only as whole tiles.
+    #[inline(always)]
+    pub fn rows(&self, first: usize, count: usize) -> &'a [u8] {
+        &self.weights[first * self.row_bytes..][..count * self.row_bytes]
     }
 
     #[inline(always)]
-    pub fn store<S: Simd>(&self, _: S, input: usize, tile: usize, sums: Column<S>) {
-        let (first, sums) = (tile * TILE_ROWS, bytemuck::cast::<_, FloatLine>(sums));
-        let start = self.slots[input].1 as usize * self.rows + first;
+    pub fn store(&self, input: usize, tile: usize, sums: FloatLine) {
+        let first = tile * TILE_ROWS;
+        let start = self.slots[input].1 as usize * self.row_count + first;
         // SAFETY: a slot is in one batch, and each tile of a batch is given to one thread.
-        let out = unsafe { self.frame.output(self.instruction, start, TILE_ROWS.min(self.rows - first)) };
+        let out = unsafe { self.frame.output(self.instruction, start, TILE_ROWS.min(self.row_count - first)) };
         store_line(sums, out);
     }
 }

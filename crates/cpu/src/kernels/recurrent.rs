@@ -6,12 +6,11 @@ use bytemuck::{Pod, cast};
 use dacapo_graph::{Op, Shape, StateId};
 
 use super::delta_chunk::{self, Chunk, Token};
-use super::float::Column;
 use super::product::store_line;
 use crate::caches::FloatLine;
 use crate::frame::{Frame, Matrix};
 use crate::plan::Instruction;
-use crate::simd::{Simd, vectorized};
+use crate::simd::{Column, Simd, vectorized};
 use crate::tile::TILE_ROWS;
 
 /// The channels of a convolution that make an item of work.

@@ -26,6 +26,9 @@ pub fn available() -> Vec<Arc<dyn Kernels>> {
 
 pub const LANES: usize = 8;
 
+/// A value for each row of a tile.
+pub type Column<S> = [<S as Simd>::Floats; 2];
+
 /// Compiles a block for the instruction set `$s`. What it calls must be `#[inline(always)]`, closures
 /// included, or else be a function that uses this macro itself.
 macro_rules! vectorized {
@@ -41,6 +44,8 @@ pub(crate) use vectorized;
 /// Operations on eight lanes. Holding a value of the type proves that the processor has them.
 pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
+    /// Whether unrolled kernels are worth their size and their time to compile.
+    const UNROLL: bool = true;
     type Floats: Pod;
     /// A lane is an i32, a pair of i16 or four bytes, as each operation says.
     type Words: Pod;

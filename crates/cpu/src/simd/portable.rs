@@ -40,6 +40,7 @@ fn widen(half: u16) -> f32 {
 
 impl Simd for Portable {
     const NAME: &'static str = "portable";
+    const UNROLL: bool = false;
     type Floats = Floats;
     type Words = Words;
 

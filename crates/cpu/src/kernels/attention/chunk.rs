@@ -1,0 +1,185 @@
+//! One block of queries against one chunk of positions.
+
+use std::ops::Range;
+
+use dacapo_gguf::BlockType;
+use dacapo_graph::{CacheId, KvCache, PAGE_TOKENS};
+
+use super::products::{Pages, Scores, Weighted, cover};
+use super::{CHUNK, CHUNK_PAGES, QueryBlock, SCORE_LINES, Sizes, Softmax};
+use crate::caches::{FloatLine, Line, head_lines, key_lines};
+use crate::frame::{Frame, Matrix};
+use crate::kernels::math;
+use crate::kernels::q8_cache::{Part, widen};
+use crate::plan::Instruction;
+use crate::simd::{Simd, vectorized};
+use crate::tile::TILE_ROWS;
+
+pub struct Layer<'a, S> {
+    pub s: S,
+    pub frame: &'a Frame<'a>,
+    pub instruction: &'a Instruction,
+    pub id: CacheId,
+    pub cache: &'a KvCache,
+    pub sizes: Sizes,
+    pub scale: f32,
+    pub cap: Option<f32>,
+    pub queries: Matrix<'a>,
+}
+
+impl<'a, S: Simd> Layer<'a, S> {
+    pub fn chunks(&self, block: &QueryBlock) -> Range<usize> {
+        self.cache.window.first_seen(block.positions.start) / CHUNK..block.positions.end.div_ceil(CHUNK)
+    }
+
+    /// The part of a chunk that any of these positions sees, counted from the chunk's start.
+    fn seen(&self, positions: Range<usize>, chunk: usize) -> Range<usize> {
+        let within = |position: usize| position.saturating_sub(chunk * CHUNK).min(CHUNK);
+        within(self.cache.window.first_seen(positions.start))..within(positions.end)
+    }
+
+    /// One head's lines of each page of a chunk, or none for the pages that the block does not see.
+    fn pages(&self, block: &QueryBlock, head: usize, chunk: usize) -> Pages<'a> {
+        let (memory, lines) = (self.frame.memory, head_lines(self.cache));
+        let table = &self.frame.spans[block.span].pages[self.cache.pool];
+        let mut pages = [&[][..]; CHUNK_PAGES];
+        for page in pages_of(&self.seen(block.positions.clone(), chunk)) {
+            let start = memory.layout.page(self.id, table[chunk * CHUNK_PAGES + page]) + head * lines;
+            // SAFETY: only row work writes caches.
+            pages[page] = unsafe { memory.caches.get(start, lines) };
+        }
+        pages
+    }
+
+    /// Writes each query's result for one chunk to `partial`.
+    pub fn attend(
+        &self,
+        block: &QueryBlock,
+        head: usize,
+        chunk: usize,
+        work: &mut [FloatLine],
+        partial: &mut [FloatLine],
+    ) {
+        let Self { s, cache, sizes, .. } = *self;
+        let queries = block.positions.len() * sizes.group;
+        let (scores, spare) = work.split_at_mut(queries * SCORE_LINES);
+        let (seen, stored) = (self.seen(block.positions.clone(), chunk), self.pages(block, head, chunk));
+        let pages = pages_of(&seen);
+
+        let [mut keys, mut values] = [[&[][..]; CHUNK_PAGES]; 2];
+        let mut spare: &mut [Line] = bytemuck::cast_slice_mut(spare);
+        let mut take = |lines: usize| spare.split_off_mut(..lines).expect("the scratch holds a chunk");
+        for page in pages.clone() {
+            (keys[page], values[page]) = stored[page].split_at(key_lines(cache));
+            if cache.key_type == BlockType::Q8_0 {
+                let out = take(cache.key_dim);
+                widen(s, Part::Keys, keys[page], out);
+                keys[page] = out;
+            }
+            if cache.latent {
+                let out = take(sizes.value_tiles * PAGE_TOKENS);
+                transpose(s, &keys[page][..cache.value_dim], out);
+                values[page] = out;
+            } else if cache.value_type == BlockType::Q8_0 {
+                let out = take(cache.value_dim);
+                widen(s, Part::Values, values[page], out);
+                values[page] = out;
+            }
+        }
+
+        let query = |index: usize| {
+            let (row, member) = (block.first_row + index / sizes.group, index % sizes.group);
+            self.queries.part(row, (head * sizes.group + member) * cache.key_dim, cache.key_dim)
+        };
+        cover(&mut Scores { s, query, keys: &keys, ahead: &values, scores }, pages.clone(), queries);
+        let rows = scores.chunks_exact_mut(SCORE_LINES).zip(partial.chunks_exact_mut(sizes.partial_lines));
+        for (query, (scores, partial)) in rows.enumerate() {
+            let position = block.positions.start + query / sizes.group;
+            let own = self.seen(position..position + 1, chunk);
+            let softmax = self.exponentiate(scores, pages.clone(), own);
+            partial[sizes.value_tiles][..2].copy_from_slice(&softmax);
+        }
+        let mut ahead = self.pages(block, head, chunk + 1);
+        for (ahead, values) in ahead.iter_mut().zip(values).filter(|(ahead, _)| ahead.is_empty()) {
+            *ahead = values;
+        }
+        let (values, ahead, partial_lines) = (&values, &ahead, sizes.partial_lines);
+        let mut weighted = Weighted { s, seen, values, ahead, weights: scores, partial, partial_lines };
+        cover(&mut weighted, 0..sizes.value_tiles, queries);
+    }
+
+    /// Turns one query's products with `pages` into weights, which are zero outside `seen`.
+    fn exponentiate(&self, scores: &mut [FloatLine], pages: Range<usize>, seen: Range<usize>) -> Softmax {
+        let Self { s, scale, cap, .. } = *self;
+        let (start, scores) = (pages.start * PAGE_TOKENS, scores[pages].as_flattened_mut());
+        if seen.is_empty() {
+            scores.fill(0.0);
+            return [f32::NEG_INFINITY, 0.0];
+        }
+        vectorized!(s, {
+            for score in scores.as_chunks_mut().0 {
+                let scaled = s.mul(s.load(score), s.splat(scale));
+                *score = s.lanes(match cap {
+                    Some(cap) => math::soft_cap(s, scaled, cap),
+                    None => scaled,
+                });
+            }
+            scores[..seen.start - start].fill(f32::NEG_INFINITY);
+            scores[seen.end - start..].fill(f32::NEG_INFINITY);
+            let (most, mut total) = (math::max(s, scores), s.splat(0.0));
+            for score in scores.as_chunks_mut().0 {
+                let weight = math::exp(s, s.sub(s.load(score), s.splat(most)));
+                (*score, total) = (s.lanes(weight), s.add(total, weight));
+            }
+            [most, math::sum_lanes(s, total)]
+        })
+    }
+
+    /// Folds a chunk into the output, which is at all times the attention to the chunks so far.
+    pub fn merge(&self, block: &QueryBlock, head: usize, partial: &[FloatLine], totals: &mut [Softmax]) {
+        let Self { s, cache, sizes, .. } = *self;
+        vectorized!(s, {
+            for (query, (total, partial)) in
+                totals.iter_mut().zip(partial.chunks_exact(sizes.partial_lines)).enumerate()
+            {
+                let [most, sum, ..] = partial[sizes.value_tiles];
+                if sum == 0.0 {
+                    continue;
+                }
+                let row = block.first_row + query / sizes.group;
+                let slot = (row * cache.kv_heads + head) * sizes.group + query % sizes.group;
+                // SAFETY: each KV head of each block is given to one thread.
+                let out =
+                    unsafe { self.frame.output(self.instruction, slot * cache.value_dim, cache.value_dim) };
+                if total[1] == 0.0 {
+                    out.fill(0.0);
+                }
+                let top = most.max(total[0]);
+                let (old, new) = (total[1] * (total[0] - top).exp(), (most - top).exp());
+                *total = [top, old + new * sum];
+                let (old, new) = (old / total[1], new / total[1]);
+                for (out, value) in out.iter_mut().zip(partial.as_flattened()) {
+                    *out = *out * old + value * new;
+                }
+            }
+        });
+    }
+}
+
+pub fn pages_of(positions: &Range<usize>) -> Range<usize> {
+    positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)
+}
+
+/// From a page of keys to a page of values.
+fn transpose<S: Simd>(s: S, keys: &[Line], values: &mut [Line]) {
+    vectorized!(s, {
+        for (keys, values) in keys.chunks(TILE_ROWS).zip(values.as_chunks_mut::<PAGE_TOKENS>().0) {
+            for (dimension, line) in keys.iter().enumerate() {
+                for position in 0..PAGE_TOKENS {
+                    values[position][dimension] = line[position];
+                }
+            }
+        }
+    });
+}
+

@@ -1,0 +1,161 @@
+//! Flash attention. All query heads of a KV head, for a block of tokens, read its cache once.
+//!
+//! Positions are cut into chunks at fixed boundaries. Each chunk gets a softmax of its own, and the
+//! chunks are merged in order. So it changes no bit whether one thread walks the chunks or, as when
+//! few tokens attend to a long context, several share them.
+
+mod chunk;
+mod products;
+
+use std::ops::Range;
+
+use dacapo_gguf::BlockType;
+use dacapo_graph::{Graph, KvCache, Limits, Op, PAGE_TOKENS};
+
+use self::chunk::Layer;
+use crate::caches::FloatLine;
+use crate::frame::Frame;
+use crate::plan::Instruction;
+use crate::simd::Simd;
+use crate::tile::TILE_ROWS;
+
+const CHUNK_PAGES: usize = 16;
+const CHUNK: usize = CHUNK_PAGES * PAGE_TOKENS;
+/// A block takes as many tokens as give this many queries.
+const BLOCK_QUERIES: usize = 48;
+/// The lines of one query's scores. The spare one keeps queries out of each other's cache sets.
+const SCORE_LINES: usize = CHUNK_PAGES + 1;
+/// There is room to share the chunks of this many tokens at the full context.
+const SHARED_TOKENS: usize = 4;
+
+/// Sizes that follow from a layer alone.
+#[derive(Clone, Copy)]
+struct Sizes {
+    /// Query heads for each KV head.
+    group: usize,
+    block_tokens: usize,
+    value_tiles: usize,
+    /// A query's result for a chunk: its weighted values, then a line with its [`Softmax`].
+    partial_lines: usize,
+    /// The f16 tiles of a chunk that the cache does not hold as such: what is quantized, and latent values.
+    tile_lines: usize,
+}
+
+impl Sizes {
+    fn of(cache: &KvCache, heads: usize) -> Self {
+        let (group, value_tiles) = (heads / cache.kv_heads, cache.value_dim.div_ceil(TILE_ROWS));
+        let keys = if cache.key_type == BlockType::Q8_0 { cache.key_dim * CHUNK_PAGES } else { 0 };
+        let values =
+            if cache.latent || cache.value_type == BlockType::Q8_0 { value_tiles * CHUNK } else { 0 };
+        Self {
+            group,
+            block_tokens: (BLOCK_QUERIES / group).max(1),
+            value_tiles,
+            partial_lines: value_tiles + 1,
+            tile_lines: (keys + values) / 2,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct AttentionNeeds {
+    pub thread_words: usize,
+    pub partial_words: usize,
+}
+
+impl AttentionNeeds {
+    pub fn of(graph: &Graph, limits: &Limits) -> Self {
+        let mut needs = Self::default();
+        for node in &graph.nodes {
+            let Op::Attention { cache, .. } = node.op else { continue };
+            let sizes = Sizes::of(&graph[cache], node.shape.heads);
+            let lines =
+                sizes.block_tokens * sizes.group * (1 + SCORE_LINES + sizes.partial_lines) + sizes.tile_lines;
+            let partials =
+                SHARED_TOKENS.min(limits.tokens) * node.shape.heads * limits.context.div_ceil(CHUNK);
+            needs.thread_words = needs.thread_words.max(lines * TILE_ROWS);
+            needs.partial_words = needs.partial_words.max(partials * sizes.partial_lines * TILE_ROWS);
+        }
+        needs
+    }
+}
+
+/// Consecutive rows of one span.
+pub struct QueryBlock {
+    span: usize,
+    first_row: usize,
+    positions: Range<usize>,
+}
+
+/// The largest score so far, and the sum of the exponentials of all scores less it.
+type Softmax = [f32; 2];
+
+pub fn run<S: Simd>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: &mut Vec<QueryBlock>) {
+    let node = frame.node(instruction);
+    let Op::Attention { cache: id, scale, cap } = node.op else { unreachable!("not attention") };
+    let (cache, memory) = (&frame.graph[id], frame.memory);
+    let sizes = Sizes::of(cache, node.shape.heads);
+    let layer =
+        Layer { s, frame, instruction, id, cache, sizes, scale, cap, queries: frame.input(instruction, 0) };
+
+    blocks.clear();
+    let mut first_row = 0;
+    for rows in frame.origins(node.rows).chunk_by(|a, b| a.span == b.span) {
+        for rows in rows.chunks(sizes.block_tokens) {
+            let positions = rows[0].position..rows[0].position + rows.len();
+            blocks.push(QueryBlock { span: rows[0].span, first_row, positions });
+            first_row += rows.len();
+        }
+    }
+    let items = cache.kv_heads * blocks.len();
+    let item = |index: usize| (&blocks[index % blocks.len()], index / blocks.len());
+    let most = |measure: &dyn Fn(&QueryBlock) -> usize| blocks.iter().map(measure).max().unwrap_or(0);
+    let chunks = most(&|block| layer.chunks(block).len());
+    let partial_lines = most(&|block| block.positions.len()) * sizes.group * sizes.partial_lines;
+    let threads = frame.pool.threads();
+    let share_chunks = threads > 1
+        && chunks > 1
+        && items < 8 * threads
+        && items * chunks * partial_lines * TILE_ROWS <= memory.partial_words;
+
+    let scratch = |thread: usize| {
+        let lines = memory.thread_words / TILE_ROWS;
+        // SAFETY: each thread has its own part, which it takes once for each call of its work.
+        let all: &mut [FloatLine] = unsafe { memory.scratch.get_mut(thread * lines, lines) };
+        let (totals, rest) = all.split_at_mut(sizes.block_tokens * sizes.group);
+        let (partial, work) = rest.split_at_mut(totals.len() * sizes.partial_lines);
+        (totals, partial, work)
+    };
+    if share_chunks {
+        frame.pool.run(items * chunks, &|pieces, thread| {
+            let (.., work) = scratch(thread);
+            for piece in pieces {
+                let (block, head) = item(piece / chunks);
+                if let Some(chunk) = layer.chunks(block).nth(piece % chunks) {
+                    // SAFETY: each piece is given to one thread.
+                    let partial = unsafe { memory.partials.get_mut(piece * partial_lines, partial_lines) };
+                    layer.attend(block, head, chunk, work, partial);
+                }
+            }
+        });
+    }
+    frame.pool.run(items, &|indices, thread| {
+        let (totals, own, work) = scratch(thread);
+        for index in indices {
+            let (block, head) = item(index);
+            let totals = &mut bytemuck::cast_slice_mut(totals)[..block.positions.len() * sizes.group];
+            totals.fill([f32::NEG_INFINITY, 0.0]);
+            for (count, chunk) in layer.chunks(block).enumerate() {
+                let partial = if share_chunks {
+                    // SAFETY: the job that wrote the partial results has ended.
+                    unsafe { memory.partials.get((index * chunks + count) * partial_lines, partial_lines) }
+                } else {
+                    layer.attend(block, head, chunk, work, own);
+                    &*own
+                };
+                layer.merge(block, head, partial, totals);
+            }
+        }
+    });
+}
+
