@@ -115,7 +115,7 @@ impl Backend for Cpu {
     }
 
     fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>> {
-        let weights = Weights::load(&graph, &self.pool)?;
+        let weights = Weights::load(&graph, &*self.kernels, &self.pool)?;
         Ok(Arc::new(Model { cpu: self.clone(), graph, weights }))
     }
 }

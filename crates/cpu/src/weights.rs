@@ -8,9 +8,10 @@ use std::ops::Range;
 use dacapo_graph::{Graph, Op, Result, Weight, WeightId};
 
 use crate::host;
+use crate::kernels::Kernels;
 use crate::pool::Pool;
 use crate::region::{CACHE_LINE, Region, out_of_memory};
-use crate::tile::{self, TILE_ROWS};
+use crate::tile::TILE_ROWS;
 
 /// A thread lets go of a file's pages after copying this much, so no weight is ever resident twice.
 const PIECE_BYTES: usize = 2 << 20;
@@ -70,7 +71,7 @@ pub fn tiles(weight: &Weight) -> usize {
     weight.rows.div_ceil(TILE_ROWS)
 }
 
-fn tile_bytes(weight: &Weight) -> usize {
+pub fn tile_bytes(weight: &Weight) -> usize {
     TILE_ROWS * weight.row_bytes()
 }
 
@@ -81,7 +82,7 @@ pub struct Weights {
 }
 
 impl Weights {
-    pub fn load(graph: &Graph, pool: &Pool) -> Result<Self> {
+    pub fn load(graph: &Graph, kernels: &dyn Kernels, pool: &Pool) -> Result<Self> {
         let layout = Layout::of(graph);
         if host::free_memory().is_some_and(|free| layout.bytes as u64 > free) {
             return Err(out_of_memory(layout.bytes));
@@ -101,7 +102,9 @@ impl Weights {
                 *out = values[if form == Form::Floats { i } else { i % rows * weight.columns + i / rows }];
             }
         }
-        pool.run(pieces.len(), &|range, _| pieces[range].iter().for_each(|piece| piece.interleave(&region)));
+        pool.run(pieces.len(), &|range, _| {
+            pieces[range].iter().for_each(|piece| piece.repack(kernels, &region))
+        });
         // Reading a page also maps its neighbours, some of which had been let go already.
         for weight in layout.starts.keys().map(|&(id, _)| &graph[id]) {
             (0..weight.groups).for_each(|group| weight.release(group, 0..weight.rows));
@@ -115,22 +118,6 @@ impl Weights {
         let bytes = tiles(&graph[id]) * tile_bytes(&graph[id]);
         // SAFETY: nothing writes weights once they are loaded.
         Some(unsafe { self.region.get(start + group * bytes, bytes) })
-    }
-
-    /// A table that is also the output head is read from its tiles, so that one copy is resident.
-    pub fn look_up(&self, graph: &Graph, id: WeightId, row: usize, out: &mut [f32]) {
-        let (table, bytes) = (&graph[id], tile_bytes(&graph[id]));
-        match self.tiles(graph, id, 0) {
-            Some(tiles) => {
-                tile::decode_row(
-                    table.block_type,
-                    &tiles[row / TILE_ROWS * bytes..][..bytes],
-                    row % TILE_ROWS,
-                    out,
-                );
-            }
-            None => table.decode_row(0, row, out),
-        }
     }
 }
 
@@ -155,7 +142,7 @@ impl<'a> Piece<'a> {
         })
     }
 
-    fn interleave(&self, region: &Region) {
+    fn repack(&self, kernels: &dyn Kernels, region: &Region) {
         let Self { weight, group, ref rows, start } = *self;
         let stored =
             &weight.group_data(group)[rows.start * weight.row_bytes()..rows.end * weight.row_bytes()];
@@ -163,7 +150,7 @@ impl<'a> Piece<'a> {
         // SAFETY: pieces do not overlap, and each is given to one thread.
         let tiles = unsafe { region.get_mut(start, stored.len().next_multiple_of(bytes)) };
         for (rows, tile) in stored.chunks(bytes).zip(tiles.chunks_exact_mut(bytes)) {
-            tile::interleave(weight.block_type, rows, tile);
+            kernels.repack(weight.block_type, rows, tile);
         }
         weight.release(group, rows.clone());
     }

@@ -5,7 +5,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use bytemuck::pod_read_unaligned;
+use bytemuck::{must_cast, pod_read_unaligned};
 
 use super::math::{load_partial, sum_lanes};
 use super::product::{BATCH, Operands, STREAMS};
@@ -45,7 +45,8 @@ element!(BF16, 2, |s, stored| s.widen_bf16(stored));
 
 pub fn multiply<S: Simd, E: Element>(s: S, operands: &Operands<'_>, items: Range<usize>) {
     // Past the last row, it is computed again and not stored.
-    let row = |tile: usize, index: usize| operands.rows((tile * TILE_ROWS + index).min(operands.row_count - 1), 1);
+    let row =
+        |tile: usize, index: usize| operands.rows((tile * TILE_ROWS + index).min(operands.row_count - 1), 1);
     let mut lines = [[0.0; TILE_ROWS]; BATCH];
     for item in items {
         let mut tiles = operands.tiles_of(item);
@@ -67,17 +68,27 @@ pub fn multiply<S: Simd, E: Element>(s: S, operands: &Operands<'_>, items: Range
                     2 => &block::<S, E, 2>(s, rows, inputs),
                     _ => &block::<S, E, 3>(s, rows, inputs),
                 };
-                lines.iter_mut().zip(sums).for_each(|(line, sums)| line[first..][..ROWS].copy_from_slice(sums));
+                lines
+                    .iter_mut()
+                    .zip(sums)
+                    .for_each(|(line, sums)| line[first..][..ROWS].copy_from_slice(sums));
             }
         }
         (0..operands.inputs.len()).for_each(|input| operands.store(input, item, lines[input]));
     }
 }
 
-fn block<S: Simd, E: Element, const INPUTS: usize>(s: S, rows: [&[u8]; ROWS], inputs: &[&[f32]]) -> [[f32; ROWS]; INPUTS] {
+fn block<S: Simd, E: Element, const INPUTS: usize>(
+    s: S,
+    rows: [&[u8]; ROWS],
+    inputs: &[&[f32]],
+) -> [[f32; ROWS]; INPUTS] {
     let inputs: [&[f32]; INPUTS] = from_fn(|input| inputs[input]);
     let columns = inputs[0].len();
-    assert!(inputs.iter().all(|x| x.len() == columns) && rows.iter().all(|row| row.len() * LANES == columns * E::BYTES));
+    assert!(
+        inputs.iter().all(|x| x.len() == columns)
+            && rows.iter().all(|row| row.len() * LANES == columns * E::BYTES)
+    );
     vectorized!(s, {
         let (mut sums, mut x) = ([[s.splat(0.0); ROWS]; INPUTS], [s.splat(0.0); INPUTS]);
         let whole = columns / LANES;
@@ -86,9 +97,9 @@ fn block<S: Simd, E: Element, const INPUTS: usize>(s: S, rows: [&[u8]; ROWS], in
                 // SAFETY: the lengths were just checked.
                 x[input] = s.load(unsafe { inputs[input].as_chunks().0.get_unchecked(index) });
             }
-            for row in 0..ROWS {
+            for (row, stored) in rows.iter().enumerate() {
                 // SAFETY: likewise.
-                let bytes = unsafe { rows[row].get_unchecked(index * E::BYTES..(index + 1) * E::BYTES) };
+                let bytes = unsafe { stored.get_unchecked(index * E::BYTES..(index + 1) * E::BYTES) };
                 if INPUTS == 1 {
                     s.prefetch(bytes.as_ptr().wrapping_add(AHEAD));
                 }
@@ -122,6 +133,6 @@ fn accumulate<S: Simd, const INPUTS: usize>(
     x: [S::Floats; INPUTS],
 ) {
     for input in 0..INPUTS {
-        sums[input][row] = s.mul_add(weights, x[input], sums[input][row]);
+        sums[input][row] = must_cast(s.pin(must_cast(s.mul_add(weights, x[input], sums[input][row]))));
     }
 }

@@ -1,64 +1,65 @@
-//! How each quantized type is unpacked from its [tiles](crate::tile).
+//! What sets the quantized types apart. `dacapo-gguf` describes the fields of each.
 //!
-//! A weight is `unit * scale * (level - CENTRE) + offset`. A group is 32 columns, taken in eight
-//! steps of four. `dacapo-gguf` describes the fields of each type.
+//! A weight is `unit * scale * (level - CENTRE)`, plus its group's offset.
 
+use bytemuck::must_cast;
 use dacapo_gguf::BlockType;
 
 use crate::simd::Simd;
-use crate::tile::{Fields, TILE_ROWS};
+use crate::tile::{GROUP, STEPS, TILE_ROWS};
 
-pub const GROUP: usize = 32;
-pub const STEPS: usize = 8;
-
-/// Eight rows of one block of a tile.
+/// Eight rows of one interleaved block.
 #[derive(Clone, Copy)]
 pub struct Block<'a, S> {
-    s: S,
-    halves: &'a [u8],
-    words: &'a [u8],
+    pub s: S,
+    halves: &'a [[[u8; 16]; 2]],
+    words: &'a [[[u8; 32]; 2]],
+    side: usize,
 }
 
 impl<'a, S: Simd> Block<'a, S> {
     /// `side` is 0 for the tile's first eight rows and 1 for the others.
     #[inline(always)]
     pub fn new<F: Format>(s: S, bytes: &'a [u8], side: usize) -> Self {
-        let words = const { Fields::of(F::TYPE).halves } * 2 * TILE_ROWS;
-        Self { s, halves: &bytes[side * 16..], words: &bytes[words + side * 32..] }
+        let (halves, words) = bytes[..F::BYTES * TILE_ROWS].split_at(F::UNITS * 2 * TILE_ROWS);
+        Self { s, halves: halves.as_chunks().0.as_chunks().0, words: words.as_chunks().0.as_chunks().0, side }
     }
 
-    /// The `index`th f16 field.
+    /// That of the levels (0) or of the offsets (1).
     #[inline(always)]
-    pub fn float(self, index: usize) -> S::Floats {
-        self.s.widen_f16(bytemuck::pod_read_unaligned(&self.halves[index * 2 * TILE_ROWS..][..16]))
+    pub fn unit(self, index: usize) -> S::Floats {
+        self.s.widen_f16(must_cast(self.halves[index][self.side]))
     }
 
     #[inline(always)]
-    fn word(self, index: usize) -> S::Words {
-        bytemuck::pod_read_unaligned(&self.words[index * 4 * TILE_ROWS..][..32])
+    pub fn word(self, index: usize) -> S::Words {
+        must_cast(self.words[index][self.side])
     }
 
-    /// In each byte of a field, `count` bits from bit `from` on, moved to bit `to`.
+    /// In each byte of a word, `count` bits from bit `from` on, moved to bit `to`.
     #[inline(always)]
     fn bits(self, index: usize, from: usize, count: usize, to: usize) -> S::Words {
-        let (s, word) = (self.s, self.word(index));
-        let moved = if from >= to { s.shift_right(word, from - to) } else { s.shift_left(word, to - from) };
-        s.and(moved, s.splat_word(0x0101_0101 * (((1 << count) - 1) << to)))
+        let s = self.s;
+        s.shift_left(s.and(s.shift_right(self.word(index), from), s.splat_byte((1 << count) - 1)), to)
     }
 }
 
-pub trait Format {
+pub trait Format: Copy {
     const TYPE: BlockType;
     const BYTES: usize = Self::TYPE.block_bytes();
     const GROUPS: usize = Self::TYPE.block_len() / GROUP;
+    const BITS: usize;
     /// The steps whose products can be summed in 16 bits. They share a scale.
     const RUN: usize;
     const CENTRE: u8 = 0;
-    /// Whether there is an offset, whose unit is the second f16 field. The first is the unit.
     const OFFSET: bool = false;
+    const UNITS: usize = 1 + Self::OFFSET as usize;
+    const SCALE_WORDS: usize = (Self::BYTES - 2 * Self::UNITS) / 4 - Self::GROUPS * Self::BITS;
+    /// Whether files have levels, scales and units in that order, instead of the reverse.
+    const LEVELS_FIRST: bool = false;
 
-    /// Unsigned bytes.
-    fn levels<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words;
+    /// Unsigned bytes, from a block whose words are still as the file has them.
+    fn stored_levels<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words;
 
     /// In both i16 of each lane.
     #[inline(always)]
@@ -66,17 +67,17 @@ pub trait Format {
         block.s.splat_word(0x1_0001)
     }
 
-    /// For blocks of eight groups: as pairs of i16, how many units are taken off groups
-    /// [`OFFSET_PAIRS`]`[index]`.
+    /// A lone group's offset is one unit. Of eight groups, this gives as i16 how many units are
+    /// taken off the groups [`OFFSET_PAIRS`]`[pair]`.
     #[inline(always)]
-    fn offsets<S: Simd>(block: Block<'_, S>, _index: usize) -> S::Words {
+    fn offsets<S: Simd>(block: Block<'_, S>, _pair: usize) -> S::Words {
         block.s.splat_word(0)
     }
 }
 
 pub const OFFSET_PAIRS: [[usize; 2]; 4] = [[0, 2], [1, 3], [4, 6], [5, 7]];
 
-/// Runs `$body` with `$format` as the format of a block type, or `$float` if it is not quantized.
+/// Evaluates `$body` with `$format` as the format of a block type, if that is quantized.
 macro_rules! with_format {
     ($block_type:expr, $format:ident => $body:expr, $float:pat => $otherwise:expr) => {
         with_format!(@ $block_type, $format, $body, $float, $otherwise;
@@ -87,7 +88,7 @@ macro_rules! with_format {
         $($name:ident $type:ident $(<$($parameter:literal),*>)?),*) => {
         match $block_type {
             $(BlockType::$name => {
-                type $format = super::formats::$type$(<$($parameter),*>)?;
+                type $format = crate::kernels::formats::$type$(<$($parameter),*>)?;
                 $body
             })*
             $float => $otherwise,
@@ -97,20 +98,23 @@ macro_rules! with_format {
 pub(super) use with_format;
 
 /// Q8_0. Its products fit in 16 bits only because the activations' scale is chosen for that.
+#[derive(Clone, Copy)]
 pub struct Bytes;
 
 impl Format for Bytes {
     const TYPE: BlockType = BlockType::Q8_0;
+    const BITS: usize = 8;
     const RUN: usize = 2;
     const CENTRE: u8 = 128;
 
     #[inline(always)]
-    fn levels<S: Simd>(block: Block<'_, S>, _group: usize, step: usize) -> S::Words {
-        block.word(step)
+    fn stored_levels<S: Simd>(block: Block<'_, S>, _group: usize, step: usize) -> S::Words {
+        block.s.xor(block.word(step), block.s.splat_byte(Self::CENTRE))
     }
 }
 
 /// Q4_0, Q4_1, Q5_0 and Q5_1.
+#[derive(Clone, Copy)]
 pub struct Small<const BITS: usize, const OFFSET: bool>;
 
 impl<const BITS: usize, const OFFSET: bool> Format for Small<BITS, OFFSET> {
@@ -120,18 +124,27 @@ impl<const BITS: usize, const OFFSET: bool> Format for Small<BITS, OFFSET> {
         (_, false) => BlockType::Q5_0,
         (_, true) => BlockType::Q5_1,
     };
+    const BITS: usize = BITS;
     const RUN: usize = if BITS == 5 && OFFSET { 4 } else { 8 };
     const CENTRE: u8 = if OFFSET { 0 } else { 1 << (BITS - 1) };
     const OFFSET: bool = OFFSET;
 
     #[inline(always)]
-    fn levels<S: Simd>(block: Block<'_, S>, _group: usize, step: usize) -> S::Words {
-        let nibbles = block.bits(BITS - 4 + step % 4, step / 4 * 4, 4, 0);
-        if BITS == 4 { nibbles } else { block.s.or(nibbles, block.bits(0, step, 1, 4)) }
+    fn stored_levels<S: Simd>(block: Block<'_, S>, _group: usize, step: usize) -> S::Words {
+        let (s, nibbles) = (block.s, block.bits(BITS - 4 + step % 4, step / 4 * 4, 4, 0));
+        if BITS == 4 {
+            return nibbles;
+        }
+        // Copies of the step's four fifth bits, seven apart, have bit `i` at the start of byte `i`.
+        let four = s.and(s.shift_right(block.word(0), 4 * step), s.splat_word(0xf));
+        let twice = s.xor(four, s.shift_left(four, 7));
+        let fifth = s.and(s.xor(twice, s.shift_left(twice, 14)), s.splat_byte(1));
+        s.xor(nibbles, s.shift_left(fifth, 4))
     }
 }
 
 /// Q4_K and Q5_K.
+#[derive(Clone, Copy)]
 pub struct Large<const BITS: usize>;
 
 impl<const BITS: usize> Large<BITS> {
@@ -139,7 +152,7 @@ impl<const BITS: usize> Large<BITS> {
     #[inline(always)]
     fn six_bits<S: Simd>(block: Block<'_, S>, field: usize, last_four: bool) -> S::Words {
         if last_four {
-            block.s.or(block.bits(2, 4 * field, 4, 0), block.bits(field, 6, 2, 4))
+            block.s.xor(block.bits(2, 4 * field, 4, 0), block.bits(field, 6, 2, 4))
         } else {
             block.bits(field, 0, 6, 0)
         }
@@ -148,13 +161,14 @@ impl<const BITS: usize> Large<BITS> {
 
 impl<const BITS: usize> Format for Large<BITS> {
     const TYPE: BlockType = if BITS == 4 { BlockType::Q4K } else { BlockType::Q5K };
+    const BITS: usize = BITS;
     const RUN: usize = if BITS == 4 { 8 } else { 4 };
     const OFFSET: bool = true;
 
     #[inline(always)]
-    fn levels<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
+    fn stored_levels<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
         let nibbles = block.bits(3 + (BITS - 4 + group / 2) * STEPS + step, group % 2 * 4, 4, 0);
-        if BITS == 4 { nibbles } else { block.s.or(nibbles, block.bits(3 + step, group, 1, 4)) }
+        if BITS == 4 { nibbles } else { block.s.xor(nibbles, block.bits(3 + step, group, 1, 4)) }
     }
 
     #[inline(always)]
@@ -163,29 +177,32 @@ impl<const BITS: usize> Format for Large<BITS> {
     }
 
     #[inline(always)]
-    fn offsets<S: Simd>(block: Block<'_, S>, index: usize) -> S::Words {
+    fn offsets<S: Simd>(block: Block<'_, S>, pair: usize) -> S::Words {
         let s = block.s;
-        s.and(s.shift_right(Self::six_bits(block, 1, index >= 2), index % 2 * 8), s.splat_word(0x00ff_00ff))
+        s.and(s.shift_right(Self::six_bits(block, 1, pair >= 2), pair % 2 * 8), s.splat_word(0x00ff_00ff))
     }
 }
 
 /// Q6_K.
+#[derive(Clone, Copy)]
 pub struct SixBits;
 
 impl Format for SixBits {
     const TYPE: BlockType = BlockType::Q6K;
+    const BITS: usize = 6;
     const RUN: usize = 4;
     const CENTRE: u8 = 32;
+    const LEVELS_FIRST: bool = true;
 
     #[inline(always)]
-    fn levels<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
+    fn stored_levels<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
         let (half, group) = (group / 4, group % 4);
         let nibbles = block.bits((2 * half + group % 2) * STEPS + step, group / 2 * 4, 4, 0);
-        block.s.or(nibbles, block.bits((4 + half) * STEPS + step, 2 * group, 2, 4))
+        block.s.xor(nibbles, block.bits((4 + half) * STEPS + step, 2 * group, 2, 4))
     }
 
     #[inline(always)]
     fn scale<S: Simd>(block: Block<'_, S>, group: usize, run: usize) -> S::Words {
-        block.s.spread_byte(block.word(6 * STEPS + group / 2), group % 2 * 2 + run)
+        block.s.spread_byte(block.word(group / 2), group % 2 * 2 + run)
     }
 }

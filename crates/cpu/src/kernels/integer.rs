@@ -1,196 +1,245 @@
 //! Products of quantized tiles with quantized activations.
 //!
-//! Eight rows of a group are unpacked into registers once, and every input of the batch then passes
-//! by them. Sums within a block are exact integers, and blocks are added in order.
+//! Sums within a block are exact integers and blocks are added in order, so the kernel for one input
+//! and the one for many give the same bits.
 
+use std::array::from_fn;
 use std::ops::Range;
+use std::slice::from_raw_parts;
 
-use super::formats::{Block, Format, OFFSET_PAIRS, STEPS};
+use bytemuck::must_cast_slice;
+
+use super::formats::{Format, OFFSET_PAIRS};
 use super::product::{BATCH, Operands, STREAMS};
 use super::quantize::Levels;
+use super::unpack::{Packed, Source, Unpacked};
 use crate::region::CACHE_LINE;
-use crate::simd::{Simd, vectorized};
-use crate::tile::TILE_ROWS;
+use crate::simd::{Column, Simd, eight_times, vectorized};
+use crate::tile::{STEPS, TILE_ROWS};
 
-/// How far ahead of the products each stream of weights is fetched, in bytes.
-const AHEAD: usize = 768;
+/// How far ahead each stream of weights is fetched, in bytes.
+const AHEAD: usize = 1024;
+/// The groups that are unpacked at a time for many inputs.
+const PANEL: usize = 8;
+/// The inputs that share each load from a panel. Their sums and operands fill 16 registers.
+pub const TOGETHER: usize = 3;
+
+type Totals<S> = [<S as Simd>::Words; 2];
 
 pub fn multiply<S: Simd, F: Format>(s: S, operands: &Operands<'_>, items: Range<usize>) {
     if operands.inputs.len() == 1 {
-        multiply_up_to::<S, F, STREAMS, 1>(s, operands, items);
+        one::<S, F>(s, operands, items)
     } else {
-        multiply_up_to::<S, F, 1, BATCH>(s, operands, items);
+        many::<S, F>(s, operands, items)
     }
 }
 
-fn multiply_up_to<S: Simd, F: Format, const TILES: usize, const INPUTS: usize>(
+/// Unpacks into registers, a group of each stream in turn.
+fn one<S: Simd, F: Format>(s: S, operands: &Operands<'_>, items: Range<usize>) {
+    let input: &[u32] = must_cast_slice(operands.inputs[0]);
+    let (block_bytes, blocks) = (F::BYTES * TILE_ROWS, input.len() / Levels::<F>::WORDS);
+    for item in items {
+        let (mut tiles, mut count) = ([&[][..]; STREAMS], 0);
+        for tile in operands.tiles_of(item) {
+            tiles[count] = &operands.rows(tile * TILE_ROWS, TILE_ROWS)[..blocks * block_bytes];
+            count += 1;
+        }
+        let sums = vectorized!(s, {
+            let mut sums = [[[s.splat(0.0); 2]]; STREAMS];
+            for (index, x) in input.chunks_exact(Levels::<F>::WORDS).enumerate() {
+                let mut totals = [[[s.splat_word(0); 2]]; STREAMS];
+                // No other input shares the cost of unpacking, so its shifts should be constants.
+                eight_times!(S, |group| if group < F::GROUPS {
+                    for ((tile, totals), sums) in tiles[..count].iter().zip(&mut totals).zip(&mut sums) {
+                        // SAFETY: each tile was cut to as many blocks as the input has.
+                        let bytes = unsafe {
+                            from_raw_parts(tile.as_ptr().add(index * block_bytes), F::BYTES * TILE_ROWS)
+                        };
+                        step::<S, F>(s, bytes, group, x, totals, sums);
+                    }
+                });
+            }
+            sums
+        });
+        operands
+            .tiles_of(item)
+            .zip(sums)
+            .for_each(|(tile, sums)| operands.store(0, tile, bytemuck::cast(sums)));
+    }
+}
+
+/// One group of a block, for one input.
+#[inline(always)]
+fn step<S: Simd, F: Format>(
     s: S,
-    operands: &Operands<'_>,
-    items: Range<usize>,
+    bytes: &[u8],
+    group: usize,
+    x: &[u32],
+    totals: &mut [Totals<S>; 1],
+    sums: &mut [Column<S>; 1],
 ) {
-    let blocks = operands.row_bytes / F::BYTES;
-    assert!(operands.inputs.len() <= INPUTS);
-    assert!(operands.inputs.iter().all(|input| input.len() == blocks * Levels::<F>::WORDS));
+    let weights = Packed::<S, F>::new(s, bytes);
+    // Q8_0 is best left to the processor's own fetching: on Zen 3, hints cost SmolLM2 a quarter of its speed.
+    if F::BITS < 8 {
+        fetch_ahead::<S, F>(s, bytes, group, AHEAD);
+    }
+    let mut own = if group == 0 { [[s.splat_word(0); 2]] } else { *totals };
+    add_group::<S, F, 1>(s, weights, group, [x], &mut own);
+    if group + 1 == F::GROUPS {
+        add_block::<S, F, 1>(s, weights, [x], own, sums);
+    } else {
+        *totals = own;
+    }
+}
+
+#[inline(always)]
+fn fetch_ahead<S: Simd, F: Format>(s: S, block: &[u8], group: usize, ahead: usize) {
+    let share = F::BYTES * TILE_ROWS / F::GROUPS;
+    for line in 0..share.div_ceil(CACHE_LINE) {
+        s.prefetch(block.as_ptr().wrapping_add(ahead + group * share + line * CACHE_LINE));
+    }
+}
+
+/// Unpacks a panel into the first-level cache, and passes all inputs by it.
+fn many<S: Simd, F: Format>(s: S, operands: &Operands<'_>, items: Range<usize>) {
+    let (block_bytes, panel_blocks) = (F::BYTES * TILE_ROWS, PANEL / F::GROUPS);
+    let mut panel = [Unpacked::zero(s); PANEL];
+    let mut sums: [Column<S>; BATCH] = bytemuck::Zeroable::zeroed();
+    let sums = &mut sums[..operands.inputs.len()];
+    for tile in items {
+        for (index, bytes) in
+            operands.rows(tile * TILE_ROWS, TILE_ROWS).chunks(panel_blocks * block_bytes).enumerate()
+        {
+            let panel = &mut panel[..bytes.len() / block_bytes * F::GROUPS];
+            unpack::<S, F>(s, bytes, panel);
+            let start = index * panel_blocks * Levels::<F>::WORDS;
+            let (inputs, rest) = operands.inputs.as_chunks::<TOGETHER>();
+            let (together, alone) = sums.as_chunks_mut::<TOGETHER>();
+            pass::<S, F, TOGETHER>(s, panel, inputs, start, together);
+            pass::<S, F, 1>(s, panel, rest.as_chunks().0, start, alone.as_chunks_mut().0);
+        }
+        for (input, sums) in sums.iter_mut().enumerate() {
+            operands.store(
+                input,
+                tile,
+                bytemuck::cast(std::mem::replace(sums, bytemuck::Zeroable::zeroed())),
+            );
+        }
+    }
+}
+
+fn unpack<S: Simd, F: Format>(s: S, bytes: &[u8], panel: &mut [Unpacked<S>]) {
     vectorized!(s, {
-        let mut pass = Pass::<S, TILES, INPUTS> {
-            s,
-            tiles: [&[]; TILES],
-            tile_count: 0,
-            inputs: operands.inputs,
-            index: 0,
-            sums: [[[s.splat(0.0); INPUTS]; 2]; TILES],
-            totals: [[[s.splat_word(0); INPUTS]; 2]; TILES],
-        };
-        for item in items {
-            pass.tile_count = 0;
-            for tile in operands.tiles_of(item) {
-                pass.tiles[pass.tile_count] = operands.rows(tile * TILE_ROWS, TILE_ROWS);
-                pass.tile_count += 1;
-            }
-            for index in 0..blocks {
-                pass.index = index;
-                pass.block::<F>();
-            }
-            for (tile, [low, high]) in operands.tiles_of(item).zip(&mut pass.sums) {
-                for (input, (low, high)) in low[..operands.inputs.len()].iter_mut().zip(high).enumerate() {
-                    operands.store(input, tile, bytemuck::cast([*low, *high]));
-                    (*low, *high) = (s.splat(0.0), s.splat(0.0));
-                }
+        for (bytes, panel) in bytes.chunks_exact(F::BYTES * TILE_ROWS).zip(panel.chunks_exact_mut(F::GROUPS))
+        {
+            for (group, unpacked) in panel.iter_mut().enumerate() {
+                fetch_ahead::<S, F>(s, bytes, group, PANEL / F::GROUPS * F::BYTES * TILE_ROWS);
+                unpacked.fill(Packed::<S, F>::new(s, bytes), group);
             }
         }
     });
 }
 
-/// Some tiles meeting some inputs, block by block.
-struct Pass<'a, S: Simd, const TILES: usize, const INPUTS: usize> {
+/// Adds the products of a panel with the inputs' blocks from word `start` on.
+fn pass<S: Simd, F: Format, const N: usize>(
     s: S,
-    tiles: [&'a [u8]; TILES],
-    tile_count: usize,
-    inputs: &'a [&'a [f32]],
-    /// The current block, which every tile and input has.
-    index: usize,
-    /// By tile, side and input, over all blocks so far.
-    sums: [[[S::Floats; INPUTS]; 2]; TILES],
-    /// Likewise, over this block's groups so far.
-    totals: [[[S::Words; INPUTS]; 2]; TILES],
+    panel: &[Unpacked<S>],
+    inputs: &[[&[f32]; N]],
+    start: usize,
+    sums: &mut [[Column<S>; N]],
+) {
+    vectorized!(s, {
+        let words = Levels::<F>::WORDS;
+        for (inputs, sums) in inputs.iter().zip(sums) {
+            let inputs: [&[u32]; N] =
+                from_fn(|i| must_cast_slice(&inputs[i][start..][..panel.len() / F::GROUPS * words]));
+            for (index, weights) in panel.chunks_exact(F::GROUPS).enumerate() {
+                // SAFETY: each input was just cut to as many blocks as the panel has.
+                let x = from_fn(|i| unsafe {
+                    from_raw_parts(inputs[i].as_ptr().add(index * words), Levels::<F>::WORDS)
+                });
+                let mut totals = [[s.splat_word(0); 2]; N];
+                for group in 0..F::GROUPS {
+                    add_group::<S, F, N>(s, weights, group, x, &mut totals);
+                }
+                add_block::<S, F, N>(s, weights, x, totals, sums);
+            }
+        }
+    });
 }
 
-impl<'a, S: Simd, const TILES: usize, const INPUTS: usize> Pass<'a, S, TILES, INPUTS> {
-    #[inline(always)]
-    fn tile_count(&self) -> usize {
-        if TILES == 1 { 1 } else { self.tile_count.min(TILES) }
-    }
-
-    #[inline(always)]
-    fn input_count(&self) -> usize {
-        if INPUTS == 1 { 1 } else { self.inputs.len().min(INPUTS) }
-    }
-
-    #[inline(always)]
-    fn weights<F: Format>(&self, tile: usize) -> &'a [u8] {
-        let bytes = F::BYTES * TILE_ROWS;
-        // SAFETY: the tile has block `index`.
-        unsafe { self.tiles[tile].get_unchecked(self.index * bytes..(self.index + 1) * bytes) }
-    }
-
-    #[inline(always)]
-    fn levels<F: Format>(&self, input: usize) -> &'a [u32] {
-        let start = self.index * Levels::<F>::WORDS;
-        // SAFETY: `multiply_up_to` checked that every input has as many blocks as a tile.
-        bytemuck::must_cast_slice(unsafe { self.inputs[input].get_unchecked(start..start + Levels::<F>::WORDS) })
-    }
-
-    #[inline(always)]
-    fn block<F: Format>(&mut self) {
-        macro_rules! unrolled {
-            ($($group:literal)*) => {{ $(self.group::<F>($group);)* }};
-        }
-        if const { F::GROUPS == 1 } {
-            self.group::<F>(0);
-        } else {
-            if const { INPUTS == 1 && S::UNROLL } {
-                // No other input shares the cost of unpacking, so its shifts should be constants.
-                unrolled!(0 1 2 3 4 5 6 7);
-            } else {
-                for group in 0..F::GROUPS {
-                    self.group::<F>(group);
-                }
-            }
-            for tile in 0..self.tile_count() {
-                for side in 0..2 {
-                    self.finish::<F>(tile, side);
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn group<F: Format>(&mut self, group: usize) {
-        let share = F::BYTES * TILE_ROWS / F::GROUPS;
-        for tile in 0..self.tile_count() {
-            // The groups of a block read all over it, so the fetching stays a whole block ahead.
-            let ahead = self.weights::<F>(tile).as_ptr_range().end.wrapping_add(AHEAD + group * share);
-            for line in 0..share.div_ceil(CACHE_LINE) {
-                self.s.prefetch(ahead.wrapping_add(line * CACHE_LINE));
-            }
+/// Adds a group's integer products with each input's block `x` to the totals.
+#[inline(always)]
+fn add_group<S: Simd, F: Format, const N: usize>(
+    s: S,
+    weights: impl Source<S>,
+    group: usize,
+    x: [&[u32]; N],
+    totals: &mut [Totals<S>; N],
+) {
+    let start = group * Levels::<F>::GROUP;
+    let mut partial = [[s.splat_word(0); 2]; N];
+    eight_times!(S, |step| {
+        let levels = [weights.levels(group, step, 0), weights.levels(group, step, 1)];
+        for input in 0..N {
+            let x = s.splat_word(x[input][start + step]);
             for side in 0..2 {
-                self.side::<F>(group, tile, side);
+                let so_far = (!step.is_multiple_of(F::RUN)).then_some(partial[input][side]);
+                partial[input][side] = s.pin(s.dot(so_far, levels[side], x));
             }
+        }
+        if (step + 1).is_multiple_of(F::RUN) {
+            add_run::<S, F, N>(s, weights, (group, step / F::RUN), x, partial, totals);
+        }
+    });
+}
+
+#[inline(always)]
+fn add_run<S: Simd, F: Format, const N: usize>(
+    s: S,
+    weights: impl Source<S>,
+    (group, run): (usize, usize),
+    x: [&[u32]; N],
+    partial: [[S::Words; 2]; N],
+    totals: &mut [Totals<S>; N],
+) {
+    for input in 0..N {
+        let excess = if F::CENTRE > 0 { x[input][group * Levels::<F>::GROUP + STEPS + run] } else { 0 };
+        for side in 0..2 {
+            let scale = if F::GROUPS > 1 { weights.scale(group, run, side) } else { s.splat_word(0x1_0001) };
+            totals[input][side] =
+                s.add_words(totals[input][side], s.settle(partial[input][side], excess, scale));
         }
     }
+}
 
-    #[inline(always)]
-    fn side<F: Format>(&mut self, group: usize, tile: usize, side: usize) {
-        let (s, block) = (self.s, Block::new::<F>(self.s, self.weights::<F>(tile), side));
-        let (mut weights, mut scales) = ([s.splat_word(0); STEPS], [s.splat_word(0); STEPS]);
-        for step in 0..STEPS {
-            weights[step] = F::levels(block, group, step);
-            scales[step] = F::scale(block, group, step / F::RUN);
-        }
-        let (unit, offset) = (block.float(0), block.float(usize::from(F::OFFSET)));
-        for input in 0..self.input_count() {
-            let x = self.levels::<F>(input);
-            let levels = &x[group * Levels::<F>::GROUP..][..Levels::<F>::GROUP];
-            let mut total = if F::GROUPS == 1 { s.splat_word(0) } else { self.totals[tile][side][input] };
-            for run in 0..STEPS / F::RUN {
-                let (first, excess) = (run * F::RUN, if F::CENTRE > 0 { levels[STEPS + run] } else { 0 });
-                let products = s.dot(&weights[first..][..F::RUN], &levels[first..], excess, scales[first]);
-                total = s.add_words(total, products);
-            }
-            if F::GROUPS > 1 {
-                self.totals[tile][side][input] = total;
-                continue;
-            }
-            let sum = &mut self.sums[tile][side][input];
-            *sum = s.mul_add(s.to_floats(total), s.mul(unit, s.splat(f32::from_bits(x[Levels::<F>::SCALE]))), *sum);
-            if F::OFFSET {
-                *sum = s.mul_add(offset, s.splat(f32::from_bits(x[Levels::<F>::SUMS])), *sum);
-            }
-        }
-    }
-
-    /// Moves the totals of a block of several groups to the sums.
-    #[inline(always)]
-    fn finish<F: Format>(&mut self, tile: usize, side: usize) {
-        let (s, block) = (self.s, Block::new::<F>(self.s, self.weights::<F>(tile), side));
-        let mut offsets = [s.splat_word(0); OFFSET_PAIRS.len()];
-        for (index, offsets) in offsets.iter_mut().enumerate() {
-            *offsets = F::offsets(block, index);
-        }
-        let (unit, offset_unit) = (block.float(0), block.float(usize::from(F::OFFSET)));
-        for input in 0..self.input_count() {
-            let x = self.levels::<F>(input);
-            let total = std::mem::replace(&mut self.totals[tile][side][input], s.splat_word(0));
-            let mut value = s.mul(s.to_floats(total), unit);
-            if F::OFFSET {
+/// Adds a whole block's totals to the sums.
+#[inline(always)]
+fn add_block<S: Simd, F: Format, const N: usize>(
+    s: S,
+    weights: impl Source<S>,
+    x: [&[u32]; N],
+    totals: [Totals<S>; N],
+    sums: &mut [Column<S>; N],
+) {
+    for input in 0..N {
+        let (scale, level_sums) =
+            (s.splat(f32::from_bits(x[input][Levels::<F>::SCALE])), &x[input][Levels::<F>::SUMS..]);
+        for side in 0..2 {
+            let mut value = s.mul(s.to_floats(totals[input][side]), weights.unit(0, side));
+            if F::OFFSET && F::GROUPS == 1 {
+                value = s.mul_add(weights.unit(1, side), s.splat(f32::from_bits(level_sums[0])), value);
+            } else if F::OFFSET {
                 let mut taken = s.splat_word(0);
-                for (&offsets, sums) in offsets.iter().zip(&x[Levels::<F>::SUMS..]) {
-                    taken = s.add_words(taken, s.pair_products(offsets, s.splat_word(*sums)));
+                for (pair, &level_sums) in level_sums[..OFFSET_PAIRS.len()].iter().enumerate() {
+                    taken = s.add_words(
+                        taken,
+                        s.pair_products(weights.offsets(pair, side), s.splat_word(level_sums)),
+                    );
                 }
-                value = s.sub(value, s.mul(s.to_floats(taken), offset_unit));
+                value = s.mul_add(weights.unit(1, side), s.to_floats(taken), value);
             }
-            let sum = &mut self.sums[tile][side][input];
-            *sum = s.mul_add(value, s.splat(f32::from_bits(x[Levels::<F>::SCALE])), *sum);
+            sums[input][side] = s.mul_add(value, scale, sums[input][side]);
         }
     }
 }

@@ -10,8 +10,11 @@ mod product;
 mod q8_cache;
 mod quantize;
 mod recurrent;
+mod repack;
 mod rows;
+mod unpack;
 
+use dacapo_gguf::BlockType;
 use dacapo_graph::{Graph, Limits};
 
 pub use attention::AttentionNeeds;
@@ -24,12 +27,18 @@ use crate::simd::Simd;
 /// The kernels of one instruction set.
 pub trait Kernels: Send + Sync {
     fn name(&self) -> &'static str;
+    /// Makes a tile of up to 16 rows as a file stores them.
+    fn repack(&self, block_type: BlockType, rows: &[u8], tile: &mut [u8]);
     fn run(&self, frame: &Frame<'_>, stage: &Stage, lists: &mut WorkLists);
 }
 
 impl<S: Simd> Kernels for S {
     fn name(&self) -> &'static str {
         S::NAME
+    }
+
+    fn repack(&self, block_type: BlockType, rows: &[u8], tile: &mut [u8]) {
+        repack::repack(*self, block_type, rows, tile);
     }
 
     fn run(&self, frame: &Frame<'_>, stage: &Stage, lists: &mut WorkLists) {

@@ -7,18 +7,18 @@ use dacapo_gguf::BlockType;
 use dacapo_graph::{Graph, Limits, Node, Op, WeightId};
 
 use super::float;
-use super::formats::{Format, GROUP, with_format};
-use super::integer;
+use super::formats::{Format, with_format};
+use super::integer::{self, TOGETHER};
 use super::quantize::Levels;
 use crate::caches::FloatLine;
 use crate::frame::Frame;
 use crate::plan::{Action, Instruction, Kind, Plan, Stage};
 use crate::simd::Simd;
-use crate::tile::TILE_ROWS;
+use crate::tile::{GROUP, TILE_ROWS};
 use crate::weights::tiles;
 
 /// The most inputs that pass by a tile at once.
-pub const BATCH: usize = 64;
+pub const BATCH: usize = 22 * TOGETHER;
 
 /// A lone input is bound by memory, which a core reads faster from several places at once. On a
 /// Zen 3 core, four streams gave 20 GB/s where one gave 13.
@@ -76,7 +76,9 @@ impl Batches {
             }
             self.slots[start..].sort_unstable();
             for slots in self.slots[start..].chunk_by(|a, b| a.0 == b.0) {
-                for slots in slots.chunks(slots.len().div_ceil(slots.len().div_ceil(BATCH))) {
+                for slots in
+                    slots.chunks(slots.len().div_ceil(slots.len().div_ceil(BATCH)).next_multiple_of(TOGETHER))
+                {
                     let (group, slots) = (slots[0].0 as usize, start..start + slots.len());
                     start = slots.end;
                     let end = items + if slots.len() == 1 { tiles.div_ceil(STREAMS) } else { tiles };
@@ -97,7 +99,14 @@ pub fn run<S: Simd>(s: S, frame: &Frame<'_>, stage: &Stage, lists: &mut Batches)
         for batch in batches[first..].iter().take_while(|batch| batch.items.start < items.end) {
             let Range { start, end } = batch.items;
             let own = items.start.max(start) - start..items.end.min(end) - start;
-            multiply(s, frame, &stage.instructions[batch.instruction], batch, &slots[batch.slots.clone()], own);
+            multiply(
+                s,
+                frame,
+                &stage.instructions[batch.instruction],
+                batch,
+                &slots[batch.slots.clone()],
+                own,
+            );
         }
     });
 }
@@ -169,7 +178,8 @@ impl<'a> Operands<'a> {
         let first = tile * TILE_ROWS;
         let start = self.slots[input].1 as usize * self.row_count + first;
         // SAFETY: a slot is in one batch, and each tile of a batch is given to one thread.
-        let out = unsafe { self.frame.output(self.instruction, start, TILE_ROWS.min(self.row_count - first)) };
+        let out =
+            unsafe { self.frame.output(self.instruction, start, TILE_ROWS.min(self.row_count - first)) };
         store_line(sums, out);
     }
 }

@@ -6,15 +6,16 @@ use bytemuck::cast;
 use dacapo_gguf::BlockType;
 use dacapo_graph::Shape;
 
-use super::formats::{Format, GROUP, OFFSET_PAIRS, STEPS, with_format};
+use super::formats::{Format, OFFSET_PAIRS, with_format};
 use crate::region::CACHE_LINE;
 use crate::simd::{LANES, Simd, vectorized};
+use crate::tile::{GROUP, STEPS};
 
 /// Where things are in a block of activations, in words.
 ///
 /// Each group has its levels, then for each run the excess that the weights' centre adds to its
 /// products. The block ends with its f32 scale and the sums that the weights' offsets multiply: an
-/// f32 for a single group, or else [`OFFSET_PAIRS`] of i16.
+/// f32 for a single group, or else [`OFFSET_PAIRS`] of i16, negated.
 pub struct Levels<F>(PhantomData<F>);
 
 impl<F: Format> Levels<F> {
@@ -65,10 +66,10 @@ fn quantize_as<S: Simd, F: Format>(s: S, x: &[f32], out: &mut [u32]) {
                 }
             }
             if F::OFFSET && F::GROUPS == 1 {
-                out[Levels::<F>::SUMS] = (scale * f32::from(sums[0])).to_bits();
+                out[Levels::<F>::SUMS] = f32::from(sums[0]).to_bits();
             } else if F::OFFSET {
                 for (index, [first, second]) in OFFSET_PAIRS.into_iter().enumerate() {
-                    out[Levels::<F>::SUMS + index] = cast([sums[first], sums[second]]);
+                    out[Levels::<F>::SUMS + index] = cast([-sums[first], -sums[second]]);
                 }
             }
         }
@@ -107,7 +108,7 @@ fn magnitude<S: Simd>(s: S, x: S::Floats) -> S::Words {
 /// For each step, its run's products with weights that are all `level`, as a pair of i16.
 #[inline(always)]
 fn run_sums<S: Simd>(s: S, levels: S::Words, level: u8, run: usize) -> [u32; STEPS] {
-    let mut sums = s.byte_products(s.splat_word(u32::from_le_bytes([level; 4])), levels);
+    let mut sums = s.byte_products(s.splat_byte(level), levels);
     for distance in [1, 2, 4] {
         if distance < run {
             sums = s.add_pairs(sums, cast(s.swap(cast(sums), distance)));

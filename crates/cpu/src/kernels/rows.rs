@@ -3,17 +3,19 @@
 use std::f64::consts::TAU;
 
 use dacapo_gguf::BlockType;
-use dacapo_graph::{Binary, CacheId, Node, Op, PAGE_TOKENS, Pairing, Rope, Shape, Unary};
+use dacapo_graph::{Binary, CacheId, Node, Op, PAGE_TOKENS, Pairing, Rope, Shape, Unary, WeightId};
 
 use super::math::{self, inlined};
 use super::q8_cache::{self, Part};
 use super::quantize::quantize;
+use super::repack::decode_row;
 use crate::caches::{Line, head_lines, key_lines};
 use crate::frame::{Frame, Origin};
 use crate::plan::{Action, Buffer, Home, Instruction, Stage};
 use crate::region::Region;
 use crate::simd::{LANES, Simd, vectorized};
 use crate::tile::TILE_ROWS;
+use crate::weights::tile_bytes;
 
 pub fn run<S: Simd>(s: S, frame: &Frame<'_>, stage: &Stage) {
     let origins = frame.origins(stage.rows);
@@ -67,10 +69,10 @@ impl Row<'_> {
     }
 
     fn operate<S: Simd>(&self, s: S, node: &Node, x: &[f32], y: &[f32], out: &mut [f32]) {
-        let Frame { graph, weights, .. } = self.frame;
+        let graph = self.frame.graph;
         let (dim, shape_of) = (node.shape.dim, |input: usize| graph[node.inputs[input]].shape);
         match &node.op {
-            Op::Lookup(table) => weights.look_up(graph, *table, self.origin.token as usize, out),
+            Op::Lookup(table) => self.look_up(s, *table, out),
             Op::SelectOutputs => out.copy_from_slice(x),
             Op::Slice { start } => {
                 for (x, out) in x.chunks_exact(shape_of(0).dim).zip(out.chunks_exact_mut(dim)) {
@@ -96,6 +98,16 @@ impl Row<'_> {
             Op::Append(cache) => self.append(s, *cache, x, y),
             op => unreachable!("{} is not row work", op.name()),
         }
+    }
+
+    /// A table that is also the output head is read from its tiles, so that one copy is resident.
+    fn look_up<S: Simd>(&self, s: S, id: WeightId, out: &mut [f32]) {
+        let (table, row) = (&self.frame.graph[id], self.origin.token as usize);
+        let Some(tiles) = self.frame.weights.tiles(self.frame.graph, id, 0) else {
+            return table.decode_row(0, row, out);
+        };
+        let tile = &tiles[row / TILE_ROWS * tile_bytes(table)..][..tile_bytes(table)];
+        decode_row(s, table.block_type, tile, row % TILE_ROWS, out);
     }
 
     fn append<S: Simd>(&self, s: S, id: CacheId, keys: &[f32], values: &[f32]) {

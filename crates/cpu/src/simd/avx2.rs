@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C: x86 since Haswell and Zen.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -43,6 +44,19 @@ impl Simd for Avx2 {
         unsafe { call(body) }
     }
 
+    #[inline(always)]
+    fn pin(self, value: __m256i) -> __m256i {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn pinned(mut value: __m256i) -> __m256i {
+            // SAFETY: there are no instructions.
+            unsafe { asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+            value
+        }
+        // SAFETY: an `Avx2` exists only once `detect` has found these instructions.
+        unsafe { pinned(value) }
+    }
+
     intrinsics! {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
@@ -80,7 +94,7 @@ impl Simd for Avx2 {
 
         fn splat_word(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
-        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn shift_left(words: __m256i, bits: usize) -> __m256i {
             _mm256_sllv_epi32(words, _mm256_set1_epi32(bits as i32))
         }

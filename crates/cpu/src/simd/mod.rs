@@ -11,11 +11,12 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, cast};
 
+pub use self::portable::Portable;
 use crate::kernels::Kernels;
 
 /// The kernels that this processor runs, best first.
 pub fn available() -> Vec<Arc<dyn Kernels>> {
-    let mut sets: Vec<Arc<dyn Kernels>> = vec![Arc::new(portable::Portable)];
+    let mut sets: Vec<Arc<dyn Kernels>> = vec![Arc::new(Portable)];
     #[cfg(target_arch = "x86_64")]
     if let Some(avx2) = avx2::Avx2::detect() {
         sets.push(Arc::new(avx2));
@@ -40,6 +41,24 @@ macro_rules! vectorized {
     };
 }
 pub(crate) use vectorized;
+
+/// `for $index in 0..8`, with constant indices where [`Simd::UNROLL`] asks for them.
+macro_rules! eight_times {
+    ($simd:ident, |$index:ident| $body:expr) => {
+        if const { $simd::UNROLL } {
+            eight_times!(@ $index, $body, 0 1 2 3 4 5 6 7);
+        } else {
+            for $index in 0..8 {
+                $body
+            }
+        }
+    };
+    (@ $index:ident, $body:expr, $($value:literal)*) => {$({
+        let $index: usize = $value;
+        $body
+    })*};
+}
+pub(crate) use eight_times;
 
 /// Operations on eight lanes. Holding a value of the type proves that the processor has them.
 pub trait Simd: Copy + Send + Sync + 'static {
@@ -78,7 +97,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     fn splat_word(self, word: u32) -> Self::Words;
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
-    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
     /// Fills with zeros.
     fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
@@ -95,17 +114,33 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Each i32 is the dot product of its pairs.
     fn pair_products(self, a: Self::Words, b: Self::Words) -> Self::Words;
 
-    /// For each lane, `scale * (sum of unsigned[i] . signed[i] - both halves of excess)`, where
-    /// `scale` is in both halves of its lane. Each half of the bracket must fit in an i16.
-    ///
-    /// Quantized products spend their time here. A set with a four-byte dot product overrides it.
+    /// Adds each lane's four byte products to a partial sum, which only [`Self::settle`] reads. Here it
+    /// is a pair of i16 that may wrap around; a set with a four-byte dot product overrides both.
     #[inline(always)]
-    fn dot(self, unsigned: &[Self::Words], signed: &[u32], excess: u32, scale: Self::Words) -> Self::Words {
-        let mut sum = self.byte_products(unsigned[0], self.splat_word(signed[0]));
-        for i in 1..unsigned.len() {
-            sum = self.add_pairs(sum, self.byte_products(unsigned[i], self.splat_word(signed[i])));
+    fn dot(self, partial: Option<Self::Words>, unsigned: Self::Words, signed: Self::Words) -> Self::Words {
+        let products = self.byte_products(unsigned, signed);
+        match partial {
+            Some(partial) => self.add_pairs(partial, products),
+            None => products,
         }
-        self.pair_products(self.sub_pairs(sum, self.splat_word(excess)), scale)
+    }
+
+    /// As i32, `scale * (partial - both halves of excess)`, where `scale` is in both halves of its
+    /// lane. Each half of the difference must fit an i16.
+    #[inline(always)]
+    fn settle(self, partial: Self::Words, excess: u32, scale: Self::Words) -> Self::Words {
+        self.pair_products(self.sub_pairs(partial, self.splat_word(excess)), scale)
+    }
+
+    /// Changes nothing, but keeps the compiler from reordering sums until they overflow the registers.
+    #[inline(always)]
+    fn pin(self, value: Self::Words) -> Self::Words {
+        value
+    }
+
+    #[inline(always)]
+    fn splat_byte(self, byte: u8) -> Self::Words {
+        self.splat_word(u32::from_le_bytes([byte; 4]))
     }
 
     #[inline(always)]

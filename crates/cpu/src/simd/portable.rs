@@ -73,7 +73,7 @@ impl Simd for Portable {
 
         fn splat_word(word: u32) -> Words { [word; LANES] }
         fn and(a: Words, b: Words) -> Words { zip(a, b, |a, b| a & b) }
-        fn or(a: Words, b: Words) -> Words { zip(a, b, |a, b| a | b) }
+        fn xor(a: Words, b: Words) -> Words { zip(a, b, |a, b| a ^ b) }
         fn shift_left(words: Words, bits: usize) -> Words { words.map(|word| word << bits) }
         fn shift_right(words: Words, bits: usize) -> Words { words.map(|word| word >> bits) }
         fn add_words(a: Words, b: Words) -> Words { zip(a, b, u32::wrapping_add) }

@@ -182,4 +182,3 @@ fn transpose<S: Simd>(s: S, keys: &[Line], values: &mut [Line]) {
         }
     });
 }
-

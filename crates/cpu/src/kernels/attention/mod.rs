@@ -158,4 +158,3 @@ pub fn run<S: Simd>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: 
         }
     });
 }
-

@@ -34,7 +34,6 @@ pub fn cover(product: &mut impl Blocked, tiles: Range<usize>, inputs: usize) {
             match (pair.len(), count) {
                 (2, 1) => product.block::<2, 1>(tile, input),
                 (2, 2) => product.block::<2, 2>(tile, input),
-                (2, 3) => product.block::<2, 3>(tile, input),
                 _ => pair.clone().for_each(|tile| match count {
                     1 => product.block::<1, 1>(tile, input),
                     2 => product.block::<1, 2>(tile, input),
@@ -125,9 +124,9 @@ impl<S: Simd> Blocked for Weighted<'_, S> {
                 let ahead = self.ahead[page].as_ptr().wrapping_add(first_tile * TILE_ROWS);
                 let start = page * PAGE_TOKENS;
                 for slot in seen.start.saturating_sub(start)..PAGE_TOKENS.min(seen.end - start) {
-                    for tile in 0..TILES {
+                    for (tile, values) in values.iter().enumerate() {
                         s.prefetch(ahead.wrapping_add(slot * TILES + tile).cast());
-                        accumulate(s, &mut sums, tile, &values[tile][slot], |query| weights[query][page][slot]);
+                        accumulate(s, &mut sums, tile, &values[slot], |query| weights[query][page][slot]);
                     }
                 }
             }
@@ -138,7 +137,11 @@ impl<S: Simd> Blocked for Weighted<'_, S> {
 }
 
 #[inline(always)]
-fn store<S: Simd, const TILES: usize, const INPUTS: usize>(sums: Sums<S, TILES, INPUTS>, out: &mut [FloatLine], stride: usize) {
+fn store<S: Simd, const TILES: usize, const INPUTS: usize>(
+    sums: Sums<S, TILES, INPUTS>,
+    out: &mut [FloatLine],
+    stride: usize,
+) {
     let out = &mut out[..(INPUTS - 1) * stride + TILES];
     for input in 0..INPUTS {
         for tile in 0..TILES {
