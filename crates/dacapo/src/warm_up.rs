@@ -1,7 +1,7 @@
 //! Builds plans ahead of their use. A GPU compiles one for each size of step, which takes far longer
 //! than the step, and every stream would wait for it.
 
-use dacapo_graph::{Draw, Executor, Limits, PAGE_TOKENS, Result, Span, StateSlots, Step};
+use dacapo_graph::{Draw, Executor, Limits, PAGE_TOKENS, Result, Span, StateSlots, Step, capacities};
 
 use crate::scheduler::mixed_step_tokens;
 
@@ -46,18 +46,12 @@ pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {
 /// Tokens, outputs and spans: of steps that only decode, then of those with a part of a prompt.
 fn shapes(most: usize, limits: &Limits) -> Vec<(usize, usize, usize)> {
     let decoding = most.min(limits.sequences).min(limits.outputs);
-    let mut shapes: Vec<_> = half_octaves(decoding).map(|count| (count, count, count)).collect();
-    for tokens in half_octaves(most).skip(1) {
+    let mut shapes: Vec<_> = capacities(decoding).map(|count| (count, count, count)).collect();
+    for tokens in capacities(most).skip(1) {
         let mixed = |outputs: usize| (tokens, outputs, outputs.min(tokens - 1));
-        shapes.extend(half_octaves(decoding.min(tokens)).map(mixed));
+        shapes.extend(capacities(decoding.min(tokens)).map(mixed));
     }
     shapes
-}
-
-/// The capacities of plans, which are 1, 2, 4, 8, 12, 16, 24 and so on, ending with `most`.
-fn half_octaves(most: usize) -> impl Iterator<Item = usize> {
-    let all = [1, 2, 4].into_iter().chain((2..).flat_map(|octave| [2 << octave, 3 << octave]));
-    all.take_while(move |&count| count < most).chain([most])
 }
 
 #[cfg(test)]
@@ -71,7 +65,6 @@ mod tests {
 
     #[test]
     fn every_size_of_step_is_run_and_is_valid_for_each_kind_of_cache() {
-        assert_eq!(Vec::from_iter(half_octaves(40)), [1, 2, 4, 8, 12, 16, 24, 32, 40]);
         for (name, sequences, steps) in [("gemma3", 1, 7), ("qwen35", 3, 20)] {
             let path = format!("{}/../../testdata/fixtures/{name}.gguf", env!("CARGO_MANIFEST_DIR"));
             let model = Model::open(path, &ModelOptions::new().device(Device::Reference)).unwrap();

@@ -1,4 +1,4 @@
-use dacapo_graph::{Limits, Rows, Step};
+use dacapo_graph::{Limits, Rows, Step, capacities, capacity};
 
 /// All that a plan depends on. It runs any step that fits its capacities.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,9 +28,7 @@ impl Bucket {
 
     /// Each capacity once as a prompt with one output, and once as a batch of decoding sequences.
     pub fn usual(limits: &Limits) -> Vec<Self> {
-        let mut capacities: Vec<_> =
-            (1..=limits.tokens).map(|count| capacity(count).min(limits.tokens)).collect();
-        capacities.dedup();
+        let capacities: Vec<_> = capacities(limits.tokens).collect();
         let prompts = capacities.iter().filter(|&&tokens| tokens > 1).map(|&tokens| Self {
             tokens,
             outputs: 1,
@@ -51,24 +49,5 @@ impl Bucket {
 
     pub fn spans(self, limits: &Limits) -> usize {
         self.tokens.min(limits.sequences)
-    }
-}
-
-/// 0, 1, 2, 4, 8, then half-octave steps: 12, 16, 24, 32 and so on.
-fn capacity(count: usize) -> usize {
-    let octave = count.next_power_of_two();
-    match count {
-        0 => 0,
-        9.. if count <= octave / 4 * 3 => octave / 4 * 3,
-        _ => octave,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn capacities_rise_in_half_octaves() {
-        let counts = [0, 1, 2, 3, 5, 8, 9, 12, 13, 17, 25, 513, 769, 2048];
-        assert_eq!(counts.map(super::capacity), [0, 1, 2, 4, 8, 8, 12, 12, 16, 24, 32, 768, 1024, 2048]);
     }
 }

@@ -5,6 +5,7 @@
 
 mod backend;
 mod builder;
+mod capacity;
 pub mod check;
 mod draw;
 mod error;
@@ -19,6 +20,7 @@ mod weight;
 
 pub use backend::{Backend, Counters, Device, Executor, MemoryNeeds, Resident, Task};
 pub use builder::Builder;
+pub use capacity::{capacities, capacity};
 pub use draw::{Adjustment, Draw, Drawn};
 pub use error::{Error, Result};
 pub use folder::cache_folder;
