@@ -54,7 +54,8 @@ pub fn preferred_micro_batch(profile: Profile) -> usize {
         _ if profile.experts => 8192,
         ..=1536 => 4096,
         1537..=3072 => 2048,
-        _ => 1024,
+        3073..=4096 => 1024,
+        _ => 512,
     }
 }
 
