@@ -94,7 +94,7 @@ struct CpuExecutor {
 
 impl CpuExecutor {
     /// Runs a valid step, and calls `finished` with the index of each stage that had rows.
-    fn execute(&mut self, step: Step<'_>, mut finished: impl FnMut(usize)) {
+    fn execute(&mut self, step: Step<'_>, handed_over: &[f32], mut finished: impl FnMut(usize)) {
         self.tokens.clear();
         self.outputs.clear();
         for (index, span) in step.spans.iter().enumerate() {
@@ -112,6 +112,7 @@ impl CpuExecutor {
             spans: step.spans,
             tokens: &self.tokens,
             outputs: &self.outputs,
+            handed_over,
             deterministic: self.limits.deterministic,
         };
         for (index, stage) in self.plan.stages.iter().enumerate() {
@@ -126,8 +127,12 @@ impl CpuExecutor {
 
 impl Executor for CpuExecutor {
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]> {
+        self.run_on(step, &[])
+    }
+
+    fn run_on(&mut self, step: Step<'_>, input: &[f32]) -> Result<&[f32]> {
         step.validate(&self.model.graph, &self.limits)?;
-        self.execute(step, |_| {});
+        self.execute(step, input, |_| {});
         let logits = self.plan.logits;
         // SAFETY: only a step writes the arena, and none can start while the result borrows `self`.
         Ok(unsafe { self.memory.arena.get(logits.start, step.outputs() * logits.width) })
@@ -138,7 +143,7 @@ impl Executor for CpuExecutor {
         let mut times = vec![Duration::ZERO; self.plan.stages.len()];
         for _ in 0..repeats {
             let mut since = Instant::now();
-            self.execute(step, |stage| {
+            self.execute(step, &[], |stage| {
                 let now = Instant::now();
                 times[stage] += now - std::mem::replace(&mut since, now);
             });

@@ -42,6 +42,8 @@ pub struct Frame<'a> {
     pub spans: &'a [Span<'a>],
     pub tokens: &'a [Origin],
     pub outputs: &'a [Origin],
+    /// The rows of [`Op::Input`](dacapo_graph::Op::Input).
+    pub handed_over: &'a [f32],
     /// See [`Limits::deterministic`](dacapo_graph::Limits::deterministic).
     pub deterministic: bool,
 }

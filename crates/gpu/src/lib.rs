@@ -11,6 +11,7 @@ mod arena;
 mod backend;
 mod bucket;
 mod draws;
+#[allow(dead_code)]
 mod driver;
 mod executor;
 mod fusion;

@@ -76,6 +76,11 @@ pub trait Executor: Send {
     /// Runs a step to its end and returns its logits, `[step.outputs(), graph.output_width()]`.
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]>;
 
+    /// Likewise for a graph with an [`Op::Input`](crate::Op::Input), which has a row in `input` for each token.
+    fn run_on(&mut self, _step: Step<'_>, _input: &[f32]) -> Result<&[f32]> {
+        Err(Error::Unsupported("this device cannot run a part of another's model".into()))
+    }
+
     /// The most rows that [`draw`](Self::draw) takes: none, unless that beats reading the logits.
     fn most_draws(&self) -> usize {
         0

@@ -67,6 +67,10 @@ pub enum Op {
     DeltaNet {
         state: StateId,
     },
+    /// `[1, n] or nothing -> [1, m]`: what this one of a split model's parts makes of each row.
+    Handover(usize),
+    /// `[] -> [1, n]`: in such a part, the row that was handed over.
+    Input,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -152,6 +156,8 @@ impl Op {
             Self::Attention { .. } => "FLASH_ATTN_EXT",
             Self::Convolution { .. } => "SSM_CONV",
             Self::DeltaNet { .. } => "GATED_DELTA_NET",
+            Self::Handover(_) => "HANDOVER",
+            Self::Input => "INPUT",
         }
     }
 

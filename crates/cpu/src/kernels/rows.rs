@@ -74,6 +74,7 @@ impl Row<'_> {
         match &node.op {
             Op::Lookup(table) => self.look_up(s, *table, out),
             Op::SelectOutputs => out.copy_from_slice(x),
+            Op::Input => out.copy_from_slice(&self.frame.handed_over[self.origin.token_row * dim..][..dim]),
             Op::Slice { start } => {
                 for (x, out) in x.chunks_exact(shape_of(0).dim).zip(out.chunks_exact_mut(dim)) {
                     out.copy_from_slice(&x[*start..][..dim]);

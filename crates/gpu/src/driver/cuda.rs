@@ -101,6 +101,21 @@ impl Driver for Cuda {
         }
     }
 
+    fn allocate_pinned(&self, bytes: usize) -> Result<u64> {
+        let _alone = enter_alone(&self.context)?;
+        let mut start = null_mut();
+        // SAFETY: the context is current, and the pointer is to a live pointer.
+        check(unsafe { sys::cuMemHostAlloc(&mut start, bytes, 0) })?;
+        Ok(start as u64)
+    }
+
+    fn free_pinned(&self, address: u64) {
+        if let Ok(_alone) = enter_alone(&self.context) {
+            // SAFETY: a `PinnedAllocation` frees its address once, after the queues that copy from it.
+            unsafe { sys::cuMemFreeHost(address as *mut _) };
+        }
+    }
+
     fn load(&self, kernel: &Kernel) -> Result<Function> {
         let cubin = self.compiler.compile(kernel)?.cubin;
         let name = CString::new(kernel.name).expect("kernel names hold no zero byte");

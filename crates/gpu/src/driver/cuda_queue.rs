@@ -45,11 +45,42 @@ impl Pinned {
     }
 }
 
+/// A second stream, and the event by which it and the first wait for each other.
+#[derive(Clone, Copy)]
+struct Aside {
+    stream: sys::CUstream,
+    reached: sys::CUevent,
+}
+
+impl Aside {
+    /// Makes `follower` wait for what `leader` holds now. A wait ignores later records of its event.
+    fn order(self, leader: sys::CUstream, follower: sys::CUstream) -> Result<()> {
+        // SAFETY: the streams and the event live as long as their queue, which is the only caller.
+        unsafe {
+            check(sys::cuEventRecord(self.reached, leader))?;
+            check(sys::cuStreamWaitEvent(follower, self.reached, 0))
+        }
+    }
+}
+
+/// The context must be current.
+fn stream_and_event() -> Result<(sys::CUstream, sys::CUevent)> {
+    let (mut stream, mut event) = (null_mut(), null_mut());
+    // SAFETY: the pointers are to live handles.
+    unsafe {
+        check(sys::cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        check(sys::cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+    }
+    Ok((stream, event))
+}
+
 pub struct CudaQueue {
     context: Arc<CudaContext>,
     stream: sys::CUstream,
     /// Marks the end of a download that other work follows.
     downloaded: sys::CUevent,
+    /// Made for the first copy that runs beside other work.
+    aside: Option<Aside>,
     overlaps: bool,
     graphs: Vec<sys::CUgraphExec>,
     outgoing: Pinned,
@@ -65,17 +96,10 @@ impl CudaQueue {
     /// With `overlaps`, a kernel may start before the one before it has finished.
     pub fn new(context: Arc<CudaContext>, overlaps: bool) -> Result<Self> {
         enter(&context)?;
-        let (mut stream, mut downloaded) = (null_mut(), null_mut());
-        // SAFETY: the context is current, and the pointer is to a live handle.
-        check(unsafe {
-            sys::cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)
-        })?;
-        // SAFETY: as above.
-        check(unsafe {
-            sys::cuEventCreate(&mut downloaded, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)
-        })?;
+        let (stream, downloaded) = stream_and_event()?;
         Ok(Self {
             downloaded,
+            aside: None,
             context,
             stream,
             overlaps,
@@ -211,6 +235,24 @@ impl Queue for CudaQueue {
         }
     }
 
+    fn copy_aside(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        enter(&self.context)?;
+        let aside = match self.aside {
+            Some(aside) => aside,
+            None => {
+                *self.aside.insert(stream_and_event().map(|(stream, reached)| Aside { stream, reached })?)
+            }
+        };
+        aside.order(self.stream, aside.stream)?;
+        // SAFETY: both ranges lie in allocations that outlive the queue. Their addresses tell the direction.
+        check(unsafe { sys::cuMemcpyAsync(to, from, bytes, aside.stream) })
+    }
+
+    fn join(&mut self) -> Result<()> {
+        enter(&self.context)?;
+        self.aside.map_or(Ok(()), |aside| aside.order(aside.stream, self.stream))
+    }
+
     fn finish(&mut self) -> Result<()> {
         enter(&self.context)?;
         // SAFETY: the stream is live.
@@ -223,7 +265,7 @@ impl Queue for CudaQueue {
 impl Drop for CudaQueue {
     fn drop(&mut self) {
         // After a failure the context is lost, and with it all that would be freed here.
-        if self.finish().is_err() {
+        if self.join().and_then(|()| self.finish()).is_err() {
             return;
         }
         for pinned in [&mut self.outgoing, &mut self.incoming] {
@@ -236,6 +278,10 @@ impl Drop for CudaQueue {
             }
             sys::cuEventDestroy_v2(self.downloaded);
             sys::cuStreamDestroy_v2(self.stream);
+            if let Some(Aside { stream, reached }) = self.aside {
+                sys::cuEventDestroy_v2(reached);
+                sys::cuStreamDestroy_v2(stream);
+            }
         }
     }
 }

@@ -77,6 +77,14 @@ impl Driver for Emulator {
         self.allocations.lock().unwrap_or_else(PoisonError::into_inner).remove(&address);
     }
 
+    fn allocate_pinned(&self, bytes: usize) -> Result<u64> {
+        self.allocate(bytes)
+    }
+
+    fn free_pinned(&self, address: u64) {
+        self.free(address);
+    }
+
     fn load(&self, kernel: &Kernel) -> Result<Function> {
         // Emulators that load the same library share its statics, and so must share its lock.
         static LOADED: Mutex<Vec<(PathBuf, &'static Loaded)>> = Mutex::new(Vec::new());
@@ -109,12 +117,18 @@ impl Driver for Emulator {
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(HostQueue(Vec::new())))
+        Ok(Box::new(HostQueue::default()))
     }
 }
 
-/// Does everything at once, and keeps its recordings.
-struct HostQueue(Vec<Vec<Call>>);
+/// Does everything at once, but for copies aside. Those spoil their destination as early as a device
+/// could, and read their source as late, so that a missing wait shows.
+#[derive(Default)]
+struct HostQueue {
+    recordings: Vec<Vec<Call>>,
+    /// To, from and bytes.
+    aside: Vec<(u64, u64, usize)>,
+}
 
 fn run(calls: &[Call]) -> Result<()> {
     for call in calls {
@@ -148,12 +162,12 @@ impl Queue for HostQueue {
     }
 
     fn record(&mut self, calls: &[Call]) -> Result<Recording> {
-        self.0.push(calls.to_vec());
-        Ok(Recording(self.0.len() - 1))
+        self.recordings.push(calls.to_vec());
+        Ok(Recording(self.recordings.len() - 1))
     }
 
     fn replay(&mut self, recording: Recording) -> Result<()> {
-        run(&self.0[recording.0])
+        run(&self.recordings[recording.0])
     }
 
     fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]> {
@@ -165,6 +179,21 @@ impl Queue for HostQueue {
         // No plan writes what is downloaded this way.
         self.replay(next)?;
         self.download(from, bytes)
+    }
+
+    fn copy_aside(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: callers copy within allocations, which no reference points into.
+        unsafe { (to as *mut u8).write_bytes(0xff, bytes) };
+        self.aside.push((to, from, bytes));
+        Ok(())
+    }
+
+    fn join(&mut self) -> Result<()> {
+        for (to, from, bytes) in self.aside.drain(..) {
+            // SAFETY: as above, and the two allocations differ.
+            unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
+        }
+        Ok(())
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -8,6 +8,7 @@ pub mod emulator;
 pub mod nvrtc;
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use dacapo_graph::{Device, Error, Result};
@@ -59,6 +60,9 @@ pub trait Driver: Send + Sync {
     fn free_memory(&self) -> Option<u64>;
     fn allocate(&self, bytes: usize) -> Result<u64>;
     fn free(&self, address: u64);
+    /// Page-locked memory of the host, for [`Queue::copy_aside`].
+    fn allocate_pinned(&self, bytes: usize) -> Result<u64>;
+    fn free_pinned(&self, address: u64);
     /// Compiles the kernel unless that was done before, and loads it.
     fn load(&self, kernel: &Kernel) -> Result<Function>;
     fn queue(&self) -> Result<Box<dyn Queue>>;
@@ -76,7 +80,20 @@ pub trait Queue: Send {
     fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]>;
     /// Likewise, but replays `next` as soon as the bytes are on their way, and does not wait for that.
     fn download_before(&mut self, from: u64, bytes: usize, next: Recording) -> Result<&[u8]>;
+    /// Copies between the device and pinned memory, in either direction. The copy waits for all work
+    /// so far, but later work runs beside it until [`join`](Self::join).
+    fn copy_aside(&mut self, to: u64, from: u64, bytes: usize) -> Result<()>;
+    /// Makes later work, and `finish`, wait for the copies so far. The host does not wait here.
+    fn join(&mut self) -> Result<()>;
     fn finish(&mut self) -> Result<()>;
+}
+
+/// The bytes of all live [`Allocation`]s.
+static ALLOCATED: AtomicU64 = AtomicU64::new(0);
+
+/// The device memory that this process has allocated, through whichever [`Card`].
+pub fn allocated_bytes() -> u64 {
+    ALLOCATED.load(Relaxed)
 }
 
 /// Device memory that is freed when dropped.
@@ -89,6 +106,19 @@ pub struct Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         self.driver.free(self.address);
+        ALLOCATED.fetch_sub(self.bytes as u64, Relaxed);
+    }
+}
+
+/// Page-locked host memory that is freed when dropped.
+pub struct PinnedAllocation {
+    pub address: u64,
+    driver: Arc<dyn Driver>,
+}
+
+impl Drop for PinnedAllocation {
+    fn drop(&mut self) {
+        self.driver.free_pinned(self.address);
     }
 }
 
@@ -117,7 +147,15 @@ impl Card {
     pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
         let address =
             self.driver.allocate(bytes.max(1)).or_else(|error| self.check_room(bytes).and(Err(error)))?;
+        ALLOCATED.fetch_add(bytes as u64, Relaxed);
         Ok(Allocation { address, bytes, driver: self.driver.clone() })
+    }
+
+    pub fn allocate_pinned(&self, bytes: usize) -> Result<PinnedAllocation> {
+        Ok(PinnedAllocation {
+            address: self.driver.allocate_pinned(bytes.max(1))?,
+            driver: self.driver.clone(),
+        })
     }
 
     /// The function of each kernel. New ones are compiled side by side.
