@@ -5,6 +5,8 @@
     TYPE.decoded  what the package decodes them to
     TYPE.encoded  what it encodes the tensor `values` to, for the types that it can encode
 
+It also writes the codebooks that crates/gguf compiles in, from the package's.
+
 Needs the gguf package.
 """
 
@@ -14,7 +16,10 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter, quants
 from numpy.typing import NDArray
 
-TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
+ENCODED = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4")
+CODEBOOKS = ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+TYPES = (*ENCODED, "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "IQ1_M", *CODEBOOKS)
+ROOT = Path(__file__).parent.parent
 ROWS, COLUMNS = 3, 256
 
 
@@ -35,19 +40,23 @@ def main() -> None:
     values[0, :32] = 0
     values[0, 32:64] = 0.75
 
-    writer = GGUFWriter(Path(__file__).parent.parent / "testdata" / "blocks.gguf", "none")
+    writer = GGUFWriter(ROOT / "testdata" / "blocks.gguf", "none")
     writer.add_tensor("values", values)
     for name in TYPES:
         kind = GGMLQuantizationType[name]
         blocks = random_blocks(kind, rng)
         writer.add_tensor(f"{name}.blocks", blocks, raw_dtype=kind)
         writer.add_tensor(f"{name}.decoded", quants.dequantize(blocks, kind))
-        if not name.endswith("_K"):
+        if name in ENCODED:
             writer.add_tensor(f"{name}.encoded", quants.quantize(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+    for name in CODEBOOKS:
+        entries = bytes.fromhex(getattr(quants, name).grid_hex.decode())
+        (ROOT / "crates/gguf/src/block/codebooks" / f"{name.lower()}.bin").write_bytes(entries)
 
 
 if __name__ == "__main__":

@@ -294,10 +294,18 @@ fn quantization(file: &Gguf) -> &'static str {
         tensors.map(|tensor| tensor.weight_count()).sum()
     };
     match file.metadata().get::<u32>("general.file_type") {
+        Ok(Some(10)) => "Q2_K",
+        Ok(Some(11)) => "Q3_K_S",
+        Ok(Some(12)) => "Q3_K_M",
+        Ok(Some(13)) => "Q3_K_L",
         Ok(Some(14)) => "Q4_K_S",
         Ok(Some(15)) => "Q4_K_M",
         Ok(Some(16)) => "Q5_K_S",
         Ok(Some(17)) => "Q5_K_M",
+        Ok(Some(21)) => "Q2_K_S",
+        Ok(Some(22)) => "IQ3_XS",
+        Ok(Some(27)) => "IQ3_M",
+        Ok(Some(29)) => "IQ2_M",
         _ => BlockType::ALL.into_iter().max_by_key(weights).map_or("", BlockType::name),
     }
 }

@@ -18,7 +18,7 @@ mod tensor;
 mod value;
 mod writer;
 
-pub use block::BlockType;
+pub use block::{BlockType, Coding, Field, MOST_GROUPS, Parts, Scheme};
 pub use bytes::Bytes;
 pub use error::{Error, Problem, Result};
 pub use file::Gguf;

@@ -7,12 +7,30 @@ use crate::{Error, ModelName, Result};
 
 /// The default, then the others by how well they stand in for it.
 const PREFERRED: &[&str] = &[
-    "Q4_K_M", "Q4_K_L", "Q5_K_M", "Q5_K_S", "Q4_K_S", "Q6_K", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "F16",
-    "BF16", "F32",
+    "Q4_K_M",
+    "Q4_K_L",
+    "Q5_K_M",
+    "Q5_K_S",
+    "Q4_K_S",
+    "Q6_K",
+    "Q8_0",
+    "Q5_1",
+    "Q5_0",
+    "Q4_1",
+    "Q4_0",
+    "F16",
+    "BF16",
+    "F32",
+    "MXFP4_MOE",
+    "MXFP4",
+    "IQ4_NL",
+    "IQ4_XS",
+    "Q3_K_L",
+    "Q3_K_M",
+    "Q3_K_S",
 ];
 /// How the names of quantizations start that would be refused after the download.
-const UNSUPPORTED: &[&str] =
-    &["IQ1_", "IQ2_", "IQ3_", "IQ4_", "Q1_", "Q2_", "Q3_", "TQ1_", "TQ2_", "MXFP4", "NVFP4"];
+const UNSUPPORTED: &[&str] = &["Q1_", "TQ1_", "TQ2_", "NVFP4"];
 
 pub enum Choice {
     /// One file, or all the parts of a split model in order.

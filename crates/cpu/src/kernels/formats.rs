@@ -97,6 +97,10 @@ macro_rules! with_format {
 }
 pub(super) use with_format;
 
+pub fn has_tiles(block_type: BlockType) -> bool {
+    with_format!(block_type, F => F::TYPE == block_type, _ => false)
+}
+
 /// Q8_0. Its products fit in 16 bits only because the activations' scale is chosen for that.
 #[derive(Clone, Copy)]
 pub struct Bytes;

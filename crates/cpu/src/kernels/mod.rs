@@ -1,6 +1,7 @@
 //! The kernels, each written once for every instruction set.
 
 mod attention;
+mod decoded;
 mod delta_chunk;
 mod float;
 mod formats;
@@ -13,6 +14,8 @@ mod recurrent;
 mod repack;
 mod rows;
 mod unpack;
+
+pub use formats::has_tiles;
 
 use dacapo_gguf::BlockType;
 use dacapo_graph::{Graph, Limits};

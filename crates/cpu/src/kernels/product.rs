@@ -6,10 +6,10 @@ use std::ops::Range;
 use dacapo_gguf::BlockType;
 use dacapo_graph::{Graph, Limits, Node, Op, WeightId};
 
-use super::float;
 use super::formats::{Format, with_format};
 use super::integer::{self, TOGETHER};
 use super::quantize::Levels;
+use super::{decoded, float};
 use crate::caches::FloatLine;
 use crate::frame::Frame;
 use crate::plan::{Action, Instruction, Kind, Plan, Stage};
@@ -143,7 +143,8 @@ fn multiply<S: Simd>(
     with_format!(weight.block_type, F => integer::multiply::<S, F>(s, &operands, items), other => match other {
         BlockType::F16 => float::multiply::<S, float::F16>(s, &operands, items),
         BlockType::BF16 => float::multiply::<S, float::BF16>(s, &operands, items),
-        _ => float::multiply::<S, float::F32>(s, &operands, items),
+        BlockType::F32 => float::multiply::<S, float::F32>(s, &operands, items),
+        _ => decoded::multiply(s, other, &operands, items),
     })
 }
 

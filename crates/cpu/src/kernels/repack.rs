@@ -109,7 +109,9 @@ mod tests {
     fn repacking_loses_nothing() {
         let (rows, columns) = (13, 768);
         let values: Vec<f32> = (0..rows * columns).map(|i| (i as f32 * 0.77).sin()).collect();
-        for block_type in BlockType::ALL.into_iter().filter(|block_type| block_type.block_len() > 1) {
+        for block_type in
+            BlockType::ALL.into_iter().filter(|&block_type| crate::kernels::has_tiles(block_type))
+        {
             let row_bytes = block_type.bytes_for(columns);
             let (mut stored, mut tile) = (vec![0; rows * row_bytes], vec![0; TILE_ROWS * row_bytes]);
             block_type.encode(&values, &mut stored);

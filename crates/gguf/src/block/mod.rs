@@ -1,21 +1,37 @@
 //! How weights are stored. The layouts, names and numbers of the types are those of ggml.
 
+mod codebook;
 mod float;
 mod k;
+mod parts;
 mod simple;
+mod uneven;
 
 use std::fmt;
 use std::str::FromStr;
 
 use half::f16;
 
+use codebook::Coded;
+pub use codebook::{Coding, Field};
+pub use parts::{MOST_GROUPS, Parts, Scheme};
+
 /// One layout: `LEN` weights in `BYTES` bytes.
 trait Block {
     const LEN: usize;
     const BYTES: usize;
+    const SCHEME: Option<Scheme> = None;
     fn decode(block: &[u8], out: &mut [f32]);
+
     /// `block` starts as zeros.
-    fn encode(values: &[f32], block: &mut [u8]);
+    fn encode(values: &[f32], block: &mut [u8]) {
+        Self::pack(&Self::SCHEME.expect("a type has a scheme or an encoder of its own").round(values), block);
+    }
+
+    /// Likewise.
+    fn pack(_: &Parts, _block: &mut [u8]) {
+        unreachable!("the type has no scheme")
+    }
 }
 
 macro_rules! block_types {
@@ -56,6 +72,17 @@ macro_rules! block_types {
                 assert_eq!(out.len(), self.bytes_for(values.len()), "wrong length of {self} data");
                 match self { $(Self::$variant => encode_all::<$layout>(values, out)),* }
             }
+
+            /// For the types whose blocks can be made by [`Self::pack`].
+            pub const fn scheme(self) -> Option<Scheme> {
+                match self { $(Self::$variant => <$layout>::SCHEME),* }
+            }
+
+            /// Writes one block. Panics unless the type has a scheme.
+            pub fn pack(self, parts: &Parts, block: &mut [u8]) {
+                block.fill(0);
+                match self { $(Self::$variant => <$layout>::pack(parts, block)),* }
+            }
         }
     };
 }
@@ -72,15 +99,25 @@ block_types! {
     Q4K = 12, "q4_K", k::Offset<4>;
     Q5K = 13, "q5_K", k::Offset<5>;
     Q6K = 14, "q6_K", k::Q6;
+    Q2K = 10, "q2_K", k::Q2;
+    Q3K = 11, "q3_K", k::Q3;
+    IQ4NL = 20, "iq4_nl", uneven::Nonlinear;
+    IQ4XS = 23, "iq4_xs", uneven::Grouped;
+    MXFP4 = 39, "mxfp4", uneven::Microscaled;
+    IQ1S = 19, "iq1_s", Coded<{ BlockType::IQ1S as usize }>;
+    IQ1M = 29, "iq1_m", Coded<{ BlockType::IQ1M as usize }>;
+    IQ2XXS = 16, "iq2_xxs", Coded<{ BlockType::IQ2XXS as usize }>;
+    IQ2XS = 17, "iq2_xs", Coded<{ BlockType::IQ2XS as usize }>;
+    IQ2S = 22, "iq2_s", Coded<{ BlockType::IQ2S as usize }>;
+    IQ3XXS = 18, "iq3_xxs", Coded<{ BlockType::IQ3XXS as usize }>;
+    IQ3S = 21, "iq3_s", Coded<{ BlockType::IQ3S as usize }>;
 }
 
 /// ggml's other types, known only so that an error can name them.
 #[rustfmt::skip]
 const UNSUPPORTED: &[(u32, &str)] = &[
-    (9, "q8_1"), (10, "q2_K"), (11, "q3_K"), (15, "q8_K"), (16, "iq2_xxs"), (17, "iq2_xs"), (18, "iq3_xxs"),
-    (19, "iq1_s"), (20, "iq4_nl"), (21, "iq3_s"), (22, "iq2_s"), (23, "iq4_xs"), (24, "i8"), (25, "i16"),
-    (26, "i32"), (27, "i64"), (28, "f64"), (29, "iq1_m"), (31, "q4_0_4_4"), (32, "q4_0_4_8"),
-    (33, "q4_0_8_8"), (34, "tq1_0"), (35, "tq2_0"), (39, "mxfp4"), (40, "nvfp4"), (41, "q1_0"),
+    (9, "q8_1"), (15, "q8_K"), (24, "i8"), (25, "i16"), (26, "i32"), (27, "i64"), (28, "f64"), (31, "q4_0_4_4"),
+    (32, "q4_0_4_8"), (33, "q4_0_8_8"), (34, "tq1_0"), (35, "tq2_0"), (40, "nvfp4"), (41, "q1_0"),
 ];
 
 impl BlockType {
@@ -140,6 +177,10 @@ fn write_f16(value: f32, out: &mut [u8]) -> f32 {
     let rounded = f16::from_f32(value);
     out[..2].copy_from_slice(&rounded.to_le_bytes());
     rounded.to_f32()
+}
+
+fn rounded_to_f16(value: f32) -> f32 {
+    f16::from_f32(value).to_f32()
 }
 
 /// The reciprocal of a scale; a block of zeros has the scale 0.

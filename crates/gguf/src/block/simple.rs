@@ -1,6 +1,6 @@
 //! Blocks of 32 weights that share one f16 scale.
 
-use super::{Block, extreme, inverse, range, read_f16, write_f16};
+use super::{Block, Parts, Scheme, extreme, inverse, range, read_f16, write_f16};
 
 const LEN: usize = 32;
 
@@ -38,6 +38,12 @@ impl<const BITS: usize> Centred<BITS> {
 impl<const BITS: usize> Block for Centred<BITS> {
     const LEN: usize = LEN;
     const BYTES: usize = 2 + LEN * BITS / 8;
+    const SCHEME: Option<Scheme> = Some(Scheme {
+        group: LEN,
+        levels: -(1 << (BITS - 1))..=(1 << (BITS - 1)) - 1,
+        scales: 1..=1,
+        has_offsets: false,
+    });
 
     fn decode(block: &[u8], out: &mut [f32]) {
         let scale = read_f16(block);
@@ -52,6 +58,14 @@ impl<const BITS: usize> Block for Centred<BITS> {
         let inverse = inverse(scale);
         pack::<BITS>(values.iter().map(|value| value * inverse + (Self::MIDDLE + 0.5)), &mut block[2..]);
     }
+
+    fn pack(parts: &Parts, block: &mut [u8]) {
+        write_f16(parts.unit, block);
+        pack::<BITS>(
+            parts.levels[..LEN].iter().map(|&level| f32::from(level) + Self::MIDDLE),
+            &mut block[2..],
+        );
+    }
 }
 
 /// Q4_1 and Q5_1: the scale, the f16 minimum, then levels that count from it.
@@ -60,6 +74,8 @@ pub struct Offset<const BITS: usize>;
 impl<const BITS: usize> Block for Offset<BITS> {
     const LEN: usize = LEN;
     const BYTES: usize = 4 + LEN * BITS / 8;
+    const SCHEME: Option<Scheme> =
+        Some(Scheme { group: LEN, levels: 0..=(1 << BITS) - 1, scales: 1..=1, has_offsets: true });
 
     fn decode(block: &[u8], out: &mut [f32]) {
         let (scale, minimum) = (read_f16(block), read_f16(&block[2..]));
@@ -75,6 +91,12 @@ impl<const BITS: usize> Block for Offset<BITS> {
         write_f16(minimum, &mut block[2..]);
         let inverse = inverse(scale);
         pack::<BITS>(values.iter().map(|value| (value - minimum) * inverse + 0.5), &mut block[4..]);
+    }
+
+    fn pack(parts: &Parts, block: &mut [u8]) {
+        write_f16(parts.unit, block);
+        write_f16(-parts.offset_unit, &mut block[2..]);
+        pack::<BITS>(parts.levels[..LEN].iter().map(|&level| f32::from(level)), &mut block[4..]);
     }
 }
 

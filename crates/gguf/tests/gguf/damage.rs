@@ -71,7 +71,7 @@ fn sizes_past_a_limit_are_refused() {
 
 #[test]
 fn a_bad_table_entry_is_named() {
-    assert_says(patched("matrix", 20, &[23]), "tensor matrix has tensor type iq4_xs");
+    assert_says(patched("matrix", 20, &[34]), "tensor matrix has tensor type tq1_0");
     assert_says(patched("matrix", 20, &[139]), "tensor type 139");
     assert_says(patched("matrix", 4, &[31]), "rows of 31 are not whole q8_0 blocks");
     assert_says(patched("matrix", 24, &[33]), "not aligned");

@@ -13,7 +13,7 @@ fn chosen(files: &[&str], suffix: &str) -> Vec<String> {
 const MANY: &[&str] = &[
     "README.md",
     "m-BF16.gguf",
-    "m-IQ4_XS.gguf",
+    "m-TQ1_0.gguf",
     "m-Q4_K_M.gguf",
     "m-Q6_K_L.gguf",
     "m-UD-Q4_K_M.gguf",
@@ -42,7 +42,7 @@ fn a_quantization_is_a_whole_word_in_any_case() {
 fn without_the_default_the_next_best_that_runs_is_taken() {
     assert_eq!(chosen(&["m-F16.gguf", "m-Q2_K.gguf", "m-Q8_0.gguf"], ""), ["m-Q8_0.gguf"]);
     assert_eq!(
-        chosen(&["imatrix.gguf", "m-Q2_K.gguf", "mmproj.gguf", "my first model.gguf"], ""),
+        chosen(&["imatrix.gguf", "m-TQ2_0.gguf", "mmproj.gguf", "my first model.gguf"], ""),
         ["my first model.gguf"]
     );
 }
@@ -59,9 +59,9 @@ fn refusals_come_before_any_download() {
     let mock = Mock::new(MANY);
     assert_eq!(
         mock.error(":Q4_K"),
-        "ada/tiny has no Q4_K; choose one of BF16, IQ4_XS, Q4_K_M, Q6_K_L, fp16, q6_k"
+        "ada/tiny has no Q4_K; choose one of BF16, Q4_K_M, Q6_K_L, TQ1_0, fp16, q6_k"
     );
-    assert!(mock.error(":IQ4_XS").contains("does not support"));
+    assert!(mock.error(":TQ1_0").contains("does not support"));
     assert!(mock.error("-typo").contains("ada/tiny-typo was not found"));
     assert!(mock.downloaded().is_empty());
     assert!(Mock::new(&["pytorch_model.bin"]).error("").contains("neither GGUF files nor"));
