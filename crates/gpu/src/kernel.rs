@@ -13,6 +13,7 @@ const FILES: &[(&str, &str)] = files! {
     "attention.cuh" "common.cuh" "delta_chunks.cuh" "product.cuh" "ptx.cuh" "query_tiles.cuh" "relay.cuh"
     "ring.cuh" "rows.cuh" "emulation.h" "fibers.h"
     "formats/all.cuh" "formats/blocks32.cuh" "formats/floats.cuh" "formats/k_quants.cuh" "formats/tile.cuh"
+    "formats/coded.cuh" "formats/small_k_quants.cuh" "formats/uneven.cuh"
 };
 
 #[cfg(test)]
@@ -59,6 +60,7 @@ impl Kernel {
         seen.push(name.into());
         let file = match name {
             "launch.h" => &format!("{}struct Args {{\n{}}};", self.constants, self.fields),
+            "codebooks.h" => &crate::codebooks::declarations(&self.constants),
             "row_program.h" => &format!(
                 "#include \"rows.cuh\"\nDEV void row_program(const Args& args, int row, bool leader, float* scratch, \
                  const Operand& staged = {{}}, int staged_row = 0) {{\n{}}}",

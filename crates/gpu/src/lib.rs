@@ -10,6 +10,7 @@ mod ahead_of_time;
 mod arena;
 mod backend;
 mod bucket;
+mod codebooks;
 mod draws;
 #[allow(dead_code)]
 mod driver;

@@ -4,6 +4,8 @@
 #include "formats/tile.cuh"
 
 DEV u32 of_chunk(u32 own, int chunk) { return __shfl_sync(~0u, own, chunk, 4); }
+// The low six bits of each half, less 32, and divided by 2^down.
+DEV u32 six_bit_scales(u32 bits, int down = 0) { return hfma(blend(twice(63), bits, PLUS_1024), ONE - twice(down << 10), twice(0xe420 - (down << 10))); }
 
 // Q4_K and Q5_K.
 template <int BITS> struct WithMins {

@@ -63,6 +63,14 @@ fn every_block_type_multiplies() {
     );
 }
 
+/// A lookup packs and unpacks as a product does, and shows the error of each weight.
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn the_narrowest_types_unpack() {
+    check_cases("sm_90a", &["(type=q2_K", "(type=q3_K", "(type=iq", "(type=mxfp4"]);
+    check_cases("sm_89", &["iq1_m,m=43,k=768,n=", "mxfp4,m=43,k=352,n="]);
+}
+
 #[test]
 #[ignore = "needs g++, and a minute"]
 fn sequences_share_steps() {
