@@ -32,6 +32,14 @@ pub fn read_text(path: &Path) -> Result<String> {
         .map_err(|error| anyhow!("cannot read {}: {error}; save it as UTF-8 text", path.display()))
 }
 
+/// Refuses to write over a file that the command reads.
+pub fn check_apart<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
+    let Ok(place) = output.canonicalize() else { return Ok(()) };
+    let is_input = inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == place));
+    ensure!(!is_input, "{} is both read and written; give the output another name", output.display());
+    Ok(())
+}
+
 pub fn decode(bytes: &[u8]) -> Result<String> {
     let text = match bytes {
         // Text has no NULs, so one beside the first character gives away UTF-16 without a mark.

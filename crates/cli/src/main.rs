@@ -24,7 +24,8 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use commands::{
-    bench, chat, convert, devices, inspect, kernels, logits, ops, perplexity, run, serve, tokenize, tune,
+    bench, chat, convert, devices, imatrix, inspect, kernels, logits, ops, perplexity, quantize, run, serve,
+    tokenize, tune,
 };
 
 /// Runs GGUF language models on the CPU or an NVIDIA GPU.
@@ -49,6 +50,10 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Make a GGUF file from a safetensors checkpoint
     Convert(convert::Args),
+    /// Make a smaller model from a GGUF file, as llama-quantize does
+    Quantize(quantize::Args),
+    /// Measure on a text which weights matter most, for `quantize --imatrix`
+    Imatrix(imatrix::Args),
     /// Show a model's metadata, tensors and memory needs, or the plan of a step
     Inspect(inspect::Args),
     /// Compile a model's GPU kernels ahead of time, and list them
@@ -71,6 +76,8 @@ impl Command {
             Self::Logits(args) => logits::run(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Convert(args) => convert::run(args),
+            Self::Quantize(args) => quantize::run(args),
+            Self::Imatrix(args) => imatrix::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Kernels(args) => kernels::run(args),
             Self::Ops(args) => ops::run(args),

@@ -221,6 +221,12 @@ impl Model {
         self.tuning().store(tokens)
     }
 
+    /// The back end itself, for `dacapo imatrix`. This is not part of the public API.
+    #[doc(hidden)]
+    pub fn internal_backend(&self) -> &dyn dacapo_graph::Backend {
+        &*self.0.device.backend
+    }
+
     fn tuning(&self) -> tuning::Subject {
         tuning::Subject::new(self.device(), &self.info().architecture, self.0.file.tensors())
     }

@@ -4,6 +4,7 @@ mod bad_input;
 mod bench;
 mod generation;
 mod measures;
+mod quantize;
 mod sources;
 mod tune;
 

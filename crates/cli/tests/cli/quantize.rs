@@ -1,0 +1,74 @@
+use dacapo_gguf::{BlockType, Gguf, Tensor};
+
+use crate::Folder;
+
+#[test]
+fn a_model_is_calibrated_quantized_and_run() {
+    let folder = Folder::new();
+    folder.copy("perplexity.txt", "text");
+    folder.run("imatrix -m m.gguf -f text -c 32 --chunks 3");
+    folder.run("quantize --imatrix imatrix.gguf m.gguf guided.gguf q4_0");
+    folder.run("quantize m.gguf Q4_0 1");
+    folder.run("quantize m.gguf plain.gguf 2 3");
+    assert!(folder.read("ggml-model-Q4_0.gguf") == folder.read("plain.gguf"));
+
+    let [plain, guided] = ["plain.gguf", "guided.gguf"].map(|name| Gguf::open(folder.path(name)).unwrap());
+    let [before, after] = [&plain, &guided].map(|file| file.tensor("blk.0.attn_q.weight").unwrap());
+    assert!(after.block_type == BlockType::Q4_0 && before != after);
+    assert_eq!(guided.metadata().get("quantize.imatrix.chunks_count").unwrap(), Some(3));
+    assert_eq!(guided.metadata().get("general.file_type").unwrap(), Some(2));
+    folder.run("run -m guided.gguf -p hello -n 2");
+
+    folder.refuses("quantize plain.gguf again.gguf q8_0", &["already", "--allow-requantize"]);
+    let (listing, _) = folder.run("quantize --allow-requantize --dry-run plain.gguf again.gguf q8_0");
+    assert!(listing.contains("q4_0 -> q8_0") && !folder.path("again.gguf").exists(), "{listing}");
+}
+
+#[test]
+fn mistakes_are_named_and_leave_no_file() {
+    let folder = Folder::new();
+    folder.write("text", "too short");
+    folder.edit("nan.gguf", |_, tensors| {
+        let last = tensors.iter_mut().rfind(|tensor| tensor.shape.len() == 2).unwrap();
+        *last = Tensor::from_f32(
+            &last.name,
+            &last.shape[..],
+            BlockType::F32,
+            &vec![f32::NAN; last.weight_count()],
+        );
+    });
+    for (arguments, words) in [
+        ("quantize m.gguf out.gguf", "give a type"),
+        ("quantize m.gguf out.gguf iq2_xs", "Q4_K_M"),
+        ("quantize m.gguf out.gguf q4_0 many", "count of threads"),
+        ("quantize m.gguf ./m.gguf q4_0", "another name"),
+        ("quantize m.gguf none/out.gguf q4_0", "its folder"),
+        ("quantize nan.gguf out.gguf q4_0", "holds NaN"),
+        ("quantize --tensor-type attn_v m.gguf out.gguf q4_0", "REGEX=TYPE"),
+        ("quantize --imatrix m.gguf m.gguf out.gguf q4_0", "no entries"),
+        ("quantize --imatrix text m.gguf out.gguf q4_0", "neither"),
+        ("imatrix -m m.gguf -f text -o out.gguf", "longer text"),
+        ("imatrix -m m.gguf -f text -o m.gguf", "another name"),
+    ] {
+        folder.refuses(arguments, &[words]);
+    }
+    assert!(!folder.path("out.gguf").exists());
+}
+
+/// A limit on a file's size kills the process in mid-write or, with its signal ignored, is a full disk.
+#[test]
+#[cfg(target_os = "linux")]
+fn neither_a_full_disk_nor_a_kill_leaves_a_trace() {
+    let folder = Folder::new();
+    folder.write("out.gguf", "the old file");
+    for (trap, status) in [("trap '' XFSZ", Some(1)), ("ulimit -c 0", None)] {
+        let script = format!("{trap}; ulimit -f 40; exec \"$0\" quantize m.gguf out.gguf q8_0");
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", &script, env!("CARGO_BIN_EXE_dacapo")]).current_dir(folder.path(""));
+        let output = shell.output().unwrap();
+        assert_eq!(output.status.code(), status);
+        assert_eq!(String::from_utf8_lossy(&output.stderr).contains("has room"), status.is_some());
+        assert_eq!(folder.read("out.gguf"), b"the old file");
+        assert_eq!(folder.path("").read_dir().unwrap().count(), 2);
+    }
+}

@@ -1,0 +1,18 @@
+//! Quantizes GGUF models, and collects importance matrices. Internal to dacapo.
+//!
+//! A [`Mix`] names a block type for each tensor. A [`Plan`] holds all such choices for one file, and writes
+//! the new one. An [`Imatrix`] tells the search for each block's scales which columns matter most.
+
+mod error;
+mod imatrix;
+mod mix;
+mod plan;
+mod role;
+mod search;
+mod write;
+
+pub use error::{Error, Result};
+pub use imatrix::{Collector, Imatrix};
+pub use mix::{Mix, writable_type};
+pub use plan::{Choice, Options, Override, Plan};
+pub use search::encode;

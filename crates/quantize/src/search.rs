@@ -1,0 +1,254 @@
+//! Finds the scales and levels of a block that leave the least weighted squared error.
+//!
+//! Each group first gets its best line through the levels, from several starts. Where a block has many groups,
+//! those lines are then rounded to the integers nearby that serve best, and the units are fitted to the result.
+
+use std::array::from_fn;
+
+use dacapo_gguf::{BlockType, MOST_GROUPS, Parts, Scheme};
+use half::f16;
+
+const LANES: usize = 8;
+
+/// Encodes one row. `importance` says for each column how much an error there costs.
+pub fn encode(block_type: BlockType, values: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
+    let Some(scheme) = block_type.scheme() else { return block_type.encode(values, out) };
+    let (len, mut weights) = (block_type.block_len(), [0.0; 256]);
+    let spread = values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32;
+    for (index, (values, block)) in
+        values.chunks(len).zip(out.chunks_mut(block_type.block_bytes())).enumerate()
+    {
+        // Large weights count for more: their errors cost a model more than their size alone explains.
+        for (weight, value) in weights.iter_mut().zip(values) {
+            *weight = (1.0 + value * value / spread.max(f32::MIN_POSITIVE)).sqrt();
+        }
+        if let Some(importance) = importance {
+            weights
+                .iter_mut()
+                .zip(&importance[index * len..][..len])
+                .for_each(|(weight, importance)| *weight *= importance);
+        }
+        let parts = match scheme.group {
+            16 => search::<16>(&scheme, values, &weights),
+            _ => search::<32>(&scheme, values, &weights),
+        };
+        block_type.pack(&parts, block);
+    }
+}
+
+/// A weight is `scale * level - offset`.
+#[derive(Clone, Copy, Default)]
+struct Line {
+    scale: f32,
+    offset: f32,
+}
+
+/// Weighted sums over a group, of its values `x` and levels `l`.
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    one: f32,
+    x: f32,
+    l: f32,
+    ll: f32,
+    lx: f32,
+}
+
+impl Sums {
+    /// Less the weighted sum of `x * x`, which no choice changes.
+    fn error(&self, Line { scale, offset }: Line) -> f32 {
+        scale * (scale * self.ll - 2.0 * (self.lx + offset * self.l))
+            + offset * (offset * self.one + 2.0 * self.x)
+    }
+
+    /// The line of least error that has this offset.
+    fn line_at(&self, offset: f32) -> Line {
+        Line { scale: ratio(self.lx + offset * self.l, self.ll), offset }
+    }
+
+    /// The line of least error.
+    fn line(&self) -> Line {
+        let spread = self.one * self.ll - self.l * self.l;
+        // With all levels equal, the quotient would be one of rounding errors.
+        let scale = if spread > 1e-5 * self.one * self.ll {
+            (self.one * self.lx - self.l * self.x) / spread
+        } else {
+            0.0
+        };
+        Line { scale, offset: ratio(scale * self.l - self.x, self.one) }
+    }
+}
+
+struct Group<'a, const N: usize> {
+    values: &'a [f32; N],
+    weights: &'a [f32; N],
+    levels: (f32, f32),
+    /// Those that do not depend on the levels.
+    fixed: Sums,
+}
+
+impl<'a, const N: usize> Group<'a, N> {
+    fn new(scheme: &Scheme, values: &'a [f32; N], weights: &'a [f32; N]) -> Self {
+        let x = values.iter().zip(weights).map(|(value, weight)| value * weight).sum();
+        let levels = (f32::from(*scheme.levels.start()), f32::from(*scheme.levels.end()));
+        Self { values, weights, levels, fixed: Sums { one: weights.iter().sum(), x, ..Sums::default() } }
+    }
+
+    #[inline(always)]
+    fn nearest_levels(&self, line: Line) -> [f32; N] {
+        let inverse = ratio(1.0, line.scale);
+        from_fn(|i| nearest((self.values[i] + line.offset) * inverse, self.levels))
+    }
+
+    #[inline(never)]
+    fn sums(&self, line: Line) -> Sums {
+        let levels = self.nearest_levels(line);
+        let weighted: [_; N] = from_fn(|i| self.weights[i] * levels[i]);
+        let (ll, lx) = (from_fn(|i| weighted[i] * levels[i]), from_fn(|i| weighted[i] * self.values[i]));
+        Sums { l: total(weighted), ll: total::<N>(ll), lx: total::<N>(lx), ..self.fixed }
+    }
+
+    fn range(&self) -> (f32, f32) {
+        self.values.iter().fold((f32::MAX, f32::MIN), |(low, high), &value| (low.min(value), high.max(value)))
+    }
+
+    /// Puts the largest value at and around either end of the levels.
+    fn best_through_zero(&self) -> Line {
+        let ((low, high), (bottom, top)) = (self.range(), self.levels);
+        let extreme = if -low > high { low } else { high };
+        let step = 0.15 - bottom / 160.0;
+        let ends = (-7..=7).map(|i| bottom + step * i as f32).chain((-3..=4).map(|i| top + step * i as f32));
+        self.best(ends.map(|end| Line { scale: extreme / end, offset: 0.0 }), |sums| sums.line_at(0.0))
+    }
+
+    /// Puts the least and the greatest value at and around the ends of the levels.
+    fn best_with_offset(&self, may_be_negative: bool) -> Line {
+        let (low, high) = self.range();
+        let low = if may_be_negative { low } else { low.min(0.0) };
+        let past = [-0.45, -0.15, 0.15, 0.45, 0.8];
+        let starts =
+            past.into_iter().flat_map(|below| past.map(|above| (below, above))).map(|(below, above)| {
+                let scale = (high - low) / (self.levels.1 + below + above);
+                Line { scale, offset: -low - below * scale }
+            });
+        self.best(starts, |sums| {
+            Some(sums.line())
+                .filter(|line| may_be_negative || line.offset >= 0.0)
+                .unwrap_or_else(|| sums.line_at(0.0))
+        })
+    }
+
+    /// Takes the levels that each start gives, and fits a line to them.
+    fn best(&self, starts: impl Iterator<Item = Line>, fit: impl Fn(&Sums) -> Line) -> Line {
+        let refine = |start| {
+            let sums = self.sums(start);
+            let line = fit(&sums);
+            (sums.error(line), line)
+        };
+        refine(least(starts.map(refine)).1).1
+    }
+}
+
+fn search<const N: usize>(scheme: &Scheme, values: &[f32], weights: &[f32]) -> Parts {
+    let (values, weights) = (values.as_chunks::<N>().0, weights.as_chunks::<N>().0);
+    let group = |index: usize| Group::new(scheme, &values[index], &weights[index]);
+    let best = |group: &Group<N>| match scheme.has_offsets {
+        true => group.best_with_offset(values.len() == 1),
+        false => group.best_through_zero(),
+    };
+    let mut parts = if values.len() == 1 {
+        let Line { scale, offset } = best(&group(0));
+        Parts { unit: stored(scale), offset_unit: stored(offset), ..Parts::default() }
+    } else {
+        let groups: Vec<_> = (0..values.len()).map(group).collect();
+        share_units(scheme, &groups, &groups.iter().map(best).collect::<Vec<_>>())
+    };
+    for index in 0..values.len() {
+        let (scale, offset) = parts.of_group(index);
+        let levels = group(index).nearest_levels(Line { scale, offset });
+        parts.levels[index * N..][..N].copy_from_slice(&levels.map(|level| level as i8));
+    }
+    parts
+}
+
+/// Expresses the groups' lines as small integers times the block's two units.
+fn share_units<const N: usize>(scheme: &Scheme, groups: &[Group<N>], lines: &[Line]) -> Parts {
+    let range = (f32::from(*scheme.scales.start()), f32::from(*scheme.scales.end()));
+    let unit_of = |part: fn(&Line) -> f32| {
+        let extreme = lines
+            .iter()
+            .map(part)
+            .fold(0.0, |best: f32, value| if value.abs() > best.abs() { value } else { best });
+        stored(extreme / if scheme.has_offsets { range.1 } else { range.0 })
+    };
+    let mut parts = Parts {
+        unit: unit_of(|line| line.scale),
+        offset_unit: unit_of(|line| line.offset),
+        ..Parts::default()
+    };
+    let around =
+        |wanted: f32, unit: f32| [0.0, -1.0, 1.0].map(|step| nearest(ratio(wanted, unit) + step, range));
+
+    let mut sums = [Sums::default(); MOST_GROUPS];
+    for (index, (group, line)) in groups.iter().zip(lines).enumerate() {
+        let offsets = &around(line.offset, parts.offset_unit)[..if scheme.has_offsets { 3 } else { 1 }];
+        let pairs = around(line.scale, parts.unit)
+            .into_iter()
+            .flat_map(|scale| offsets.iter().map(move |&offset| (scale, offset)));
+        let tried = pairs.map(|(scale, offset)| {
+            let line = Line { scale: parts.unit * scale, offset: parts.offset_unit * offset };
+            let sums = group.sums(line);
+            (sums.error(line), (scale as i8, offset as i8, sums))
+        });
+        (parts.scales[index], parts.offsets[index], sums[index]) = least(tried).1;
+    }
+
+    // The whole block is one line too, through its groups' integers.
+    let mut whole = Sums::default();
+    for (index, sums) in sums[..groups.len()].iter().enumerate() {
+        let (scale, offset) = (f32::from(parts.scales[index]), f32::from(parts.offsets[index]));
+        whole.one += offset * offset * sums.one;
+        whole.x += offset * sums.x;
+        whole.l += scale * offset * sums.l;
+        whole.ll += scale * scale * sums.ll;
+        whole.lx += scale * sums.lx;
+    }
+    let units = [
+        Line { scale: parts.unit, offset: parts.offset_unit },
+        whole.line(),
+        whole.line_at(parts.offset_unit),
+    ];
+    let units = units.map(|line| Line { scale: stored(line.scale), offset: stored(line.offset) });
+    let Line { scale, offset } = least(units.into_iter().map(|line| (whole.error(line), line))).1;
+    Parts { unit: scale, offset_unit: offset, ..parts }
+}
+
+/// The first of those with the least error.
+fn least<T>(tried: impl Iterator<Item = (f32, T)>) -> (f32, T) {
+    tried.reduce(|best, next| if next.0 < best.0 { next } else { best }).expect("something was tried")
+}
+
+/// Rounds without the instruction for it, which not every processor has.
+#[inline(always)]
+fn nearest(value: f32, (low, high): (f32, f32)) -> f32 {
+    const NO_FRACTION: f32 = 12_582_912.0;
+    let above = if value > low { value } else { low };
+    (if above < high { above } else { high }) + NO_FRACTION - NO_FRACTION
+}
+
+/// Sums lane by lane, so that the compiler can use vectors.
+#[inline(always)]
+fn total<const N: usize>(values: [f32; N]) -> f32 {
+    let lanes = values.as_chunks::<LANES>().0.iter().copied().reduce(|a, b| from_fn(|i| a[i] + b[i]));
+    lanes.map_or(0.0, |lanes| {
+        ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) + ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]))
+    })
+}
+
+/// Zero where the divisor is next to nothing.
+fn ratio(dividend: f32, divisor: f32) -> f32 {
+    if divisor.abs() > 1e-30 { dividend / divisor } else { 0.0 }
+}
+
+fn stored(unit: f32) -> f32 {
+    f16::from_f32(unit).clamp(f16::MIN, f16::MAX).to_f32()
+}
