@@ -1,12 +1,15 @@
 //! Persistent threads that share out numbered items of work.
 //!
+//! Each thread starts on an equal share of a job, so that it streams through memory and meets the same
+//! rows in stage after stage, and then helps the others from the far ends of theirs.
+//!
 //! A job ends when its items are done, not when every thread has turned up, so a thread that the
 //! system has taken off its core delays nobody unless it holds an item.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -17,15 +20,47 @@ const SPIN: Duration = Duration::from_micros(30);
 /// Then it offers its core to others, which covers the sampling between two steps. Then it sleeps.
 const YIELD: Duration = Duration::from_micros(1000);
 
-struct Job<'a> {
-    items: usize,
-    work: &'a (dyn Fn(Range<usize>, usize) + Sync),
-}
+type Work<'a> = &'a (dyn Fn(Range<usize>, usize) + Sync);
 
-/// Keeps a counter out of its neighbours' cache lines.
+/// Keeps a value out of its neighbours' cache lines.
 #[derive(Default)]
 #[repr(align(128))]
-struct Counter(AtomicUsize);
+struct Apart<T>(T);
+
+/// A thread's unclaimed items: where they start, and in the high half where they end.
+#[derive(Default)]
+struct Share(AtomicU64);
+
+impl Share {
+    fn pack(items: Range<usize>) -> u64 {
+        items.start as u64 | (items.end as u64) << 32
+    }
+
+    fn unpack(bits: u64) -> Range<usize> {
+        bits as u32 as usize..(bits >> 32) as usize
+    }
+
+    fn is_empty(&self) -> bool {
+        Self::unpack(self.0.load(SeqCst)).is_empty()
+    }
+
+    /// Claims shrink as a share runs out: long ones cost little, and short ones even out the end.
+    fn claim(&self, own: bool) -> Option<Range<usize>> {
+        let split = |bits: u64| {
+            let Range { start, end } = Self::unpack(bits);
+            let count = (end - start).div_ceil(4);
+            if own {
+                (start..start + count, start + count..end)
+            } else {
+                (end - count..end, start..end - count)
+            }
+        };
+        let rest = |bits: u64| {
+            Some(split(bits)).filter(|(taken, _)| !taken.is_empty()).map(|(_, rest)| Self::pack(rest))
+        };
+        self.0.fetch_update(Acquire, Relaxed, rest).ok().map(|bits| split(bits).0)
+    }
+}
 
 /// Where threads sleep until a condition holds.
 #[derive(Default)]
@@ -36,12 +71,12 @@ struct Signal {
 }
 
 impl Signal {
-    /// `ready` must read, and whoever makes it true must write, with `SeqCst`.
-    fn wait(&self, ready: impl Fn() -> bool) {
+    /// `ready` must read, and whoever makes it true must write or fence, with `SeqCst`.
+    fn wait(&self, spin: Duration, ready: impl Fn() -> bool) {
         let start = Instant::now();
         while !ready() {
             let waited = start.elapsed();
-            if waited < SPIN {
+            if waited < spin {
                 hint::spin_loop();
             } else if waited < YIELD {
                 thread::yield_now();
@@ -68,10 +103,11 @@ impl Signal {
 
 #[derive(Default)]
 struct Shared {
-    threads: usize,
-    job: AtomicPtr<Job<'static>>,
-    unclaimed: Counter,
-    unfinished: Counter,
+    /// How long a waiting thread spins.
+    spin: Duration,
+    job: Apart<AtomicPtr<Work<'static>>>,
+    shares: Vec<Apart<Share>>,
+    unfinished: Apart<AtomicUsize>,
     posted: Signal,
     finished: Signal,
     panicked: AtomicBool,
@@ -79,27 +115,28 @@ struct Shared {
 }
 
 impl Shared {
-    /// Claims shrink as the job runs out: long runs stream well, and short ones even out the end.
     fn work(&self, thread: usize) {
-        let share = |left: usize| left.div_ceil(2 * self.threads);
-        let claim = |left: usize| (left > 0).then(|| left - share(left));
-        while let Ok(left) = self.unclaimed.0.fetch_update(Acquire, Relaxed, claim) {
-            // SAFETY: the job was stored before its items were, and `Pool::run` keeps it alive until
-            // they are all finished, which those just claimed are not.
-            let job = unsafe { &*self.job.load(Acquire) };
-            let (start, count) = (job.items - left, share(left));
-            if catch_unwind(AssertUnwindSafe(|| (job.work)(start..start + count, thread))).is_err() {
-                self.panicked.store(true, Relaxed);
+        let (earlier, own_and_later) = self.shares.split_at(thread);
+        for (distance, Apart(share)) in own_and_later.iter().chain(earlier).enumerate() {
+            let mut done = 0;
+            while let Some(items) = share.claim(distance == 0) {
+                // SAFETY: the job was stored before its items were, and `Pool::run` keeps it alive until
+                // they are all finished, which those just claimed are not.
+                let work = unsafe { *self.job.0.load(Acquire) };
+                done += items.len();
+                if catch_unwind(AssertUnwindSafe(|| work(items, thread))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
             }
-            if self.unfinished.0.fetch_sub(count, SeqCst) == count {
-                self.finished.notify();
+            if done > 0 && self.unfinished.0.fetch_sub(done, SeqCst) == done {
+                return self.finished.notify();
             }
         }
     }
 
     fn serve(&self, thread: usize) {
         while !self.closing.load(SeqCst) {
-            self.posted.wait(|| self.unclaimed.0.load(SeqCst) > 0 || self.closing.load(SeqCst));
+            self.posted.wait(self.spin, || !self.shares[thread].0.is_empty() || self.closing.load(SeqCst));
             self.work(thread);
         }
     }
@@ -115,7 +152,11 @@ pub struct Pool {
 impl Pool {
     /// The caller of [`Self::run`] is one of the `threads`.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let shared = Arc::new(Shared { threads, ..Shared::default() });
+        // With more threads than processors, the one that is waited for may need this one's.
+        let crowded = thread::available_parallelism().is_ok_and(|processors| threads > processors.get());
+        let spin = if crowded { Duration::ZERO } else { SPIN };
+        let shares = (0..threads).map(|_| Apart::default()).collect();
+        let shared = Arc::new(Shared { spin, shares, ..Shared::default() });
         let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()) };
         for index in 1..threads {
             let shared = pool.shared.clone();
@@ -126,25 +167,30 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.threads
+        self.shared.shares.len()
     }
 
     /// Calls `work(range, thread)` with ranges that cover `0..items` once. Calls that overlap in
     /// time have different `thread`s, all below [`Self::threads`].
-    pub fn run(&self, items: usize, work: &(dyn Fn(Range<usize>, usize) + Sync)) {
+    pub fn run(&self, items: usize, work: Work<'_>) {
         if items <= 1 || self.workers.is_empty() {
             return work(0..items, 0);
         }
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let (shared, job) = (&*self.shared, Job { items, work });
-        shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Release);
+        assert!(u32::try_from(items).is_ok(), "a job has too many items");
+        let shared = &*self.shared;
+        shared.job.0.store(ptr::from_ref(&work).cast_mut().cast(), Release);
         shared.unfinished.0.store(items, Relaxed);
-        shared.unclaimed.0.store(items, SeqCst);
+        let start = |thread: usize| (items * thread).div_ceil(self.threads());
+        for (thread, Apart(share)) in shared.shares.iter().enumerate() {
+            share.0.store(Share::pack(start(thread)..start(thread + 1)), Release);
+        }
+        fence(SeqCst);
         shared.posted.notify();
         shared.work(0);
         let finished = || shared.unfinished.0.load(SeqCst) == 0;
         while !finished() {
-            shared.finished.wait(finished);
+            shared.finished.wait(shared.spin, finished);
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a CPU kernel panicked");
     }
@@ -177,6 +223,21 @@ mod tests {
             });
             assert!(runs.iter().all(|count| count.load(Relaxed) == 1), "{items} items");
         }
+    }
+
+    #[test]
+    fn others_take_over_the_share_of_a_stalled_thread() {
+        let (pool, done) = (Pool::new(2).unwrap(), AtomicUsize::new(0));
+        pool.run(64, &|range, _| {
+            // Whoever has the first item holds on until all that it has not claimed are done.
+            let stalled = range.start == 0;
+            done.fetch_add(range.len(), SeqCst);
+            let start = Instant::now();
+            while stalled && done.load(SeqCst) < 64 {
+                assert!(start.elapsed() < Duration::from_secs(60));
+                thread::sleep(SPIN);
+            }
+        });
     }
 
     #[test]

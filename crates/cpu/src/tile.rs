@@ -7,7 +7,7 @@
 //! A group is 32 columns, in eight steps of four bytes. Levels of `bits` bits take `bits` words: the
 //! first steps are the low bits of those words' bytes, and the others are spread over the high bits.
 
-use crate::simd::Simd;
+use crate::simd::Wide;
 
 pub const TILE_ROWS: usize = 16;
 pub const GROUP: usize = 32;
@@ -30,6 +30,17 @@ const fn parts(bits: usize, step: usize) -> &'static [Part] {
         };
     }
     match (bits, step) {
+        (2, 2) => parts![(0, 2, 0x03)],
+        (2, 3) => parts![(1, 2, 0x03)],
+        (2, 4) => parts![(0, 4, 0x03)],
+        (2, 5) => parts![(1, 4, 0x03)],
+        (2, 6) => parts![(0, 6, 0x03)],
+        (2, _) => parts![(1, 6, 0x03)],
+        (3, 3) => parts![(0, 3, 0x07)],
+        (3, 4) => parts![(1, 3, 0x07)],
+        (3, 5) => parts![(2, 3, 0x07)],
+        (3, 6) => parts![(0, 6, 0x03), (1, 4, 0x04)],
+        (3, _) => parts![(2, 6, 0x03), (1, 5, 0x04)],
         (4, 4) => parts![(0, 4, 0x0f)],
         (4, 5) => parts![(1, 4, 0x0f)],
         (4, 6) => parts![(2, 4, 0x0f)],
@@ -44,7 +55,7 @@ const fn parts(bits: usize, step: usize) -> &'static [Part] {
 
 /// A step's levels as unsigned bytes. `word` gives the words of its group.
 #[inline(always)]
-pub fn unpack_levels<S: Simd>(s: S, bits: usize, step: usize, word: impl Fn(usize) -> S::Words) -> S::Words {
+pub fn unpack_levels<S: Wide>(s: S, bits: usize, step: usize, word: impl Fn(usize) -> S::Words) -> S::Words {
     let mut levels = s.splat_word(0);
     if step < bits {
         levels = word(step);
@@ -58,7 +69,7 @@ pub fn unpack_levels<S: Simd>(s: S, bits: usize, step: usize, word: impl Fn(usiz
 
 /// Packs a group's steps into the first `bits` of them.
 #[inline(always)]
-pub fn pack_levels<S: Simd>(s: S, bits: usize, steps: &mut [S::Words; STEPS]) {
+pub fn pack_levels<S: Wide>(s: S, bits: usize, steps: &mut [S::Words; STEPS]) {
     for step in bits..STEPS {
         let missing = s.xor(steps[step], unpack_levels(s, bits, step, |word| steps[word]));
         for &Part { word, shift, mask } in parts(bits, step) {

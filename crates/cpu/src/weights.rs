@@ -8,7 +8,7 @@ use std::ops::Range;
 use dacapo_graph::{Graph, Op, Result, Weight, WeightId};
 
 use crate::host;
-use crate::kernels::{Kernels, has_tiles};
+use crate::kernels::Kernels;
 use crate::pool::Pool;
 use crate::region::{CACHE_LINE, Region, out_of_memory};
 use crate::tile::TILE_ROWS;
@@ -38,7 +38,7 @@ impl Layout {
         let mut mapped = BTreeSet::new();
         for node in &graph.nodes {
             let (id, form) = match node.op {
-                Op::MatMul(id) | Op::ExpertMatMul(id) if !has_tiles(graph[id].block_type) => {
+                Op::MatMul(id) | Op::ExpertMatMul(id) if graph[id].block_type.block_len() == 1 => {
                     mapped.insert(id);
                     continue;
                 }

@@ -150,11 +150,11 @@ impl<'g> Scope<'g> {
     /// Equal ropes become one, so that a back end makes one table for them.
     pub fn share(self, rope: Rope) -> Arc<Rope> {
         let ropes = &mut *self.source.ropes.borrow_mut();
-        ropes
-            .iter()
-            .find(|known| ***known == rope)
-            .cloned()
-            .unwrap_or_else(|| ropes.push_mut(rope.into()).clone())
+        ropes.iter().find(|known| ***known == rope).cloned().unwrap_or_else(|| {
+            let rope = Arc::new(rope);
+            ropes.push(rope.clone());
+            rope
+        })
     }
 
     fn stored(self, name: &str) -> Result<&'g dacapo_gguf::Tensor> {

@@ -14,7 +14,7 @@
 use bytemuck::{Zeroable, cast};
 
 use crate::caches::FloatLine;
-use crate::simd::{Column, Simd, vectorized};
+use crate::simd::{Wide, vectorized};
 use crate::tile::TILE_ROWS;
 
 /// One line holds a value for each token.
@@ -71,7 +71,7 @@ impl Chunk {
     }
 
     #[inline(always)]
-    pub fn prepare<S: Simd>(&mut self, s: S, tokens: &[Token<'_>; TOKENS]) {
+    pub fn prepare<S: Wide>(&mut self, s: S, tokens: &[Token<'_>; TOKENS]) {
         let dim = tokens[0].key.len();
         let keys = &mut self.keys[..dim];
         for (index, (token, vectors)) in tokens.iter().zip(self.vectors.chunks_exact_mut(2 * dim)).enumerate()
@@ -93,10 +93,8 @@ impl Chunk {
                 *decay = flushed(*decay * token.decay);
             }
             decays[index] = 1.0;
-            let decays: Column<S> = cast(decays);
             for mixing in &mut self.mixing[index] {
-                let overlap: Column<S> = cast(*mixing);
-                *mixing = cast([s.mul(overlap[0], decays[0]), s.mul(overlap[1], decays[1])]);
+                *mixing = s.lanes(s.mul(s.load(mixing), s.load(&decays)));
             }
         }
         self.to_end = decays;
@@ -104,7 +102,7 @@ impl Chunk {
 
     /// Advances a strip of the state. `lines` holds each token's values, and then its output.
     #[inline(always)]
-    pub fn apply<S: Simd>(&mut self, s: S, strip: &mut [FloatLine], lines: &mut [FloatLine; TOKENS]) {
+    pub fn apply<S: Wide>(&mut self, s: S, strip: &mut [FloatLine], lines: &mut [FloatLine; TOKENS]) {
         let mut changes = [FloatLine::zeroed(); TOKENS];
         read(s, &self.vectors, strip, &mut self.recalled);
         for (index, &[by_key, by_query]) in self.recalled.iter().enumerate() {
@@ -123,7 +121,7 @@ impl Chunk {
         }
         for (state, keys) in strip.as_chunks_mut::<BLOCK>().0.iter_mut().zip(self.keys.as_chunks::<BLOCK>().0)
         {
-            let mut sums = [Column::<S>::zeroed(); BLOCK];
+            let mut sums = [s.splat(0.0); BLOCK];
             for (sum, line) in sums.iter_mut().zip(&*state) {
                 *sum = scaled(s, cast(*line), self.from_start[TOKENS - 1]);
             }
@@ -142,25 +140,38 @@ fn flushed(decay: f32) -> f32 {
 
 /// Each token's key and query, times `matrix`. Inlined, its sums would be crowded out of the registers.
 #[inline(never)]
-fn read<S: Simd>(s: S, vectors: &[f32], matrix: &[FloatLine], out: &mut [[FloatLine; 2]; TOKENS]) {
-    let (dim, blocks) = (matrix.len(), out.as_flattened_mut().as_chunks_mut::<BLOCK>().0);
+fn read<S: Wide>(s: S, vectors: &[f32], matrix: &[FloatLine], out: &mut [[FloatLine; 2]; TOKENS]) {
+    if const { S::ROOMY } {
+        read_by::<S, { 2 * BLOCK }>(s, vectors, matrix, out.as_flattened_mut());
+    } else {
+        read_by::<S, BLOCK>(s, vectors, matrix, out.as_flattened_mut());
+    }
+}
+
+fn read_by<S: Wide, const ROWS: usize>(s: S, vectors: &[f32], matrix: &[FloatLine], out: &mut [FloatLine]) {
+    let (dim, blocks) = (matrix.len(), out.as_chunks_mut::<ROWS>().0);
     vectorized!(s, {
-        for (out, rows) in blocks.iter_mut().zip(vectors.chunks_exact(BLOCK * dim)) {
-            let rows = [rows, &rows[dim..], &rows[2 * dim..], &rows[3 * dim..]];
+        for (out, vectors) in blocks.iter_mut().zip(vectors.chunks_exact(ROWS * dim)) {
+            let mut rows = [vectors; ROWS];
+            for (index, row) in rows.iter_mut().enumerate() {
+                *row = &vectors[index * dim..];
+            }
             *out = cast(add_product(s, Zeroable::zeroed(), rows, matrix));
         }
     });
 }
 
 #[inline(always)]
-fn add_product<S: Simd>(
+fn add_product<S: Wide, const ROWS: usize>(
     s: S,
-    mut sums: [Column<S>; BLOCK],
-    [a, b, c, d]: [&[f32]; BLOCK],
+    mut sums: [S::Floats; ROWS],
+    mut rows: [&[f32]; ROWS],
     matrix: &[FloatLine],
-) -> [Column<S>; BLOCK] {
+) -> [S::Floats; ROWS] {
     let len = matrix.len();
-    let rows = [&a[..len], &b[..len], &c[..len], &d[..len]];
+    for row in &mut rows {
+        *row = &row[..len];
+    }
     for inner in 0..len {
         for (sum, row) in sums.iter_mut().zip(rows) {
             *sum = add_scaled(s, *sum, cast(matrix[inner]), row[inner]);
@@ -170,11 +181,11 @@ fn add_product<S: Simd>(
 }
 
 #[inline(always)]
-fn scaled<S: Simd>(s: S, column: Column<S>, factor: f32) -> Column<S> {
-    [s.mul(column[0], s.splat(factor)), s.mul(column[1], s.splat(factor))]
+fn scaled<S: Wide>(s: S, column: S::Floats, factor: f32) -> S::Floats {
+    s.mul(column, s.splat(factor))
 }
 
 #[inline(always)]
-fn add_scaled<S: Simd>(s: S, sum: Column<S>, column: Column<S>, factor: f32) -> Column<S> {
-    [s.mul_add(column[0], s.splat(factor), sum[0]), s.mul_add(column[1], s.splat(factor), sum[1])]
+fn add_scaled<S: Wide>(s: S, sum: S::Floats, column: S::Floats, factor: f32) -> S::Floats {
+    s.mul_add(column, s.splat(factor), sum)
 }

@@ -1,15 +1,16 @@
 //! Products of float weights, read where their file is mapped, with f32 activations.
 //!
-//! Each output is eight interleaved chains of multiply-adds, whichever block it is computed in.
+//! Each output is a chain of multiply-adds in each lane, whichever block it is computed in.
 
 use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::{must_cast, pod_read_unaligned};
+use dacapo_gguf::BlockType;
 
 use super::math::{load_partial, sum_lanes};
 use super::product::{BATCH, Operands, STREAMS};
-use crate::simd::{LANES, Simd, vectorized};
+use crate::simd::{Lanes, vectorized};
 use crate::tile::TILE_ROWS;
 
 /// With three inputs, the sums of this many rows and their operands fill 16 registers.
@@ -17,22 +18,22 @@ const ROWS: usize = STREAMS;
 /// How far ahead of the products each row is fetched, in bytes.
 const AHEAD: usize = 1024;
 
-pub trait Element {
-    /// Of eight values.
+trait Element {
+    /// Of one value.
     const BYTES: usize;
-    fn widen<S: Simd>(s: S, bytes: &[u8]) -> S::Floats;
+    fn widen<S: Lanes>(s: S, bytes: &[u8]) -> S::Floats;
 }
 
 macro_rules! element {
     ($name:ident, $bytes:literal, |$s:ident, $stored:ident| $widened:expr) => {
-        pub struct $name;
+        struct $name;
 
         impl Element for $name {
-            const BYTES: usize = $bytes * LANES;
+            const BYTES: usize = $bytes;
 
             #[inline(always)]
-            fn widen<S: Simd>($s: S, bytes: &[u8]) -> S::Floats {
-                let $stored = pod_read_unaligned(&bytes[..Self::BYTES]);
+            fn widen<S: Lanes>($s: S, bytes: &[u8]) -> S::Floats {
+                let $stored = pod_read_unaligned(&bytes[..Self::BYTES * S::COUNT]);
                 $widened
             }
         }
@@ -43,7 +44,15 @@ element!(F32, 4, |s, stored| s.load(&stored));
 element!(F16, 2, |s, stored| s.widen_f16(stored));
 element!(BF16, 2, |s, stored| s.widen_bf16(stored));
 
-pub fn multiply<S: Simd, E: Element>(s: S, operands: &Operands<'_>, items: Range<usize>) {
+pub fn multiply<S: Lanes>(s: S, block_type: BlockType, operands: &Operands<'_>, items: Range<usize>) {
+    match block_type {
+        BlockType::F16 => multiply_as::<S, F16>(s, operands, items),
+        BlockType::BF16 => multiply_as::<S, BF16>(s, operands, items),
+        _ => multiply_as::<S, F32>(s, operands, items),
+    }
+}
+
+fn multiply_as<S: Lanes, E: Element>(s: S, operands: &Operands<'_>, items: Range<usize>) {
     // Past the last row, it is computed again and not stored.
     let row =
         |tile: usize, index: usize| operands.rows((tile * TILE_ROWS + index).min(operands.row_count - 1), 1);
@@ -78,7 +87,7 @@ pub fn multiply<S: Simd, E: Element>(s: S, operands: &Operands<'_>, items: Range
     }
 }
 
-fn block<S: Simd, E: Element, const INPUTS: usize>(
+fn block<S: Lanes, E: Element, const INPUTS: usize>(
     s: S,
     rows: [&[u8]; ROWS],
     inputs: &[&[f32]],
@@ -86,32 +95,31 @@ fn block<S: Simd, E: Element, const INPUTS: usize>(
     let inputs: [&[f32]; INPUTS] = from_fn(|input| inputs[input]);
     let columns = inputs[0].len();
     assert!(
-        inputs.iter().all(|x| x.len() == columns)
-            && rows.iter().all(|row| row.len() * LANES == columns * E::BYTES)
+        inputs.iter().all(|x| x.len() == columns) && rows.iter().all(|row| row.len() == columns * E::BYTES)
     );
     vectorized!(s, {
         let (mut sums, mut x) = ([[s.splat(0.0); ROWS]; INPUTS], [s.splat(0.0); INPUTS]);
-        let whole = columns / LANES;
+        let (whole, step) = (columns / S::COUNT, E::BYTES * S::COUNT);
         for index in 0..whole {
             for input in 0..INPUTS {
                 // SAFETY: the lengths were just checked.
-                x[input] = s.load(unsafe { inputs[input].as_chunks().0.get_unchecked(index) });
+                x[input] = s.load(unsafe { &*inputs[input].as_ptr().add(index * S::COUNT).cast() });
             }
             for (row, stored) in rows.iter().enumerate() {
                 // SAFETY: likewise.
-                let bytes = unsafe { stored.get_unchecked(index * E::BYTES..(index + 1) * E::BYTES) };
+                let bytes = unsafe { stored.get_unchecked(index * step..(index + 1) * step) };
                 if INPUTS == 1 {
                     s.prefetch(bytes.as_ptr().wrapping_add(AHEAD));
                 }
                 accumulate(s, &mut sums, row, E::widen(s, bytes), x);
             }
         }
-        if whole * LANES < columns {
+        if whole * S::COUNT < columns {
             for input in 0..INPUTS {
-                x[input] = load_partial(s, &inputs[input][whole * LANES..], 0.0);
+                x[input] = load_partial(s, &inputs[input][whole * S::COUNT..], 0.0);
             }
             for (row, bytes) in rows.iter().enumerate() {
-                let (tail, mut padded) = (&bytes[whole * E::BYTES..], [0; F32::BYTES]);
+                let (tail, mut padded) = (&bytes[whole * step..], [0; F32::BYTES * TILE_ROWS]);
                 padded[..tail.len()].copy_from_slice(tail);
                 accumulate(s, &mut sums, row, E::widen(s, &padded), x);
             }
@@ -125,7 +133,7 @@ fn block<S: Simd, E: Element, const INPUTS: usize>(
 }
 
 #[inline(always)]
-fn accumulate<S: Simd, const INPUTS: usize>(
+fn accumulate<S: Lanes, const INPUTS: usize>(
     s: S,
     sums: &mut [[S::Floats; ROWS]; INPUTS],
     row: usize,

@@ -2,11 +2,13 @@
 
 use std::f32::consts::{FRAC_2_PI, LOG2_E};
 
-use crate::simd::{LANES, Simd};
+use bytemuck::cast;
+
+use crate::simd::{Lanes, Simd};
 
 /// `(p, q)` with `exp(x) = p * (1 + q)`. Below -88, `p` is exactly zero.
 #[inline(always)]
-fn exp_parts<S: Simd>(s: S, x: S::Floats) -> (S::Floats, S::Floats) {
+fn exp_parts<S: Lanes>(s: S, x: S::Floats) -> (S::Floats, S::Floats) {
     // Adding this rounds to a whole number, and leaves it in the low bits as a biased exponent.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
@@ -18,18 +20,18 @@ fn exp_parts<S: Simd>(s: S, x: S::Floats) -> (S::Floats, S::Floats) {
     for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0] {
         series = s.mul_add(series, rest, s.splat(coefficient));
     }
-    (bytemuck::cast(s.shift_left(bytemuck::cast(rounded), 23)), s.mul(series, rest))
+    (cast(s.shift_left(cast(rounded), 23)), s.mul(series, rest))
 }
 
 #[inline(always)]
-pub fn exp<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+pub fn exp<S: Lanes>(s: S, x: S::Floats) -> S::Floats {
     let (power, fraction) = exp_parts(s, x);
     s.mul_add(power, fraction, power)
 }
 
 /// `cap * tanh(x / cap)`, by way of `exp(x) - 1`, which keeps small values precise.
 #[inline(always)]
-pub fn soft_cap<S: Simd>(s: S, x: S::Floats, cap: f32) -> S::Floats {
+pub fn soft_cap<S: Lanes>(s: S, x: S::Floats, cap: f32) -> S::Floats {
     let (power, fraction) = exp_parts(s, s.mul(x, s.splat(2.0 / cap)));
     let grown = s.mul_add(power, fraction, s.sub(power, s.splat(1.0)));
     s.mul(s.splat(cap), s.div(grown, s.add(grown, s.splat(2.0))))
@@ -37,21 +39,21 @@ pub fn soft_cap<S: Simd>(s: S, x: S::Floats, cap: f32) -> S::Floats {
 
 /// `value * sigmoid(gate)`.
 #[inline(always)]
-pub fn gated<S: Simd>(s: S, value: S::Floats, gate: S::Floats) -> S::Floats {
+pub fn gated<S: Lanes>(s: S, value: S::Floats, gate: S::Floats) -> S::Floats {
     s.div(value, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), gate))))
 }
 
 #[inline(always)]
-pub fn gelu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+pub fn gelu<S: Lanes>(s: S, x: S::Floats) -> S::Floats {
     let slope = 2.0 * FRAC_2_PI.sqrt();
     gated(s, x, s.mul(x, s.mul_add(s.mul(x, x), s.splat(0.044715 * slope), s.splat(slope))))
 }
 
-/// Up to eight values, and `filler` in the other lanes.
+/// Some values, and `filler` in the other lanes.
 #[inline(always)]
-pub fn load_partial<S: Simd>(s: S, values: &[f32], filler: f32) -> S::Floats {
-    let mut lanes = [filler; LANES];
-    lanes[..values.len()].copy_from_slice(values);
+pub fn load_partial<S: Lanes>(s: S, values: &[f32], filler: f32) -> S::Floats {
+    let mut lanes = s.lanes(s.splat(filler));
+    lanes.as_mut()[..values.len()].copy_from_slice(values);
     s.load(&lanes)
 }
 
@@ -83,19 +85,23 @@ fn fold<S: Simd>(
 }
 
 #[inline(always)]
-pub fn sum_lanes<S: Simd>(s: S, mut lanes: S::Floats) -> f32 {
-    for distance in [4, 2, 1] {
-        lanes = s.add(lanes, s.swap(lanes, distance));
+pub fn sum_lanes<S: Lanes>(s: S, mut lanes: S::Floats) -> f32 {
+    for distance in [8, 4, 2, 1] {
+        if distance < S::COUNT {
+            lanes = s.add(lanes, s.swap(lanes, distance));
+        }
     }
-    s.lanes(lanes)[0]
+    s.lanes(lanes).as_ref()[0]
 }
 
 #[inline(always)]
-pub fn max_lanes<S: Simd>(s: S, mut lanes: S::Floats) -> f32 {
-    for distance in [4, 2, 1] {
-        lanes = s.max(lanes, s.swap(lanes, distance));
+pub fn max_lanes<S: Lanes>(s: S, mut lanes: S::Floats) -> f32 {
+    for distance in [8, 4, 2, 1] {
+        if distance < S::COUNT {
+            lanes = s.max(lanes, s.swap(lanes, distance));
+        }
     }
-    s.lanes(lanes)[0]
+    s.lanes(lanes).as_ref()[0]
 }
 
 /// A closure that is compiled with the instruction set of the kernel that it is written in.

@@ -1,7 +1,6 @@
 //! The kernels, each written once for every instruction set.
 
 mod attention;
-mod decoded;
 mod delta_chunk;
 mod float;
 mod formats;
@@ -15,8 +14,6 @@ mod repack;
 mod rows;
 mod unpack;
 
-pub use formats::has_tiles;
-
 use dacapo_gguf::BlockType;
 use dacapo_graph::{Graph, Limits};
 
@@ -25,7 +22,7 @@ pub use quantize::quantized_width;
 
 use crate::frame::Frame;
 use crate::plan::{Kind, Plan, Stage};
-use crate::simd::Simd;
+use crate::simd::{Pair, Simd, Wide};
 
 /// The kernels of one instruction set.
 pub trait Kernels: Send + Sync {
@@ -35,23 +32,35 @@ pub trait Kernels: Send + Sync {
     fn run(&self, frame: &Frame<'_>, stage: &Stage, lists: &mut WorkLists);
 }
 
-impl<S: Simd> Kernels for S {
+/// Sets that differ only in some of their vectors share the other kernels' code.
+#[derive(Clone, Copy)]
+pub struct InstructionSet<S, W, I> {
+    pub name: &'static str,
+    /// For work within a row.
+    pub narrow: S,
+    /// For tiles of floats.
+    pub floats: W,
+    /// For tiles of quantized weights.
+    pub integers: I,
+}
+
+impl<S: Simd, W: Wide, I: Wide> Kernels for InstructionSet<S, W, I> {
     fn name(&self) -> &'static str {
-        S::NAME
+        self.name
     }
 
     fn repack(&self, block_type: BlockType, rows: &[u8], tile: &mut [u8]) {
-        repack::repack(*self, block_type, rows, tile);
+        repack::repack(Pair(self.narrow), block_type, rows, tile);
     }
 
     fn run(&self, frame: &Frame<'_>, stage: &Stage, lists: &mut WorkLists) {
         let first = &stage.instructions[0];
         match stage.kind {
-            Kind::RowWork => rows::run(*self, frame, stage),
+            Kind::RowWork => rows::run(self.narrow, quantize::quantize::<S, I>, frame, stage),
             Kind::Products => product::run(*self, frame, stage, &mut lists.products),
-            Kind::Attention => attention::run(*self, frame, first, &mut lists.queries),
-            Kind::Convolution => recurrent::convolution(*self, frame, first),
-            Kind::DeltaNet => recurrent::delta_net(*self, frame, first),
+            Kind::Attention => attention::run(self.floats, frame, first, &mut lists.queries),
+            Kind::Convolution => recurrent::convolution(self.floats, frame, first),
+            Kind::DeltaNet => recurrent::delta_net(self.floats, frame, first),
         }
     }
 }

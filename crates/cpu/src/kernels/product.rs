@@ -3,22 +3,21 @@
 
 use std::ops::Range;
 
-use dacapo_gguf::BlockType;
 use dacapo_graph::{Graph, Limits, Node, Op, WeightId};
 
 use super::formats::{Format, with_format};
-use super::integer::{self, TOGETHER};
+use super::integer::{self, together};
 use super::quantize::Levels;
-use super::{decoded, float};
+use super::{InstructionSet, float};
 use crate::caches::FloatLine;
 use crate::frame::Frame;
 use crate::plan::{Action, Instruction, Kind, Plan, Stage};
-use crate::simd::Simd;
+use crate::simd::{Simd, Wide};
 use crate::tile::{GROUP, TILE_ROWS};
 use crate::weights::tiles;
 
 /// The most inputs that pass by a tile at once.
-pub const BATCH: usize = 22 * TOGETHER;
+pub const BATCH: usize = 72;
 
 /// A lone input is bound by memory, which a core reads faster from several places at once. On a
 /// Zen 3 core, four streams gave 20 GB/s where one gave 13.
@@ -55,13 +54,14 @@ impl Batches {
                     groups += graph[weight_of(&graph[id])].groups;
                 }
             }
-            (most_slots, most_batches) = (most_slots.max(slots), most_batches.max(groups + slots / BATCH));
+            (most_slots, most_batches) =
+                (most_slots.max(slots), most_batches.max(groups + slots / BATCH + 1));
         }
         Self { batches: Vec::with_capacity(most_batches), slots: Vec::with_capacity(most_slots) }
     }
 
-    /// Returns the number of items.
-    fn fill(&mut self, frame: &Frame<'_>, stage: &Stage) -> usize {
+    /// Batches are multiples of `together` where they can be. Returns the number of items.
+    fn fill(&mut self, frame: &Frame<'_>, stage: &Stage, together: usize) -> usize {
         self.batches.clear();
         self.slots.clear();
         let mut items = 0;
@@ -77,7 +77,7 @@ impl Batches {
             self.slots[start..].sort_unstable();
             for slots in self.slots[start..].chunk_by(|a, b| a.0 == b.0) {
                 for slots in
-                    slots.chunks(slots.len().div_ceil(slots.len().div_ceil(BATCH)).next_multiple_of(TOGETHER))
+                    slots.chunks(slots.len().div_ceil(slots.len().div_ceil(BATCH)).next_multiple_of(together))
                 {
                     let (group, slots) = (slots[0].0 as usize, start..start + slots.len());
                     start = slots.end;
@@ -91,8 +91,13 @@ impl Batches {
     }
 }
 
-pub fn run<S: Simd>(s: S, frame: &Frame<'_>, stage: &Stage, lists: &mut Batches) {
-    let items = lists.fill(frame, stage);
+pub fn run<S: Simd, W: Wide, I: Wide>(
+    set: InstructionSet<S, W, I>,
+    frame: &Frame<'_>,
+    stage: &Stage,
+    lists: &mut Batches,
+) {
+    let items = lists.fill(frame, stage, together::<I>());
     let Batches { batches, slots } = &*lists;
     frame.pool.run(items, &|items, _| {
         let first = batches.partition_point(|batch| batch.items.end <= items.start);
@@ -100,7 +105,7 @@ pub fn run<S: Simd>(s: S, frame: &Frame<'_>, stage: &Stage, lists: &mut Batches)
             let Range { start, end } = batch.items;
             let own = items.start.max(start) - start..items.end.min(end) - start;
             multiply(
-                s,
+                set,
                 frame,
                 &stage.instructions[batch.instruction],
                 batch,
@@ -111,8 +116,8 @@ pub fn run<S: Simd>(s: S, frame: &Frame<'_>, stage: &Stage, lists: &mut Batches)
     });
 }
 
-fn multiply<S: Simd>(
-    s: S,
+fn multiply<S: Simd, W: Wide, I: Wide>(
+    set: InstructionSet<S, W, I>,
     frame: &Frame<'_>,
     instruction: &Instruction,
     batch: &Batch,
@@ -123,7 +128,7 @@ fn multiply<S: Simd>(
     let (id, heads) = (weight_of(node), node.shape.heads);
     let (x, x_heads) = (frame.input(instruction, 0), frame.graph[node.inputs[0]].shape.heads);
     let weight = &frame.graph[id];
-    let words = with_format!(weight.block_type, F => weight.columns / GROUP / F::GROUPS * Levels::<F>::WORDS, _ => weight.columns);
+    let words = with_format!(weight.block_type, F => weight.columns / GROUP / F::GROUPS * Levels::<I, F>::WORDS, _ => weight.columns);
     let mut inputs = [&[][..]; BATCH];
     for (input, &(_, slot)) in inputs.iter_mut().zip(slots) {
         let (row, head) = (slot as usize / heads, slot as usize % heads);
@@ -140,11 +145,12 @@ fn multiply<S: Simd>(
         instruction,
         slots,
     };
-    with_format!(weight.block_type, F => integer::multiply::<S, F>(s, &operands, items), other => match other {
-        BlockType::F16 => float::multiply::<S, float::F16>(s, &operands, items),
-        BlockType::BF16 => float::multiply::<S, float::BF16>(s, &operands, items),
-        BlockType::F32 => float::multiply::<S, float::F32>(s, &operands, items),
-        _ => decoded::multiply(s, other, &operands, items),
+    with_format!(weight.block_type, F => integer::multiply::<I, F>(set.integers, &operands, items), other => {
+        if const { W::ROOMY } {
+            float::multiply(set.floats, other, &operands, items);
+        } else {
+            float::multiply(set.narrow, other, &operands, items);
+        }
     })
 }
 
@@ -172,6 +178,14 @@ impl<'a> Operands<'a> {
     #[inline(always)]
     pub fn rows(&self, first: usize, count: usize) -> &'a [u8] {
         &self.weights[first * self.row_bytes..][..count * self.row_bytes]
+    }
+
+    /// Where [`Self::store`] will write.
+    #[inline(always)]
+    pub fn destination(&self, input: usize, tile: usize) -> *const u8 {
+        let start = self.slots[input].1 as usize * self.row_count + tile * TILE_ROWS;
+        // SAFETY: an empty slice overlaps none.
+        unsafe { self.frame.output(self.instruction, start, 0) }.as_ptr().cast()
     }
 
     #[inline(always)]

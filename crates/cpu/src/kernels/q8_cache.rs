@@ -3,15 +3,14 @@
 //! Each block of 32 dimensions has a line with the scales of the 16 positions, and then its quants:
 //! `[dimension][position]` for keys and `[position][dimension]` for values, as in their f16 tiles.
 
-use std::array::from_fn;
-
-use bytemuck::{cast, cast_slice};
+use bytemuck::cast_slice;
 use dacapo_gguf::BlockType;
 use dacapo_graph::PAGE_TOKENS;
 
 use crate::caches::Line;
 use crate::region::Region;
-use crate::simd::{LANES, Simd, vectorized};
+use crate::simd::{Wide, vectorized};
+use crate::tile::TILE_ROWS;
 
 const BLOCK: usize = BlockType::Q8_0.block_len();
 const BLOCK_BYTES: usize = BlockType::Q8_0.block_bytes();
@@ -50,13 +49,12 @@ pub unsafe fn append(caches: &Region, first: usize, part: Part, slot: usize, hea
 }
 
 /// Turns a stored part into its f16 tiles.
-pub fn widen<S: Simd>(s: S, part: Part, stored: &[Line], tiles: &mut [Line]) {
+pub fn widen<S: Wide>(s: S, part: Part, stored: &[Line], tiles: &mut [Line]) {
     vectorized!(s, {
         let blocks = stored.as_chunks::<BLOCK_LINES>().0;
         for (block, tiles) in blocks.iter().zip(tiles.as_chunks_mut::<BLOCK>().0) {
-            let [low, high]: [[u16; LANES]; 2] = cast(block[0]);
-            let scales = [s.widen_f16(low), s.widen_f16(high)];
-            let quants: &[[[i8; LANES]; 2]] = cast_slice(&block[1..]);
+            let scales = s.widen_f16(block[0]);
+            let quants: &[[i8; TILE_ROWS]] = cast_slice(&block[1..]);
             match part {
                 Part::Keys => {
                     for (line, quants) in tiles.iter_mut().zip(quants) {
@@ -64,10 +62,10 @@ pub fn widen<S: Simd>(s: S, part: Part, stored: &[Line], tiles: &mut [Line]) {
                     }
                 }
                 Part::Values => {
-                    for (position, scale) in cast::<_, [f32; PAGE_TOKENS]>(scales).into_iter().enumerate() {
+                    for (position, scale) in s.lanes(scales).into_iter().enumerate() {
                         for tile in 0..2 {
                             tiles[tile * PAGE_TOKENS + position] =
-                                scaled(s, &quants[2 * position + tile], [s.splat(scale); 2]);
+                                scaled(s, &quants[2 * position + tile], s.splat(scale));
                         }
                     }
                 }
@@ -77,7 +75,10 @@ pub fn widen<S: Simd>(s: S, part: Part, stored: &[Line], tiles: &mut [Line]) {
 }
 
 #[inline(always)]
-fn scaled<S: Simd>(s: S, quants: &[[i8; LANES]; 2], scales: [S::Floats; 2]) -> Line {
-    let (low, high) = (from_fn(|i| quants[0][i].into()), from_fn(|i| quants[1][i].into()));
-    cast([s.round_to_f16(s.mul(s.load(&low), scales[0])), s.round_to_f16(s.mul(s.load(&high), scales[1]))])
+fn scaled<S: Wide>(s: S, quants: &[i8; TILE_ROWS], scales: S::Floats) -> Line {
+    let mut values = [0.0; TILE_ROWS];
+    for (value, &quant) in values.iter_mut().zip(quants) {
+        *value = quant.into();
+    }
+    s.round_to_f16(s.mul(s.load(&values), scales))
 }

@@ -10,7 +10,7 @@ use super::product::store_line;
 use crate::caches::FloatLine;
 use crate::frame::{Frame, Matrix};
 use crate::plan::Instruction;
-use crate::simd::{Column, Simd, vectorized};
+use crate::simd::{Wide, vectorized};
 use crate::tile::TILE_ROWS;
 
 /// The channels of a convolution that make an item of work.
@@ -42,7 +42,7 @@ unsafe fn resume<'a, T: Pod>(
     state
 }
 
-pub fn convolution<S: Simd>(s: S, frame: &Frame<'_>, instruction: &Instruction) {
+pub fn convolution<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) {
     let node = frame.node(instruction);
     let Op::Convolution { taps, state } = node.op else { unreachable!("not a convolution") };
     let (channels, kept) = (node.shape.dim, frame.graph[taps].columns - 1);
@@ -83,7 +83,7 @@ pub fn convolution<S: Simd>(s: S, frame: &Frame<'_>, instruction: &Instruction) 
 /// The columns of a state evolve independently, so it is kept in strips of 16. Whole chunks of a span
 /// take the [chunked form](delta_chunk), and what is left the recurrence, which alone rounds alike
 /// however a sequence is cut.
-pub fn delta_net<S: Simd>(s: S, frame: &Frame<'_>, instruction: &Instruction) {
+pub fn delta_net<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) {
     let node = frame.node(instruction);
     let Op::DeltaNet { state } = node.op else { unreachable!("not a delta net") };
     let key_shape = frame.graph[node.inputs[0]].shape;
@@ -151,7 +151,7 @@ impl<'a> DeltaNet<'a> {
 
     /// Fetches a strip's share of the chunk from `row` on. Rows lie too far apart for the processor to guess.
     #[inline(always)]
-    fn prefetch<S: Simd>(&self, s: S, row: usize, head: usize, strip: usize) {
+    fn prefetch<S: Wide>(&self, s: S, row: usize, head: usize, strip: usize) {
         let key =
             head % self.key_shape.heads * self.key_shape.dim + (strip * TILE_ROWS).min(self.key_shape.dim);
         let (column, key_width, width) =
@@ -173,7 +173,7 @@ impl<'a> DeltaNet<'a> {
 
     /// # Safety
     /// No other thread may write this head's outputs in `rows`.
-    unsafe fn by_chunks<S: Simd>(&self, s: S, state: &mut [FloatLine], head: usize, rows: Range<usize>) {
+    unsafe fn by_chunks<S: Wide>(&self, s: S, state: &mut [FloatLine], head: usize, rows: Range<usize>) {
         let (mut chunk, mut lines) = (Chunk::new(), [[0.0; TILE_ROWS]; delta_chunk::TOKENS]);
         vectorized!(s, {
             for start in rows.clone().step_by(delta_chunk::TOKENS) {
@@ -203,7 +203,7 @@ impl<'a> DeltaNet<'a> {
     ///
     /// # Safety
     /// No other thread may write this strip's outputs in `rows`.
-    unsafe fn by_tokens<S: Simd>(
+    unsafe fn by_tokens<S: Wide>(
         &self,
         s: S,
         strip: &mut [FloatLine],
@@ -220,10 +220,8 @@ impl<'a> DeltaNet<'a> {
             for row in rows.clone() {
                 let token = self.token(row, head);
                 let (decay, beta) = (s.splat(token.decay), s.splat(token.beta));
-                let mut change: Column<S> = cast(load_line(self.inputs[2].part(row, first, len)));
-                for side in 0..2 {
-                    change[side] = s.mul(beta, s.sub(change[side], s.mul(decay, recalled[side])));
-                }
+                let values = s.load(&load_line(self.inputs[2].part(row, first, len)));
+                let change = s.mul(beta, s.sub(values, s.mul(decay, recalled)));
                 let vectors = [token.key, token.query, self.key((row + 1).min(rows.end - 1), head)];
                 let read;
                 [read, recalled] = update(s, strip, decay, change, vectors);
@@ -245,35 +243,29 @@ fn load_line(values: &[f32]) -> FloatLine {
 }
 
 #[inline(always)]
-fn recall<S: Simd>(s: S, strip: &[FloatLine], key: &[f32]) -> Column<S> {
-    let mut sums = [s.splat(0.0); 2];
+fn recall<S: Wide>(s: S, strip: &[FloatLine], key: &[f32]) -> S::Floats {
+    let mut sums = s.splat(0.0);
     for (line, &key) in strip.iter().zip(key) {
         s.prefetch(line.as_ptr().wrapping_add(strip.len() * TILE_ROWS).cast());
-        let line: Column<S> = cast(*line);
-        for side in 0..2 {
-            sums[side] = s.mul_add(line[side], s.splat(key), sums[side]);
-        }
+        sums = s.mul_add(s.load(line), s.splat(key), sums);
     }
     sums
 }
 
 /// Decays the strip and adds `key * change'`. Returns what it then holds for `query` and `next_key`.
 #[inline(always)]
-fn update<S: Simd>(
+fn update<S: Wide>(
     s: S,
     strip: &mut [FloatLine],
     decay: S::Floats,
-    change: Column<S>,
+    change: S::Floats,
     [key, query, next_key]: [&[f32]; 3],
-) -> [Column<S>; 2] {
-    let (mut read, mut recalled) = ([s.splat(0.0); 2], [s.splat(0.0); 2]);
+) -> [S::Floats; 2] {
+    let (mut read, mut recalled) = (s.splat(0.0), s.splat(0.0));
     for (((line, &key), &query), &next_key) in strip.iter_mut().zip(key).zip(query).zip(next_key) {
-        let mut state: Column<S> = cast(*line);
-        for side in 0..2 {
-            state[side] = s.mul_add(change[side], s.splat(key), s.mul(state[side], decay));
-            read[side] = s.mul_add(state[side], s.splat(query), read[side]);
-            recalled[side] = s.mul_add(state[side], s.splat(next_key), recalled[side]);
-        }
+        let state = s.mul_add(change, s.splat(key), s.mul(s.load(line), decay));
+        read = s.mul_add(state, s.splat(query), read);
+        recalled = s.mul_add(state, s.splat(next_key), recalled);
         *line = cast(state);
     }
     [read, recalled]

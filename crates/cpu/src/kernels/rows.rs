@@ -7,22 +7,22 @@ use dacapo_graph::{Binary, CacheId, Node, Op, PAGE_TOKENS, Pairing, Rope, Shape,
 
 use super::math::{self, inlined};
 use super::q8_cache::{self, Part};
-use super::quantize::quantize;
+use super::quantize::Quantize;
 use super::repack::decode_row;
 use crate::caches::{Line, head_lines, key_lines};
 use crate::frame::{Frame, Origin};
 use crate::plan::{Action, Buffer, Home, Instruction, Stage};
 use crate::region::Region;
-use crate::simd::{LANES, Simd, vectorized};
+use crate::simd::{LANES, Pair, Simd, vectorized};
 use crate::tile::TILE_ROWS;
 use crate::weights::tile_bytes;
 
-pub fn run<S: Simd>(s: S, frame: &Frame<'_>, stage: &Stage) {
+pub fn run<S: Simd>(s: S, quantize: Quantize<S>, frame: &Frame<'_>, stage: &Stage) {
     let origins = frame.origins(stage.rows);
     frame.pool.run(origins.len(), &|rows, thread| {
         for index in rows {
             let row = Row { frame, origin: origins[index], index, thread };
-            stage.instructions.iter().for_each(|instruction| row.execute(s, instruction));
+            stage.instructions.iter().for_each(|instruction| row.execute(s, quantize, instruction));
         }
     });
 }
@@ -44,7 +44,7 @@ impl Row<'_> {
         }
     }
 
-    fn execute<S: Simd>(&self, s: S, instruction: &Instruction) {
+    fn execute<S: Simd>(&self, s: S, quantize: Quantize<S>, instruction: &Instruction) {
         let graph = self.frame.graph;
         let selects =
             matches!(instruction.action, Action::Node(id) if matches!(graph[id].op, Op::SelectOutputs));
@@ -108,7 +108,7 @@ impl Row<'_> {
             return table.decode_row(0, row, out);
         };
         let tile = &tiles[row / TILE_ROWS * tile_bytes(table)..][..tile_bytes(table)];
-        decode_row(s, table.block_type, tile, row % TILE_ROWS, out);
+        decode_row(Pair(s), table.block_type, tile, row % TILE_ROWS, out);
     }
 
     fn append<S: Simd>(&self, s: S, id: CacheId, keys: &[f32], values: &[f32]) {

@@ -2,110 +2,117 @@
 
 use std::marker::PhantomData;
 
-use super::formats::{Block, Format, OFFSET_PAIRS};
-use crate::simd::{Column, Simd, eight_times};
-use crate::tile::{STEPS, unpack_levels};
+use bytemuck::{Zeroable, cast};
 
-/// One block of a tile, as [`Format`] gives it. `side` picks eight of its rows.
-pub trait Source<S: Simd>: Copy {
-    fn levels(self, group: usize, step: usize, side: usize) -> S::Words;
-    fn scale(self, group: usize, run: usize, side: usize) -> S::Words;
-    fn offsets(self, pair: usize, side: usize) -> S::Words;
+use super::formats::{Block, Format};
+use super::quantize::Levels;
+use crate::simd::{Wide, eight_times};
+use crate::tile::STEPS;
+
+/// One block of a tile, ready for [`dot`](crate::simd::Lanes::dot).
+pub trait Source<S: Wide>: Copy {
+    fn levels(self, group: usize, step: usize) -> S::Words;
+    /// That of the run which ends with `step`: in both i16 if it is summed in pairs, or else an f32.
+    fn scale(self, group: usize, step: usize) -> S::Words;
+    fn offsets(self, pair: usize) -> S::Words;
     /// That of the levels (0) or of the offsets (1).
-    fn unit(self, index: usize, side: usize) -> S::Floats;
+    fn unit(self, index: usize) -> S::Floats;
 }
 
 #[derive(Clone, Copy)]
 pub struct Packed<'a, S, F> {
-    sides: [Block<'a, S>; 2],
+    block: Block<'a, S>,
     format: PhantomData<F>,
 }
 
-impl<'a, S: Simd, F: Format> Packed<'a, S, F> {
+impl<'a, S: Wide, F: Format> Packed<'a, S, F> {
     #[inline(always)]
     pub fn new(s: S, bytes: &'a [u8]) -> Self {
-        Self { sides: [Block::new::<F>(s, bytes, 0), Block::new::<F>(s, bytes, 1)], format: PhantomData }
+        Self { block: Block::new::<F>(s, bytes), format: PhantomData }
     }
 }
 
-impl<S: Simd, F: Format> Source<S> for Packed<'_, S, F> {
+impl<S: Wide, F: Format> Source<S> for Packed<'_, S, F> {
     #[inline(always)]
-    fn levels(self, group: usize, step: usize, side: usize) -> S::Words {
-        let block = self.sides[side];
-        unpack_levels(block.s, F::BITS, step, |word| block.word(F::SCALE_WORDS + group * F::BITS + word))
+    fn levels(self, group: usize, step: usize) -> S::Words {
+        let (s, levels) = (self.block.s, F::levels(self.block, group, step));
+        if Levels::<S, F>::FLIPPED { s.xor(levels, s.splat_byte(F::CENTRE)) } else { levels }
     }
 
     #[inline(always)]
-    fn scale(self, group: usize, run: usize, side: usize) -> S::Words {
-        F::scale(self.sides[side], group, run)
+    fn scale(self, group: usize, step: usize) -> S::Words {
+        let (s, (word, byte)) = (self.block.s, F::scale(self.block, group, step));
+        if S::DOT.in_pairs { s.spread_byte(word, byte) } else { cast(s.to_floats(s.signed_byte(word, byte))) }
     }
 
     #[inline(always)]
-    fn offsets(self, pair: usize, side: usize) -> S::Words {
-        F::offsets(self.sides[side], pair)
+    fn offsets(self, pair: usize) -> S::Words {
+        F::offsets(self.block, pair)
     }
 
     #[inline(always)]
-    fn unit(self, index: usize, side: usize) -> S::Floats {
-        self.sides[side].unit(index)
+    fn unit(self, index: usize) -> S::Floats {
+        F::unit(self.block, index)
     }
 }
 
 /// One group. A block's first groups also hold what belongs to all of it.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-pub struct Unpacked<S: Simd> {
-    levels: [[S::Words; 2]; STEPS],
-    scales: [[S::Words; 2]; 2],
-    offsets: [S::Words; 2],
-    units: [Column<S>; 2],
+pub struct Unpacked<S: Wide> {
+    levels: [S::Words; STEPS],
+    /// Of each half of the steps.
+    scales: [S::Words; 2],
+    offsets: S::Words,
+    units: [S::Floats; 2],
 }
 
-impl<S: Simd> Unpacked<S> {
+impl<S: Wide> Unpacked<S> {
     pub fn zero(_: S) -> Self {
-        let (words, floats) = bytemuck::Zeroable::zeroed();
+        let (words, floats) = Zeroable::zeroed();
         Self { levels: [words; STEPS], scales: [words; 2], offsets: words, units: floats }
     }
 
     #[inline(always)]
     pub fn fill<F: Format>(&mut self, block: Packed<'_, S, F>, group: usize) {
         eight_times!(S, |step| {
-            self.levels[step] = [block.levels(group, step, 0), block.levels(group, step, 1)];
+            self.levels[step] = block.levels(group, step);
         });
         if F::GROUPS > 1 {
-            for run in 0..STEPS / F::RUN {
-                self.scales[run] = [block.scale(group, run, 0), block.scale(group, run, 1)];
+            if Levels::<S, F>::RUN < STEPS {
+                self.scales[0] = block.scale(group, 0);
             }
-            if F::OFFSET && group < OFFSET_PAIRS.len() {
-                self.offsets = [block.offsets(group, 0), block.offsets(group, 1)];
+            self.scales[1] = block.scale(group, STEPS - 1);
+            if group < F::PAIRS {
+                self.offsets = block.offsets(group);
             }
         }
         if group == 0 {
             for index in 0..F::UNITS {
-                self.units[index] = [block.unit(index, 0), block.unit(index, 1)];
+                self.units[index] = block.unit(index);
             }
         }
     }
 }
 
-impl<S: Simd> Source<S> for &[Unpacked<S>] {
+impl<S: Wide> Source<S> for &[Unpacked<S>] {
     #[inline(always)]
-    fn levels(self, group: usize, step: usize, side: usize) -> S::Words {
-        self[group].levels[step][side]
+    fn levels(self, group: usize, step: usize) -> S::Words {
+        self[group].levels[step]
     }
 
     #[inline(always)]
-    fn scale(self, group: usize, run: usize, side: usize) -> S::Words {
-        self[group].scales[run % 2][side]
+    fn scale(self, group: usize, step: usize) -> S::Words {
+        self[group].scales[2 * step / STEPS]
     }
 
     #[inline(always)]
-    fn offsets(self, pair: usize, side: usize) -> S::Words {
-        self[pair].offsets[side]
+    fn offsets(self, pair: usize) -> S::Words {
+        self[pair].offsets
     }
 
     #[inline(always)]
-    fn unit(self, index: usize, side: usize) -> S::Floats {
-        self[0].units[index][side]
+    fn unit(self, index: usize) -> S::Floats {
+        self[0].units[index]
     }
 }

@@ -1,34 +1,50 @@
 //! The seam between kernels and instruction sets.
 //!
-//! Kernels are written once over [`Simd`]. Another instruction set is a file that implements it and
-//! a line in [`available`].
+//! Work within a row is written once over [`Simd`], which has eight lanes, and work on tiles over
+//! [`Wide`], which has a lane for each of their 16 rows. Another instruction set is a file that
+//! implements [`Lanes`] and a line in [`available`].
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod pair;
 mod portable;
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, cast};
+use bytemuck::{Pod, cast, cast_slice_mut};
 
+pub use self::pair::Pair;
 pub use self::portable::Portable;
-use crate::kernels::Kernels;
+use crate::caches::{FloatLine, Line};
+use crate::kernels::{InstructionSet, Kernels};
 
 /// The kernels that this processor runs, best first.
 pub fn available() -> Vec<Arc<dyn Kernels>> {
-    let mut sets: Vec<Arc<dyn Kernels>> = vec![Arc::new(Portable)];
+    let mut sets = Vec::new();
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = avx2::Avx2::detect() {
-        sets.push(Arc::new(avx2));
+    if let Some(avx2) = avx2::Avx2::<false>::detect() {
+        sets.extend(avx512::Avx512::detect().map(|wide| set("avx512-vnni", avx2, wide, wide)));
+        sets.extend(avx2::Avx2::<true>::detect().map(|vnni| set("avx-vnni", avx2, Pair(avx2), Pair(vnni))));
+        sets.push(set("avx2", avx2, Pair(avx2), Pair(avx2)));
     }
-    sets.reverse();
+    #[cfg(target_arch = "aarch64")]
+    if let Some(narrow) = neon::Neon::detect().map(Pair::<_, LANES>) {
+        sets.push(set("neon", narrow, Pair(narrow), Pair(narrow)));
+    }
+    sets.push(set("portable", Portable, Pair(Portable::<false>), Pair(Portable::<false>)));
     sets
 }
 
-pub const LANES: usize = 8;
+fn set(name: &'static str, narrow: impl Simd, floats: impl Wide, integers: impl Wide) -> Arc<dyn Kernels> {
+    Arc::new(InstructionSet { name, narrow, floats, integers })
+}
 
-/// A value for each row of a tile.
-pub type Column<S> = [<S as Simd>::Floats; 2];
+/// Those of [`Simd`].
+pub const LANES: usize = 8;
 
 /// Compiles a block for the instruction set `$s`. What it calls must be `#[inline(always)]`, closures
 /// included, or else be a function that uses this macro itself.
@@ -42,7 +58,7 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
-/// `for $index in 0..8`, with constant indices where [`Simd::UNROLL`] asks for them.
+/// `for $index in 0..8`, with constant indices where [`Lanes::UNROLL`] asks for them.
 macro_rules! eight_times {
     ($simd:ident, |$index:ident| $body:expr) => {
         if const { $simd::UNROLL } {
@@ -60,14 +76,44 @@ macro_rules! eight_times {
 }
 pub(crate) use eight_times;
 
-/// Operations on eight lanes. Holding a value of the type proves that the processor has them.
-pub trait Simd: Copy + Send + Sync + 'static {
-    const NAME: &'static str;
+/// Methods of a type whose values exist only once the processor is known to have their instructions.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` comes from `detect`, which found these instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use intrinsics;
+
+/// What [`Lanes::dot`] multiplies and sums.
+#[derive(Clone, Copy)]
+pub struct Dot {
+    /// Sums are two i16 of two products each, which must fit, added with wrapping. Otherwise, an i32.
+    pub in_pairs: bool,
+    /// The weights' bytes are signed, as the inputs' always are.
+    pub signed: bool,
+}
+
+/// Operations on vectors. Holding a value of the type proves that the processor has them.
+pub trait Lanes: Copy + Send + Sync + 'static {
+    const COUNT: usize = size_of::<Self::Floats>() / size_of::<f32>();
+    /// How many such vectors the registers hold.
+    const REGISTERS: usize;
+    const DOT: Dot;
     /// Whether unrolled kernels are worth their size and their time to compile.
     const UNROLL: bool = true;
     type Floats: Pod;
     /// A lane is an i32, a pair of i16 or four bytes, as each operation says.
     type Words: Pod;
+    /// An array with an f32 for each lane.
+    type Values: Pod + AsRef<[f32]> + AsMut<[f32]>;
+    /// An array with a u16 for each lane.
+    type Halves: Pod;
 
     /// See [`vectorized`].
     fn enabled<R>(self, body: impl FnOnce() -> R) -> R;
@@ -81,18 +127,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`, rounded once or twice.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
-    /// `b` if either is NaN.
+    /// NaN if `b` is.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `b` if either is NaN.
+    /// NaN if `b` is.
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// Lane `i` takes lane `i ^ distance`, for a distance of 1, 2 or 4.
+    /// Lane `i` takes lane `i ^ distance`, for a power of two below [`Self::COUNT`].
     fn swap(self, values: Self::Floats, distance: usize) -> Self::Floats;
 
-    fn widen_f16(self, bits: [u16; LANES]) -> Self::Floats;
-    fn widen_bf16(self, bits: [u16; LANES]) -> Self::Floats;
-    fn round_to_f16(self, values: Self::Floats) -> [u16; LANES];
-    /// The nearest i8 of each of 32 values, in order.
-    fn round_to_bytes(self, values: [Self::Floats; 4]) -> Self::Words;
+    fn widen_f16(self, bits: Self::Halves) -> Self::Floats;
+    fn widen_bf16(self, bits: Self::Halves) -> Self::Floats;
+    fn round_to_f16(self, values: Self::Floats) -> Self::Halves;
     fn to_floats(self, words: Self::Words) -> Self::Floats;
 
     fn splat_word(self, word: u32) -> Self::Words;
@@ -101,35 +145,39 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
     /// Fills with zeros.
     fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
+    fn shift_right_signed(self, words: Self::Words, bits: usize) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn max_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
-    /// Both i16 of each lane become its `index`th byte, taken as signed.
-    fn spread_byte(self, words: Self::Words, index: usize) -> Self::Words;
     /// Wraps around.
     fn add_pairs(self, a: Self::Words, b: Self::Words) -> Self::Words;
-    /// Wraps around.
-    fn sub_pairs(self, a: Self::Words, b: Self::Words) -> Self::Words;
-    /// Each i16 is the dot product of its two bytes of each operand, which must fit.
-    fn byte_products(self, unsigned: Self::Words, signed: Self::Words) -> Self::Words;
     /// Each i32 is the dot product of its pairs.
     fn pair_products(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    /// Replaces each byte, which must be below 16, with that entry of the table.
+    fn translate(self, table: [u8; 16], bytes: Self::Words) -> Self::Words;
+    /// Adds the products of each lane's four bytes to its sums, as [`Self::DOT`] says.
+    fn dot(self, sums: Self::Words, weights: Self::Words, inputs: Self::Words) -> Self::Words;
 
-    /// Adds each lane's four byte products to a partial sum, which only [`Self::settle`] reads. Here it
-    /// is a pair of i16 that may wrap around; a set with a four-byte dot product overrides both.
+    /// Each lane's word of a table, whose words are a power of two in number. Indices wrap around.
     #[inline(always)]
-    fn dot(self, partial: Option<Self::Words>, unsigned: Self::Words, signed: Self::Words) -> Self::Words {
-        let products = self.byte_products(unsigned, signed);
-        match partial {
-            Some(partial) => self.add_pairs(partial, products),
-            None => products,
+    fn gather(self, table: &[i8], mut indices: Self::Words) -> Self::Words {
+        let table = table.as_chunks::<4>().0;
+        for lane in cast_slice_mut::<_, u32>(std::slice::from_mut(&mut indices)) {
+            *lane = cast(table[*lane as usize & (table.len() - 1)]);
         }
+        indices
     }
 
-    /// As i32, `scale * (partial - both halves of excess)`, where `scale` is in both halves of its
-    /// lane. Each half of the difference must fit an i16.
+    /// Each lane's `index`th byte, taken as signed.
     #[inline(always)]
-    fn settle(self, partial: Self::Words, excess: u32, scale: Self::Words) -> Self::Words {
-        self.pair_products(self.sub_pairs(partial, self.splat_word(excess)), scale)
+    fn signed_byte(self, words: Self::Words, index: usize) -> Self::Words {
+        self.shift_right_signed(self.shift_left(words, 24 - 8 * index), 24)
+    }
+
+    /// The same, in both i16 of each lane.
+    #[inline(always)]
+    fn spread_byte(self, words: Self::Words, index: usize) -> Self::Words {
+        let high = self.shift_left(self.signed_byte(words, index), 16);
+        self.xor(high, self.shift_right(high, 16))
     }
 
     /// Changes nothing, but keeps the compiler from reordering sums until they overflow the registers.
@@ -144,12 +192,45 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 
     #[inline(always)]
-    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+    fn load(self, values: &Self::Values) -> Self::Floats {
         cast(*values)
     }
 
     #[inline(always)]
-    fn lanes(self, values: Self::Floats) -> [f32; LANES] {
+    fn lanes(self, values: Self::Floats) -> Self::Values {
         cast(values)
+    }
+}
+
+/// Eight lanes.
+pub trait Simd: Lanes<Values = [f32; LANES], Halves = [u16; LANES]> {
+    /// The nearest i8 of each of 32 values, in order.
+    fn round_to_bytes(self, values: [Self::Floats; 4]) -> Self::Words;
+}
+
+/// A lane for each row of a tile.
+pub trait Wide: Lanes<Values = FloatLine, Halves = Line> {
+    /// Whether it takes a single register, which leaves room for larger blocks of sums.
+    const ROOMY: bool = Self::REGISTERS >= 32;
+}
+
+impl<W: Lanes<Values = FloatLine, Halves = Line>> Wide for W {}
+
+#[cfg(test)]
+mod tests {
+    use dacapo_graph::check::ops;
+
+    use super::*;
+    use crate::Cpu;
+    use crate::pool::Pool;
+
+    #[test]
+    fn the_paths_of_avx512_match_the_reference_on_any_processor() {
+        let wide = Pair(Portable::<true>);
+        let cpu = Cpu { kernels: set("roomy", Portable, wide, wide), pool: Arc::new(Pool::new(2).unwrap()) };
+        for case in ops::tests().iter().filter(|case| case.is_small()) {
+            let verdict = case.test(&cpu).unwrap();
+            assert!(verdict.passed(), "{case}: {verdict}");
+        }
     }
 }

@@ -5,10 +5,11 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd};
+use super::{Dot, LANES, Lanes, Simd};
 
+/// `LIKE_AVX512` makes kernels take the paths of that set, so that any machine can test them.
 #[derive(Clone, Copy)]
-pub struct Portable;
+pub struct Portable<const LIKE_AVX512: bool = false>;
 
 type Floats = [f32; LANES];
 type Words = [u32; LANES];
@@ -29,6 +30,11 @@ fn zip<T: Copy, const N: usize>(mut a: [T; N], b: [T; N], combine: impl Fn(T, T)
     a
 }
 
+fn dot_of_bytes(unsigned: u32, signed: u32) -> u32 {
+    let bytes = unsigned.to_le_bytes().into_iter().zip(signed.to_le_bytes());
+    bytes.map(|(unsigned, signed)| i32::from(unsigned) * i32::from(signed as i8)).sum::<i32>() as u32
+}
+
 /// Without branches or tables, so that it vectorises.
 #[inline(always)]
 fn widen(half: u16) -> f32 {
@@ -38,11 +44,14 @@ fn widen(half: u16) -> f32 {
     f32::from_bits((f32::from_bits(magnitude) * REBIAS).to_bits() | not_finite | sign)
 }
 
-impl Simd for Portable {
-    const NAME: &'static str = "portable";
+impl<const LIKE_AVX512: bool> Lanes for Portable<LIKE_AVX512> {
+    const REGISTERS: usize = if LIKE_AVX512 { 64 } else { 8 };
+    const DOT: Dot = Dot { in_pairs: !LIKE_AVX512, signed: false };
     const UNROLL: bool = false;
     type Floats = Floats;
     type Words = Words;
+    type Values = Floats;
+    type Halves = [u16; LANES];
 
     #[inline(never)]
     fn enabled<R>(self, body: impl FnOnce() -> R) -> R {
@@ -65,10 +74,6 @@ impl Simd for Portable {
         fn widen_f16(bits: [u16; LANES]) -> Floats { bits.map(widen) }
         fn widen_bf16(bits: [u16; LANES]) -> Floats { bits.map(|bits| f32::from_bits(u32::from(bits) << 16)) }
         fn round_to_f16(values: Floats) -> [u16; LANES] { values.map(|value| f16::from_f32(value).to_bits()) }
-        fn round_to_bytes(values: [Floats; 4]) -> Words {
-            // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
-            cast(cast::<_, [f32; 4 * LANES]>(values).map(|value| (value + 12_582_912.0).to_bits() as u8))
-        }
         fn to_floats(words: Words) -> Floats { words.map(|word| word as i32 as f32) }
 
         fn splat_word(word: u32) -> Words { [word; LANES] }
@@ -76,21 +81,34 @@ impl Simd for Portable {
         fn xor(a: Words, b: Words) -> Words { zip(a, b, |a, b| a ^ b) }
         fn shift_left(words: Words, bits: usize) -> Words { words.map(|word| word << bits) }
         fn shift_right(words: Words, bits: usize) -> Words { words.map(|word| word >> bits) }
+        fn shift_right_signed(words: Words, bits: usize) -> Words { words.map(|word| (word as i32 >> bits) as u32) }
         fn add_words(a: Words, b: Words) -> Words { zip(a, b, u32::wrapping_add) }
         fn max_words(a: Words, b: Words) -> Words { zip(a, b, |a, b| (a as i32).max(b as i32) as u32) }
-        fn spread_byte(words: Words, index: usize) -> Words {
-            words.map(|word| u32::from((word >> (8 * index)) as i8 as u16) * 0x1_0001)
-        }
         fn add_pairs(a: Words, b: Words) -> Words { cast::<Pairs, _>(zip(cast(a), cast(b), i16::wrapping_add)) }
-        fn sub_pairs(a: Words, b: Words) -> Words { cast::<Pairs, _>(zip(cast(a), cast(b), i16::wrapping_sub)) }
-        fn byte_products(unsigned: Words, signed: Words) -> Words {
-            cast::<Pairs, _>(zip(cast(unsigned), cast(signed), |unsigned: i16, signed| {
-                ((unsigned & 0xff) * (signed << 8 >> 8)).wrapping_add((unsigned >> 8 & 0xff) * (signed >> 8))
-            }))
+        fn translate(table: [u8; 16], bytes: Words) -> Words {
+            cast(cast::<_, [u8; 4 * LANES]>(bytes).map(|byte| table[usize::from(byte & 15)]))
+        }
+        fn dot(sums: Words, weights: Words, inputs: Words) -> Words {
+            if LIKE_AVX512 {
+                return Self.add_words(sums, zip(weights, inputs, dot_of_bytes));
+            }
+            let products: Pairs = zip(cast(weights), cast(inputs), |weights: i16, inputs| {
+                ((weights & 0xff) * (inputs << 8 >> 8)).wrapping_add((weights >> 8 & 0xff) * (inputs >> 8))
+            });
+            Self.add_pairs(sums, cast(products))
         }
         fn pair_products(a: Words, b: Words) -> Words {
             let (low, high) = (|word: u32| i32::from(word as i16), |word: u32| word as i32 >> 16);
             zip(a, b, |a, b| (low(a) * low(b)).wrapping_add(high(a) * high(b)) as u32)
+        }
+    }
+}
+
+impl Simd for Portable {
+    inlined! {
+        fn round_to_bytes(values: [Floats; 4]) -> Words {
+            // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
+            cast(cast::<_, [f32; 4 * LANES]>(values).map(|value| (value + 12_582_912.0).to_bits() as u8))
         }
     }
 }

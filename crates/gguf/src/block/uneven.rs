@@ -3,12 +3,23 @@
 use std::array;
 
 use super::parts::steps;
-use super::{Block, extreme, inverse, read_f16, write_f16};
+use super::{Block, BlockType, extreme, inverse, read_f16, write_f16};
 
 /// ggml's, for IQ4_NL and IQ4_XS.
 const NONLINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// Twice the floats with a sign, two bits of exponent and one of fraction.
 const TINY_FLOATS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+impl BlockType {
+    /// The values of the nibbles, for the types that have such a table.
+    pub const fn table(self) -> Option<[i8; 16]> {
+        match self {
+            Self::IQ4NL | Self::IQ4XS => Some(NONLINEAR),
+            Self::MXFP4 => Some(TINY_FLOATS),
+            _ => None,
+        }
+    }
+}
 
 /// IQ4_NL: an f16 scale, then 16 bytes for 32 weights.
 pub struct Nonlinear;

@@ -12,7 +12,7 @@ use crate::frame::{Frame, Matrix};
 use crate::kernels::math;
 use crate::kernels::q8_cache::{Part, widen};
 use crate::plan::Instruction;
-use crate::simd::{Simd, vectorized};
+use crate::simd::{Wide, vectorized};
 use crate::tile::TILE_ROWS;
 
 pub struct Layer<'a, S> {
@@ -27,7 +27,7 @@ pub struct Layer<'a, S> {
     pub queries: Matrix<'a>,
 }
 
-impl<'a, S: Simd> Layer<'a, S> {
+impl<'a, S: Wide> Layer<'a, S> {
     pub fn chunks(&self, block: &QueryBlock) -> Range<usize> {
         self.cache.window.first_seen(block.positions.start) / CHUNK..block.positions.end.div_ceil(CHUNK)
     }
@@ -91,7 +91,8 @@ impl<'a, S: Simd> Layer<'a, S> {
             let (row, member) = (block.first_row + index / sizes.group, index % sizes.group);
             self.queries.part(row, (head * sizes.group + member) * cache.key_dim, cache.key_dim)
         };
-        cover(&mut Scores { s, query, keys: &keys, ahead: &values, scores }, pages.clone(), queries);
+        let mut products = Scores { s, query, scale: self.scale, keys: &keys, ahead: &values, scores };
+        cover::<S>(&mut products, pages.clone(), queries);
         let rows = scores.chunks_exact_mut(SCORE_LINES).zip(partial.chunks_exact_mut(sizes.partial_lines));
         for (query, (scores, partial)) in rows.enumerate() {
             let position = block.positions.start + query / sizes.group;
@@ -105,29 +106,31 @@ impl<'a, S: Simd> Layer<'a, S> {
         }
         let (values, ahead, partial_lines) = (&values, &ahead, sizes.partial_lines);
         let mut weighted = Weighted { s, seen, values, ahead, weights: scores, partial, partial_lines };
-        cover(&mut weighted, 0..sizes.value_tiles, queries);
+        cover::<S>(&mut weighted, 0..sizes.value_tiles, queries);
     }
 
     /// Turns one query's products with `pages` into weights, which are zero outside `seen`.
     fn exponentiate(&self, scores: &mut [FloatLine], pages: Range<usize>, seen: Range<usize>) -> Softmax {
-        let Self { s, scale, cap, .. } = *self;
-        let (start, scores) = (pages.start * PAGE_TOKENS, scores[pages].as_flattened_mut());
+        let Self { s, cap, .. } = *self;
+        let (start, scores) = (pages.start * PAGE_TOKENS, &mut scores[pages]);
         if seen.is_empty() {
-            scores.fill(0.0);
+            scores.fill([0.0; TILE_ROWS]);
             return [f32::NEG_INFINITY, 0.0];
         }
         vectorized!(s, {
-            for score in scores.as_chunks_mut().0 {
-                let scaled = s.mul(s.load(score), s.splat(scale));
-                *score = s.lanes(match cap {
-                    Some(cap) => math::soft_cap(s, scaled, cap),
-                    None => scaled,
-                });
+            if let Some(cap) = cap {
+                for score in &mut *scores {
+                    *score = s.lanes(math::soft_cap(s, s.load(score), cap));
+                }
             }
-            scores[..seen.start - start].fill(f32::NEG_INFINITY);
-            scores[seen.end - start..].fill(f32::NEG_INFINITY);
-            let (most, mut total) = (math::max(s, scores), s.splat(0.0));
-            for score in scores.as_chunks_mut().0 {
+            scores.as_flattened_mut()[..seen.start - start].fill(f32::NEG_INFINITY);
+            scores.as_flattened_mut()[seen.end - start..].fill(f32::NEG_INFINITY);
+            let mut most = s.splat(f32::NEG_INFINITY);
+            for score in &*scores {
+                most = s.max(most, s.load(score));
+            }
+            let (most, mut total) = (math::max_lanes(s, most), s.splat(0.0));
+            for score in scores {
                 let weight = math::exp(s, s.sub(s.load(score), s.splat(most)));
                 (*score, total) = (s.lanes(weight), s.add(total, weight));
             }
@@ -171,7 +174,7 @@ pub fn pages_of(positions: &Range<usize>) -> Range<usize> {
 }
 
 /// From a page of keys to a page of values.
-fn transpose<S: Simd>(s: S, keys: &[Line], values: &mut [Line]) {
+fn transpose<S: Wide>(s: S, keys: &[Line], values: &mut [Line]) {
     vectorized!(s, {
         for (keys, values) in keys.chunks(TILE_ROWS).zip(values.as_chunks_mut::<PAGE_TOKENS>().0) {
             for (dimension, line) in keys.iter().enumerate() {

@@ -16,7 +16,7 @@ use self::chunk::Layer;
 use crate::caches::FloatLine;
 use crate::frame::Frame;
 use crate::plan::Instruction;
-use crate::simd::Simd;
+use crate::simd::Wide;
 use crate::tile::TILE_ROWS;
 
 const CHUNK_PAGES: usize = 16;
@@ -90,7 +90,7 @@ pub struct QueryBlock {
 /// The largest score so far, and the sum of the exponentials of all scores less it.
 type Softmax = [f32; 2];
 
-pub fn run<S: Simd>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: &mut Vec<QueryBlock>) {
+pub fn run<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: &mut Vec<QueryBlock>) {
     let node = frame.node(instruction);
     let Op::Attention { cache: id, scale, cap } = node.op else { unreachable!("not attention") };
     let (cache, memory) = (&frame.graph[id], frame.memory);

@@ -11,57 +11,64 @@ use dacapo_graph::PAGE_TOKENS;
 use super::chunk::pages_of;
 use super::{CHUNK_PAGES, SCORE_LINES};
 use crate::caches::{FloatLine, Line};
-use crate::simd::{Column, LANES, Simd, vectorized};
+use crate::simd::{Lanes, Wide, vectorized};
 use crate::tile::TILE_ROWS;
 
 /// A chunk's keys or values. Pages that are not seen are empty.
 pub type Pages<'a> = [&'a [Line]; CHUNK_PAGES];
 
-type Sums<S, const TILES: usize, const INPUTS: usize> = [[Column<S>; TILES]; INPUTS];
+type Sums<S, const TILES: usize, const INPUTS: usize> = [[<S as Lanes>::Floats; TILES]; INPUTS];
 
 /// A product that can be computed a block of registers at a time.
 pub trait Blocked {
     fn block<const TILES: usize, const INPUTS: usize>(&mut self, first_tile: usize, first_input: usize);
 }
 
-/// Covers a product with blocks of up to twelve sums, which with their operands fill 16 registers.
-pub fn cover(product: &mut impl Blocked, tiles: Range<usize>, inputs: usize) {
-    for tile in tiles.clone().step_by(2) {
-        let pair = tile..tiles.end.min(tile + 2);
+/// Covers a product with blocks of sums that, with their operands, fit the registers.
+pub fn cover<S: Wide>(product: &mut impl Blocked, tiles: Range<usize>, inputs: usize) {
+    let width = if S::ROOMY { 4 } else { 2 };
+    for tile in tiles.clone().step_by(width) {
+        let some = tile..tiles.end.min(tile + width);
         let mut input = 0;
         for blocks_left in (1..=inputs.div_ceil(6)).rev() {
             let count = (inputs - input).div_ceil(blocks_left);
-            match (pair.len(), count) {
-                (2, 1) => product.block::<2, 1>(tile, input),
-                (2, 2) => product.block::<2, 2>(tile, input),
-                _ => pair.clone().for_each(|tile| match count {
-                    1 => product.block::<1, 1>(tile, input),
-                    2 => product.block::<1, 2>(tile, input),
-                    3 => product.block::<1, 3>(tile, input),
-                    4 => product.block::<1, 4>(tile, input),
-                    5 => product.block::<1, 5>(tile, input),
-                    _ => product.block::<1, 6>(tile, input),
-                }),
+            if const { S::ROOMY } && some.len() == 4 {
+                block::<4>(product, tile, input, count);
+            } else if const { !S::ROOMY } && (some.len(), count) == (2, 1) {
+                product.block::<2, 1>(tile, input);
+            } else if const { !S::ROOMY } && (some.len(), count) == (2, 2) {
+                product.block::<2, 2>(tile, input);
+            } else {
+                some.clone().for_each(|tile| block::<1>(product, tile, input, count));
             }
             input += count;
         }
     }
 }
 
+fn block<const TILES: usize>(product: &mut impl Blocked, tile: usize, input: usize, count: usize) {
+    match count {
+        1 => product.block::<TILES, 1>(tile, input),
+        2 => product.block::<TILES, 2>(tile, input),
+        3 => product.block::<TILES, 3>(tile, input),
+        4 => product.block::<TILES, 4>(tile, input),
+        5 => product.block::<TILES, 5>(tile, input),
+        _ => product.block::<TILES, 6>(tile, input),
+    }
+}
+
 /// Adds one column of one tile, times a value of each input, to the sums.
 #[inline(always)]
-fn accumulate<S: Simd, const TILES: usize, const INPUTS: usize>(
+fn accumulate<S: Wide, const TILES: usize, const INPUTS: usize>(
     s: S,
     sums: &mut Sums<S, TILES, INPUTS>,
     tile: usize,
     line: &Line,
     input: impl Fn(usize) -> f32,
 ) {
-    let [low, high]: &[[u16; LANES]; 2] = bytemuck::must_cast_ref(line);
-    let (low, high) = (s.widen_f16(*low), s.widen_f16(*high));
+    let line = s.widen_f16(*line);
     for (index, sums) in sums.iter_mut().enumerate() {
-        let (x, sum) = (s.splat(input(index)), &mut sums[tile]);
-        *sum = [s.mul_add(low, x, sum[0]), s.mul_add(high, x, sum[1])];
+        sums[tile] = s.mul_add(line, s.splat(input(index)), sums[tile]);
     }
 }
 
@@ -70,13 +77,14 @@ pub struct Scores<'a, S, Q> {
     pub s: S,
     /// Gives a query by its index.
     pub query: Q,
+    pub scale: f32,
     pub keys: &'a Pages<'a>,
     /// What to fetch meanwhile.
     pub ahead: &'a Pages<'a>,
     pub scores: &'a mut [FloatLine],
 }
 
-impl<'a, S: Simd, Q: Fn(usize) -> &'a [f32]> Blocked for Scores<'a, S, Q> {
+impl<'a, S: Wide, Q: Fn(usize) -> &'a [f32]> Blocked for Scores<'a, S, Q> {
     fn block<const TILES: usize, const INPUTS: usize>(&mut self, page: usize, first: usize) {
         let (s, queries): (_, [_; INPUTS]) = (self.s, from_fn(|i| (self.query)(first + i)));
         let dim = queries[0].len();
@@ -84,7 +92,7 @@ impl<'a, S: Simd, Q: Fn(usize) -> &'a [f32]> Blocked for Scores<'a, S, Q> {
         let ahead: [_; TILES] = from_fn(|i| self.ahead[page + i].as_ptr());
         assert!(queries.iter().all(|query| query.len() == dim));
         vectorized!(s, {
-            let mut sums = [[[s.splat(0.0); 2]; TILES]; INPUTS];
+            let mut sums = [[s.splat(0.0); TILES]; INPUTS];
             for column in 0..dim {
                 for tile in 0..TILES {
                     s.prefetch(ahead[tile].wrapping_add(column).cast());
@@ -94,6 +102,9 @@ impl<'a, S: Simd, Q: Fn(usize) -> &'a [f32]> Blocked for Scores<'a, S, Q> {
                         accumulate(s, &mut sums, tile, line, |query| *queries[query].get_unchecked(column));
                     }
                 }
+            }
+            for sum in sums.as_flattened_mut() {
+                *sum = s.mul(*sum, s.splat(self.scale));
             }
             store::<S, TILES, INPUTS>(sums, &mut self.scores[first * SCORE_LINES + page..], SCORE_LINES);
         });
@@ -113,12 +124,12 @@ pub struct Weighted<'a, S> {
     pub partial_lines: usize,
 }
 
-impl<S: Simd> Blocked for Weighted<'_, S> {
+impl<S: Wide> Blocked for Weighted<'_, S> {
     fn block<const TILES: usize, const INPUTS: usize>(&mut self, first_tile: usize, first: usize) {
         let (s, seen) = (self.s, &self.seen);
         let weights = &self.weights[first * SCORE_LINES..].as_chunks::<SCORE_LINES>().0[..INPUTS];
         vectorized!(s, {
-            let mut sums = [[[s.splat(0.0); 2]; TILES]; INPUTS];
+            let mut sums = [[s.splat(0.0); TILES]; INPUTS];
             for page in pages_of(seen) {
                 let values = &self.values[page].as_chunks::<PAGE_TOKENS>().0[first_tile..][..TILES];
                 let ahead = self.ahead[page].as_ptr().wrapping_add(first_tile * TILE_ROWS);
@@ -137,7 +148,7 @@ impl<S: Simd> Blocked for Weighted<'_, S> {
 }
 
 #[inline(always)]
-fn store<S: Simd, const TILES: usize, const INPUTS: usize>(
+fn store<S: Wide, const TILES: usize, const INPUTS: usize>(
     sums: Sums<S, TILES, INPUTS>,
     out: &mut [FloatLine],
     stride: usize,

@@ -1,0 +1,164 @@
+#!/usr/bin/env python3
+"""Compare dacapo with llama.cpp on this CPU, side by side. Exits with 1 if a target is missed.
+
+    pip install llama-cpp-python    # compiles for this CPU
+    compare_cpu.py BINARY SMOLLM2_Q8_0.gguf [-t THREADS] [-r ROUNDS] [--only speed,depth,memory,start]
+
+The models are the given file and three specs from models/, taken from --files if it has them. Figures are
+medians, and the tables are Markdown.
+
+speed   pp512 and tg64. The engines take turns, a run at a time, and memory's bandwidth is measured in
+        each round. Generation reads a file's tensors once for each token.
+depth   tg64 after 4,096 tokens. Filling takes long, so llama.cpp's runs come before and after all of dacapo's.
+memory  Peak resident memory for a prompt of about 512 tokens with a context of 4,096, less Python's own.
+start   From starting `run` on the given file to the first byte of its text.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import llama_cpp as lc
+from peer_bench import Run, Test, load
+from spec_files import HERE, files
+
+SPECS = ["qwen2.5-0.5b", "qwen3.5-0.8b", "qwen3-1.7b"]
+PROMPT, GENERATION, DEEP = "pp512", "tg64", "tg64@d4096"
+TARGETS = {PROMPT: 1.6, GENERATION: 1.2, DEEP: 1.4}
+MOST_START_SECONDS = 0.3
+# A child starts with its parent's peak, so a small process stands between.
+PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)"""
+
+
+def output(*command: object) -> str:
+    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def peak_mib(*command: object) -> float:
+    return float(output(sys.executable, "-S", "-c", PEAK, *command))
+
+
+class Comparison:
+    """Both engines on one file."""
+
+    def __init__(self, args: argparse.Namespace, file: Path, reader: Path) -> None:
+        self.binary, self.threads, self.rounds = args.binary, args.threads, args.rounds
+        self.file, self.reader = file, reader
+        self.flags = ["-m", file, "--device", "cpu", "-t", self.threads]
+        self.tensor_bytes = 0
+        self.bandwidths: list[float] = []
+
+    def bench(self, test: Test, runs: int) -> list[float]:
+        sizes = ["-p", test.tokens, "-n", 0] if test.prompt else ["-p", 0, "-n", test.tokens]
+        command = [self.binary, "bench", *self.flags, *sizes, "-d", test.depth, "-r", runs, "-o", "jsonl"]
+        row = json.loads(output(*command))
+        self.tensor_bytes = row["model_size"]
+        return list(row["samples_ts"])
+
+    def rates(self, name: str) -> tuple[float, float]:
+        test, model = Test.parse(name), load(self.file)
+        peer = Run(model, test, self.threads)
+        peer.rate()  # warm-up
+        ours, theirs = [], []
+        if test.depth:
+            theirs += [peer.rate() for _ in range((self.rounds + 1) // 2)]
+            ours += self.bench(test, self.rounds)
+            theirs += [peer.rate() for _ in range((self.rounds + 1) // 2)]
+        else:
+            for _ in range(self.rounds):
+                theirs.append(peer.rate())
+                ours += self.bench(test, 1)
+                if not test.prompt:
+                    self.bandwidths.append(float(output(self.reader, self.threads)))
+        lc.llama_free(peer.context)
+        lc.llama_model_free(model)
+        print(f"{self.file.stem} {name}: {ours} against {theirs}", file=sys.stderr)
+        return median(ours), median(theirs)
+
+    def memory(self) -> tuple[float, float]:
+        text = "a " * 256  # Specs have a token for each byte, and real vocabularies one for each word.
+        prompt = text if self.file.stem in SPECS else 2 * text
+        ours = peak_mib(self.binary, "run", *self.flags, "-c", 4096, "-p", prompt, "-n", 8, "--ignore-eos")
+        peer = [sys.executable, HERE / "peer_bench.py"]
+        theirs = peak_mib(*peer, self.file, f"{PROMPT}@c4096", "-t", self.threads, "-r", 1)
+        return ours, theirs - peak_mib(*peer, "--help")
+
+    def start_seconds(self) -> float:
+        command = [self.binary, "run", *self.flags, "-p", "The capital of France is", "--no-display-prompt"]
+        start = time.perf_counter()
+        with subprocess.Popen(
+            [*map(str, command), "--temp", "0", "-n", "1"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as child:
+            if not (child.stdout and child.stdout.read(1)):
+                sys.exit("run printed nothing")
+            return time.perf_counter() - start
+
+
+def table(head: list[str], rows: list[list[str]]) -> None:
+    rule = "|---|" + "--:|" * (len(head) - 1)
+    head_line, *lines = ("| " + " | ".join(row) + " |" for row in [head, *rows])
+    print(head_line, rule, *lines, "", sep="\n", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("-t", "--threads", type=int, default=2)
+    parser.add_argument("-r", "--rounds", type=int, default=5)
+    parser.add_argument("--only", type=lambda text: text.split(","), default="speed,depth,memory,start")
+    parser.add_argument("--files", type=Path)
+    args = parser.parse_args()
+    tests = [PROMPT, GENERATION] * ("speed" in args.only) + [DEEP] * ("depth" in args.only)
+    ratios: dict[str, list[float]] = {test: [] for test in tests}
+    speeds, shares, memories, missed = [], [], [], []
+
+    def compare(name: str, both: Comparison) -> None:
+        rates = {test: both.rates(test) for test in tests}
+        speeds.append([name, *(f"{a:.1f} / {b:.1f} ({a / b:.2f}x)" for a, b in rates.values())])
+        for test, (ours, theirs) in rates.items():
+            ratios[test].append(ours / theirs)
+        if both.bandwidths:
+            limit, used = median(both.bandwidths), [r * both.tensor_bytes / 1e9 for r in rates[GENERATION]]
+            shares.append([name, f"{limit:.1f}", *(f"{rate:.1f} ({rate / limit:.0%})" for rate in used)])
+        if "memory" in args.only:
+            ours, theirs = both.memory()
+            memories.append([name, f"{ours:.0f}", f"{theirs:.0f}"])
+            missed.extend([f"memory of {name}"] * (ours > theirs))
+
+    with tempfile.TemporaryDirectory() as folder:
+        reader = Path(folder) / "read_bandwidth"
+        output("cc", "-O3", "-march=native", "-fopenmp", HERE / "read_bandwidth.c", "-o", reader)
+        given = Comparison(args, args.model, reader)
+        compare(args.model.stem, given)
+        # Nothing may be synthesized while something is timed, so one file is asked for at a time.
+        for spec in SPECS:
+            for name, file in files([spec], args.files):
+                compare(name, Comparison(args, file, reader))
+
+    if tests:
+        means = {test: geometric_mean(ratios[test]) for test in tests}
+        speeds.append(["Geometric mean", *(f"{mean:.2f}x" for mean in means.values())])
+        table(["dacapo / llama.cpp", *tests], speeds)
+        missed += [test for test in tests if means[test] < TARGETS[test] or min(ratios[test]) < 1]
+    if shares:
+        table(["GB/s", "Plain reader", "dacapo", "llama.cpp"], shares)
+    if memories:
+        table(["Peak MiB", "dacapo", "llama.cpp"], memories)
+    if "start" in args.only:
+        seconds = median(given.start_seconds() for _ in range(args.rounds))
+        print(f"First token of {args.model.stem}: {seconds:.3f} s")
+        missed.extend(["first token"] * (seconds > MOST_START_SECONDS))
+    if missed:
+        sys.exit("Missed: " + ", ".join(missed))
+
+
+if __name__ == "__main__":
+    main()
