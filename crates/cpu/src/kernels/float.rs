@@ -58,32 +58,32 @@ fn multiply_as<S: Lanes, E: Element>(s: S, operands: &Operands<'_>, items: Range
         |tile: usize, index: usize| operands.rows((tile * TILE_ROWS + index).min(operands.row_count - 1), 1);
     let mut lines = [[0.0; TILE_ROWS]; BATCH];
     for item in items {
+        let count = |tile: usize| TILE_ROWS.min(operands.row_count - tile * TILE_ROWS);
         let mut tiles = operands.tiles_of(item);
-        let count = TILE_ROWS.min(operands.row_count - item * TILE_ROWS);
-        if let [input] = *operands.inputs {
-            let streams: [_; STREAMS] = from_fn(|_| tiles.next().unwrap_or(item));
-            for index in 0..count {
-                let [sums] = block::<S, E, 1>(s, streams.map(|tile| row(tile, index)), &[input]);
-                lines.iter_mut().zip(sums).for_each(|(line, sum)| line[index] = sum);
-            }
-            operands.tiles_of(item).zip(&lines).for_each(|(tile, &line)| operands.store(0, tile, line));
-            continue;
-        }
-        for (inputs, lines) in operands.inputs.chunks(3).zip(lines.chunks_mut(3)) {
-            for first in (0..count).step_by(ROWS) {
-                let rows = from_fn(|index| row(item, first + index));
-                let sums: &[_] = match inputs.len() {
-                    1 => &block::<S, E, 1>(s, rows, inputs),
-                    2 => &block::<S, E, 2>(s, rows, inputs),
-                    _ => &block::<S, E, 3>(s, rows, inputs),
+        // Rows from each stream at once or, in a large batch, neighbours.
+        let streams: [_; STREAMS] = from_fn(|_| tiles.next().unwrap_or(item));
+        let streamed = streams[1] != item;
+        let place = |turn: usize, slot: usize| if streamed { (slot, turn) } else { (0, turn * ROWS + slot) };
+        let inputs = operands.inputs.len();
+        for (first, some) in (0..).step_by(3).zip(operands.inputs.chunks(3)) {
+            for turn in 0..if streamed { TILE_ROWS } else { count(item).div_ceil(ROWS) } {
+                let places: [_; ROWS] = from_fn(|slot| place(turn, slot));
+                let rows = places.map(|(stream, index)| row(streams[stream], index));
+                let sums: &[_] = match some.len() {
+                    1 => &block::<S, E, 1>(s, rows, some),
+                    2 => &block::<S, E, 2>(s, rows, some),
+                    _ => &block::<S, E, 3>(s, rows, some),
                 };
-                lines
-                    .iter_mut()
-                    .zip(sums)
-                    .for_each(|(line, sums)| line[first..][..ROWS].copy_from_slice(sums));
+                for (input, sums) in (first..).zip(sums) {
+                    for (&(stream, index), &sum) in places.iter().zip(sums) {
+                        lines[stream * inputs + input][index] = sum;
+                    }
+                }
             }
         }
-        (0..operands.inputs.len()).for_each(|input| operands.store(input, item, lines[input]));
+        for (tile, lines) in operands.tiles_of(item).zip(lines.chunks(inputs)) {
+            lines.iter().enumerate().for_each(|(input, &line)| operands.store(input, tile, line));
+        }
     }
 }
 
@@ -108,7 +108,7 @@ fn block<S: Lanes, E: Element, const INPUTS: usize>(
             for (row, stored) in rows.iter().enumerate() {
                 // SAFETY: likewise.
                 let bytes = unsafe { stored.get_unchecked(index * step..(index + 1) * step) };
-                if INPUTS == 1 {
+                if INPUTS < 3 {
                     s.prefetch(bytes.as_ptr().wrapping_add(AHEAD));
                 }
                 accumulate(s, &mut sums, row, E::widen(s, bytes), x);

@@ -3,18 +3,18 @@
 //! The kernel for one input and the one for many take the same sums in the same order, and so give the
 //! same bits.
 
+use std::mem::replace;
 use std::ops::Range;
 use std::slice::from_raw_parts;
 
 use bytemuck::{Zeroable, cast, must_cast_slice};
 
 use super::formats::Format;
-use super::math::inlined;
 use super::product::{BATCH, Operands, STREAMS};
 use super::quantize::Levels;
 use super::unpack::{Packed, Source, Unpacked};
 use crate::region::CACHE_LINE;
-use crate::simd::{Wide, eight_times, vectorized};
+use crate::simd::{Lanes, Wide, eight_times, vectorized};
 use crate::tile::{STEPS, TILE_ROWS};
 
 /// How far ahead each stream of weights is fetched, in bytes.
@@ -24,80 +24,119 @@ const PANEL: usize = 8;
 
 /// The inputs that share each load from a panel. Each takes two vectors and a pointer.
 pub const fn together<S: Wide>() -> usize {
-    if S::ROOMY { 8 } else { 3 }
-}
-
-pub fn multiply<S: Wide, F: Format>(s: S, operands: &Operands<'_>, items: Range<usize>) {
-    if operands.inputs.len() == 1 {
-        one::<S, F>(s, operands, items)
-    } else if const { S::ROOMY } {
-        many::<S, F, 8>(s, operands, items)
-    } else {
-        many::<S, F, 3>(s, operands, items)
+    match (S::ROOMY, S::UNROLL) {
+        (true, _) => 8,
+        (false, true) => 3,
+        (false, false) => 1,
     }
 }
 
-/// Unpacks into registers, a group of each stream in turn.
-fn one<S: Wide, F: Format>(s: S, operands: &Operands<'_>, items: Range<usize>) {
-    let input: &[u32] = must_cast_slice(operands.inputs[0]);
-    let (block_bytes, blocks) = (F::BYTES * TILE_ROWS, input.len() / Levels::<S, F>::WORDS);
-    for item in items {
-        let (mut tiles, mut count) = ([&[][..]; STREAMS], 0);
-        for tile in operands.tiles_of(item) {
-            tiles[count] = &operands.rows(tile * TILE_ROWS, TILE_ROWS)[..blocks * block_bytes];
-            count += 1;
+/// The inner loops of one format. What calls them is compiled once for all formats.
+pub struct Loops<S: Wide> {
+    groups: usize,
+    block_bytes: usize,
+    /// Those of a block of activations.
+    pub words: usize,
+    one: Option<One<S>>,
+    unpack: fn(S, &[u8], &mut [Unpacked<S>]),
+    /// For [`together`] inputs at a time, and for one at a time.
+    passes: [Pass<S>; 2],
+}
+
+type One<S> = fn(S, &[&[u8]], &[u32]) -> [<S as Lanes>::Floats; STREAMS];
+type Pass<S> = fn(S, &[Unpacked<S>], &[&[f32]], usize, &mut [<S as Lanes>::Floats]);
+
+impl<S: Wide> Loops<S> {
+    pub fn of<F: Format>() -> Self {
+        let batched: Pass<S> = if const { together::<S>() == 8 } {
+            pass::<S, F::Like, 8>
+        } else if const { together::<S>() == 3 } {
+            pass::<S, F::Like, 3>
+        } else {
+            pass::<S, F::Like, 1>
+        };
+        Self {
+            groups: F::GROUPS,
+            block_bytes: F::BYTES * TILE_ROWS,
+            words: Levels::<S, F>::WORDS,
+            // Beside looking up a codebook, or portable unpacking, going through a panel hardly counts.
+            one: if const { S::UNROLL && F::BITS > 0 } { Some(one::<S, F>) } else { None },
+            unpack: unpack::<S, F>,
+            passes: [batched, pass::<S, F::Like, 1>],
         }
-        let sums = vectorized!(s, {
-            let mut sums = [[s.splat(0.0)]; STREAMS];
-            for (index, x) in input.chunks_exact(Levels::<S, F>::WORDS).enumerate() {
-                let mut totals = [[s.splat_word(0)]; STREAMS];
-                let mut each_stream = inlined!(|group: usize| {
-                    for ((tile, totals), sums) in tiles[..count].iter().zip(&mut totals).zip(&mut sums) {
-                        // SAFETY: each tile was cut to as many blocks as the input has.
-                        let bytes = unsafe {
-                            from_raw_parts(tile.as_ptr().add(index * block_bytes), F::BYTES * TILE_ROWS)
-                        };
-                        step::<S, F>(s, bytes, group, x, totals, sums);
-                    }
-                });
-                // No other input shares the cost of unpacking, so its shifts should be constants. Beside
-                // looking up a codebook, they hardly count.
-                if const { F::GROUPS == 8 && F::BITS > 0 } {
-                    eight_times!(S, |group| each_stream(group));
-                } else {
-                    for group in 0..F::GROUPS {
-                        each_stream(group);
-                    }
+    }
+
+    pub fn multiply(&self, s: S, operands: &Operands<'_>, items: Range<usize>) {
+        let (Some(one), [input]) = (self.one, operands.inputs) else { return self.many(s, operands, items) };
+        for item in items {
+            let (mut tiles, mut count) = ([&[][..]; STREAMS], 0);
+            for tile in operands.tiles_of(item) {
+                tiles[count] = operands.rows(tile * TILE_ROWS, TILE_ROWS);
+                count += 1;
+            }
+            for (tile, sums) in operands.tiles_of(item).zip(one(s, &tiles[..count], must_cast_slice(input))) {
+                operands.store(0, tile, cast(sums));
+            }
+        }
+    }
+
+    /// Unpacks a panel into the first-level cache, and passes all inputs by it.
+    fn many(&self, s: S, operands: &Operands<'_>, items: Range<usize>) {
+        let (inputs, panel_blocks) = (operands.inputs, PANEL / self.groups);
+        let (blocks, batched) = (inputs[0].len() / self.words, inputs.len() - inputs.len() % together::<S>());
+        let mut panel = [Unpacked::zero(s); PANEL];
+        let mut sums: [S::Floats; BATCH] = Zeroable::zeroed();
+        for item in items {
+            for tile in operands.tiles_of(item) {
+                // Each input's results go to a line of their own, too far apart for the processor to guess.
+                (0..inputs.len()).for_each(|input| s.prefetch(operands.destination(input, tile)));
+            }
+            for first in (0..blocks).step_by(panel_blocks) {
+                let (count, start) = (panel_blocks.min(blocks - first), first * self.words);
+                for (tile, sums) in operands.tiles_of(item).zip(sums.chunks_mut(inputs.len())) {
+                    let (bytes, panel) =
+                        (operands.rows(tile * TILE_ROWS, TILE_ROWS), &mut panel[..count * self.groups]);
+                    (self.unpack)(s, &bytes[first * self.block_bytes..], panel);
+                    let (most, rest) = sums.split_at_mut(batched);
+                    (self.passes[0])(s, panel, &inputs[..batched], start, most);
+                    (self.passes[1])(s, panel, &inputs[batched..], start, rest);
                 }
             }
-            sums
-        });
-        operands.tiles_of(item).zip(sums).for_each(|(tile, sums)| operands.store(0, tile, cast(sums)));
+            for (tile, sums) in operands.tiles_of(item).zip(sums.chunks_mut(inputs.len())) {
+                for (input, sums) in sums.iter_mut().enumerate() {
+                    operands.store(input, tile, cast(replace(sums, Zeroable::zeroed())));
+                }
+            }
+        }
     }
 }
 
-/// One group of a block, for one input.
-#[inline(always)]
-fn step<S: Wide, F: Format>(
-    s: S,
-    bytes: &[u8],
-    group: usize,
-    x: &[u32],
-    totals: &mut [S::Words; 1],
-    sums: &mut [S::Floats; 1],
-) {
-    let weights = Packed::<S, F>::new(s, bytes);
-    // Q8_0 is best left to the processor's own fetching: on Zen 3, hints cost SmolLM2 a quarter of its speed.
-    if F::BITS < 8 {
-        fetch_ahead::<S, F>(s, bytes, group, AHEAD);
-    }
-    let mut own = if group == 0 { [s.splat_word(0)] } else { *totals };
-    add_group::<S, F, 1>(s, weights, group, [x], &mut own);
-    if group + 1 == F::GROUPS {
-        add_block::<S, F, 1>(s, weights, [x], own, sums);
-    } else {
-        *totals = own;
-    }
+/// Unpacks into registers, a block of each stream in turn.
+fn one<S: Wide, F: Format>(s: S, tiles: &[&[u8]], input: &[u32]) -> [S::Floats; STREAMS] {
+    let (block_bytes, blocks) = (F::BYTES * TILE_ROWS, input.len() / Levels::<S, F>::WORDS);
+    assert!(tiles.iter().all(|tile| tile.len() == blocks * block_bytes));
+    vectorized!(s, {
+        let mut sums = [[s.splat(0.0)]; STREAMS];
+        for (index, x) in input.chunks_exact(Levels::<S, F>::WORDS).enumerate() {
+            for (tile, sums) in tiles.iter().zip(&mut sums) {
+                // SAFETY: each tile has as many blocks as the input.
+                let bytes =
+                    unsafe { from_raw_parts(tile.as_ptr().add(index * block_bytes), F::BYTES * TILE_ROWS) };
+                let (weights, mut totals) = (Packed::<S, F>::new(s, bytes), [s.splat_word(0)]);
+                // No other input shares the cost of unpacking, so its shifts should be constants.
+                eight_times!(S, |group| if group < F::GROUPS {
+                    // Q8_0 is best left to the processor's own fetching: on Zen 3, hints cost SmolLM2 a
+                    // quarter of its speed.
+                    if F::BITS < 8 {
+                        fetch_ahead::<S, F>(s, bytes, group, AHEAD);
+                    }
+                    add_group::<S, F, 1>(s, weights, group, [x], &mut totals);
+                });
+                add_block::<S, F, 1>(s, weights, [x], totals, sums);
+            }
+        }
+        cast(sums)
+    })
 }
 
 #[inline(always)]
@@ -108,32 +147,7 @@ fn fetch_ahead<S: Wide, F: Format>(s: S, block: &[u8], group: usize, ahead: usiz
     }
 }
 
-/// Unpacks a panel into the first-level cache, and passes all inputs by it.
-fn many<S: Wide, F: Format, const TOGETHER: usize>(s: S, operands: &Operands<'_>, items: Range<usize>) {
-    let (block_bytes, panel_blocks) = (F::BYTES * TILE_ROWS, PANEL / F::GROUPS);
-    let mut panel = [Unpacked::zero(s); PANEL];
-    let mut sums: [S::Floats; BATCH] = Zeroable::zeroed();
-    let sums = &mut sums[..operands.inputs.len()];
-    for tile in items {
-        // Each input's results go to a line of their own, too far apart for the processor to guess.
-        (0..sums.len()).for_each(|input| s.prefetch(operands.destination(input, tile)));
-        for (index, bytes) in
-            operands.rows(tile * TILE_ROWS, TILE_ROWS).chunks(panel_blocks * block_bytes).enumerate()
-        {
-            let panel = &mut panel[..bytes.len() / block_bytes * F::GROUPS];
-            unpack::<S, F>(s, bytes, panel);
-            let start = index * panel_blocks * Levels::<S, F>::WORDS;
-            let (inputs, rest) = operands.inputs.as_chunks::<TOGETHER>();
-            let (together, alone) = sums.as_chunks_mut::<TOGETHER>();
-            pass::<S, F, TOGETHER>(s, panel, inputs, start, together);
-            pass::<S, F, 1>(s, panel, rest.as_chunks().0, start, alone.as_chunks_mut().0);
-        }
-        for (input, sums) in sums.iter_mut().enumerate() {
-            operands.store(input, tile, cast(std::mem::replace(sums, Zeroable::zeroed())));
-        }
-    }
-}
-
+/// Fills the panel from the first blocks of `bytes`.
 fn unpack<S: Wide, F: Format>(s: S, bytes: &[u8], panel: &mut [Unpacked<S>]) {
     vectorized!(s, {
         for (bytes, panel) in bytes.chunks_exact(F::BYTES * TILE_ROWS).zip(panel.chunks_exact_mut(F::GROUPS))
@@ -146,36 +160,34 @@ fn unpack<S: Wide, F: Format>(s: S, bytes: &[u8], panel: &mut [Unpacked<S>]) {
     });
 }
 
-/// Adds the products of a panel with the inputs' blocks from word `start` on.
+/// Adds the products of a panel with the inputs' blocks from word `start` on, `N` inputs at a time.
 fn pass<S: Wide, F: Format, const N: usize>(
     s: S,
     panel: &[Unpacked<S>],
-    inputs: &[[&[f32]; N]],
+    inputs: &[&[f32]],
     start: usize,
-    sums: &mut [[S::Floats; N]],
+    sums: &mut [S::Floats],
 ) {
     vectorized!(s, {
+        let (inputs, words) = (inputs.as_chunks::<N>().0, Levels::<S, F>::WORDS);
         let blocks = panel.len() / F::GROUPS;
-        for (index, sums) in sums.iter_mut().enumerate() {
-            let (inputs, following) = (&inputs[index], inputs.get(index + 1).unwrap_or(&inputs[index]));
+        for (index, (own, sums)) in inputs.iter().zip(sums.as_chunks_mut::<N>().0).enumerate() {
             // A batch has more inputs than the processor can follow by itself.
-            for input in following {
+            for input in inputs.get(index + 1).into_iter().flatten() {
                 let first = input.as_ptr().wrapping_add(start).cast::<u8>();
-                for line in 0..(PANEL / F::GROUPS * Levels::<S, F>::WORDS * 4).div_ceil(CACHE_LINE) {
+                for line in 0..(PANEL / F::GROUPS * words * size_of::<u32>()).div_ceil(CACHE_LINE) {
                     s.prefetch(first.wrapping_add(line * CACHE_LINE));
                 }
             }
             let mut x: [&[u32]; N] = [&[]; N];
-            for (x, input) in x.iter_mut().zip(inputs) {
-                *x = must_cast_slice(&input[start..][..blocks * Levels::<S, F>::WORDS]);
+            for (x, input) in x.iter_mut().zip(own) {
+                *x = must_cast_slice(&input[start..][..blocks * words]);
             }
             for index in 0..blocks {
                 let (weights, mut x) = (&panel[index * F::GROUPS..][..F::GROUPS], x);
                 for x in &mut x {
                     // SAFETY: each input was just cut to as many blocks as the panel has.
-                    *x = unsafe {
-                        from_raw_parts(x.as_ptr().add(index * Levels::<S, F>::WORDS), Levels::<S, F>::WORDS)
-                    };
+                    *x = unsafe { from_raw_parts(x.as_ptr().add(index * words), words) };
                 }
                 let mut totals = [s.splat_word(0); N];
                 for group in 0..F::GROUPS {

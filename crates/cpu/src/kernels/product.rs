@@ -5,26 +5,26 @@ use std::ops::Range;
 
 use dacapo_graph::{Graph, Limits, Node, Op, WeightId};
 
-use super::formats::{Format, with_format};
-use super::integer::{self, together};
-use super::quantize::Levels;
+use super::formats::with_format;
+use super::integer::{Loops, together};
 use super::{InstructionSet, float};
 use crate::caches::FloatLine;
 use crate::frame::Frame;
 use crate::plan::{Action, Instruction, Kind, Plan, Stage};
 use crate::simd::{Simd, Wide};
-use crate::tile::{GROUP, TILE_ROWS};
+use crate::tile::TILE_ROWS;
 use crate::weights::tiles;
 
 /// The most inputs that pass by a tile at once.
 pub const BATCH: usize = 72;
 
-/// A lone input is bound by memory, which a core reads faster from several places at once. On a
+/// Few inputs are bound by memory, which a core reads faster from several places at once. On a
 /// Zen 3 core, four streams gave 20 GB/s where one gave 13.
 pub const STREAMS: usize = 4;
+const FEW: usize = 8;
 
-/// Slots that meet one group of one weight. An item of work is a tile of the group or, for a lone
-/// slot, one from each of [`STREAMS`] equal parts of it.
+/// Slots that meet one group of one weight. An item of work is a tile of the group or, for few
+/// slots, one from each of [`STREAMS`] equal parts of it.
 struct Batch {
     instruction: usize,
     group: usize,
@@ -81,7 +81,7 @@ impl Batches {
                 {
                     let (group, slots) = (slots[0].0 as usize, start..start + slots.len());
                     start = slots.end;
-                    let end = items + if slots.len() == 1 { tiles.div_ceil(STREAMS) } else { tiles };
+                    let end = items + if slots.len() <= FEW { tiles.div_ceil(STREAMS) } else { tiles };
                     self.batches.push(Batch { instruction: index, group, slots, items: items..end });
                     items = end;
                 }
@@ -128,7 +128,9 @@ fn multiply<S: Simd, W: Wide, I: Wide>(
     let (id, heads) = (weight_of(node), node.shape.heads);
     let (x, x_heads) = (frame.input(instruction, 0), frame.graph[node.inputs[0]].shape.heads);
     let weight = &frame.graph[id];
-    let words = with_format!(weight.block_type, F => weight.columns / GROUP / F::GROUPS * Levels::<I, F>::WORDS, _ => weight.columns);
+    let loops = with_format!(weight.block_type, F => Some(Loops::<I>::of::<F>()), _ => None);
+    let words =
+        weight.columns / weight.block_type.block_len() * loops.as_ref().map_or(1, |loops| loops.words);
     let mut inputs = [&[][..]; BATCH];
     for (input, &(_, slot)) in inputs.iter_mut().zip(slots) {
         let (row, head) = (slot as usize / heads, slot as usize % heads);
@@ -145,13 +147,11 @@ fn multiply<S: Simd, W: Wide, I: Wide>(
         instruction,
         slots,
     };
-    with_format!(weight.block_type, F => integer::multiply::<I, F>(set.integers, &operands, items), other => {
-        if const { W::ROOMY } {
-            float::multiply(set.floats, other, &operands, items);
-        } else {
-            float::multiply(set.narrow, other, &operands, items);
-        }
-    })
+    match loops {
+        Some(loops) => loops.multiply(set.integers, &operands, items),
+        None if const { W::ROOMY } => float::multiply(set.floats, weight.block_type, &operands, items),
+        None => float::multiply(set.narrow, weight.block_type, &operands, items),
+    }
 }
 
 /// A batch as a kernel sees it. A kernel stores only to the tiles of the items that it was given.

@@ -85,7 +85,7 @@ fn quantize_as<S: Simd, I: Wide, F: Format>(s: S, x: &[f32], out: &mut [u32]) {
                 out[Levels::<I, F>::SUMS] = f32::from(sums[0]).to_bits();
             } else if F::OFFSET {
                 for index in 0..F::PAIRS {
- let [first, second] = offset_pair(index);
+                    let [first, second] = offset_pair(index);
                     out[Levels::<I, F>::SUMS + index] = cast([-sums[first], -sums[second]]);
                 }
             }

@@ -52,7 +52,11 @@ fn interleave<F: Format>(block: &[u8], row: usize, out: &mut [u8]) {
     let (front, back) = block.split_at(if F::HEAD_LAST { F::BYTES - F::HEAD } else { F::HEAD });
     let (head, words) = if F::HEAD_LAST { (back, front) } else { (front, back) };
     let (out_head, out_words) = out.split_at_mut(F::HEAD * TILE_ROWS);
-    if F::HEAD == 1 { scatter::<1>(head, row, out_head) } else { scatter::<2>(head, row, out_head) }
+    if F::HEAD == 1 {
+        scatter::<1>(head, row, out_head)
+    } else {
+        scatter::<2>(head, row, out_head)
+    }
     scatter::<4>(words, row, out_words);
 }
 
@@ -89,7 +93,9 @@ fn decode_as<S: Wide, F: Format>(s: S, tile: &[u8], row: usize, out: &mut [f32])
                 let (scales, byte) = F::scale(block, group, step);
                 let scale = unit * f32::from(bytes_of(scales)[byte] as i8);
                 let levels = bytes_of(F::levels(block, group, step));
-                *out = levels.map(|level| scale * (f32::from(level) - f32::from(F::CENTRE)) + offsets[index / F::SCALED]);
+                *out = levels.map(|level| {
+                    scale * (f32::from(level) - f32::from(F::CENTRE)) + offsets[index / F::SCALED]
+                });
             }
         }
     });

@@ -27,6 +27,7 @@ impl<const TYPE: usize> Coded<TYPE> {
 }
 
 impl<const TYPE: usize> Format for Coded<TYPE> {
+    type Like = Self;
     const TYPE: BlockType = BlockType::ALL[TYPE];
     const BITS: usize = 0;
     const SCALED: usize = Self::CODING.scale.span / 4;
@@ -52,8 +53,12 @@ impl<const TYPE: usize> Format for Coded<TYPE> {
         let mut bits = Self::read(block, signs, weight);
         if signs.width == 1 {
             // Bytes of 128 + value lose 63 or, with the sign, 65.
-            let two = s.and(s.shift_right_signed(s.shift_left(bits, 31), 31), s.splat_word(0x0202_0202_u32.wrapping_neg()));
-            let raised = s.add_words(s.xor(values, s.splat_byte(128)), s.splat_word(0x3f3f_3f3f_u32.wrapping_neg()));
+            let two = s.and(
+                s.shift_right_signed(s.shift_left(bits, 31), 31),
+                s.splat_word(0x0202_0202_u32.wrapping_neg()),
+            );
+            let raised =
+                s.add_words(s.xor(values, s.splat_byte(128)), s.splat_word(0x3f3f_3f3f_u32.wrapping_neg()));
             return s.add_words(raised, two);
         }
         if signs.width == 7 && step % 2 == 1 {
@@ -62,7 +67,10 @@ impl<const TYPE: usize> Format for Coded<TYPE> {
         }
         let negated = block.spread_bits(bits, step % 2 * 4);
         // 64 + value is value ^ 64, and 64 - value is (value ^ 63) + 1.
-        s.add_words(s.xor(values, s.translate([64, 63, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], negated)), negated)
+        s.add_words(
+            s.xor(values, s.translate([64, 63, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], negated)),
+            negated,
+        )
     }
 
     #[inline(always)]
@@ -73,7 +81,8 @@ impl<const TYPE: usize> Format for Coded<TYPE> {
         } else {
             let mut bits = s.splat_word(0);
             for nibble in 0..4 {
-                bits = s.xor(bits, s.shift_left(Self::read(block, Self::CODING.unit, 64 * nibble), 4 * nibble));
+                bits =
+                    s.xor(bits, s.shift_left(Self::read(block, Self::CODING.unit, 64 * nibble), 4 * nibble));
             }
             for (half, bits) in halves.iter_mut().zip(cast::<_, [u32; TILE_ROWS]>(bits)) {
                 *half = bits as u16;
@@ -84,7 +93,8 @@ impl<const TYPE: usize> Format for Coded<TYPE> {
 
     #[inline(always)]
     fn scale<S: Wide>(block: Block<'_, S>, group: usize, step: usize) -> (S::Words, usize) {
-        let (s, stored) = (block.s, Self::read(block, Self::CODING.scale, group * GROUP + step * (GROUP / STEPS)));
+        let (s, stored) =
+            (block.s, Self::read(block, Self::CODING.scale, group * GROUP + step * (GROUP / STEPS)));
         (s.xor(s.shift_left(stored, 1), s.splat_word(1)), 0)
     }
 }

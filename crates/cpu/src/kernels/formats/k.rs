@@ -23,6 +23,7 @@ impl<const BITS: usize> Large<BITS> {
 }
 
 impl<const BITS: usize> Format for Large<BITS> {
+    type Like = Self;
     const TYPE: BlockType = if BITS == 4 { BlockType::Q4K } else { BlockType::Q5K };
     const BITS: usize = BITS;
     const SHORT_RUN: usize = if BITS == 4 { 8 } else { 4 };
@@ -51,6 +52,7 @@ impl<const BITS: usize> Format for Large<BITS> {
 pub struct SixBits;
 
 impl Format for SixBits {
+    type Like = Self;
     const TYPE: BlockType = BlockType::Q6K;
     const BITS: usize = 6;
     const SCALED: usize = 4;
@@ -82,6 +84,7 @@ fn bit_pairs<S: Wide>(block: Block<'_, S>, first: usize, group: usize, step: usi
 pub struct TwoBits;
 
 impl Format for TwoBits {
+    type Like = Self;
     const TYPE: BlockType = BlockType::Q2K;
     const BITS: usize = 2;
     const SCALED: usize = 4;
@@ -110,6 +113,7 @@ impl Format for TwoBits {
 pub struct ThreeBits;
 
 impl Format for ThreeBits {
+    type Like = SixBits;
     const TYPE: BlockType = BlockType::Q3K;
     const BITS: usize = 3;
     const SCALED: usize = 4;

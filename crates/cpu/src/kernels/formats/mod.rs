@@ -57,6 +57,8 @@ impl<'a, S: Wide> Block<'a, S> {
 }
 
 pub trait Format: Copy {
+    /// Itself, or another whose unpacked blocks are multiplied by the same code, which saves compiling it.
+    type Like: Format;
     const TYPE: BlockType;
     const BYTES: usize = Self::TYPE.block_bytes();
     const GROUPS: usize = Self::TYPE.block_len() / GROUP;

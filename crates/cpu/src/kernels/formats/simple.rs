@@ -10,6 +10,7 @@ use crate::simd::Wide;
 pub struct Bytes;
 
 impl Format for Bytes {
+    type Like = Self;
     const TYPE: BlockType = BlockType::Q8_0;
     const BITS: usize = 8;
     const SHORT_RUN: usize = 2;
@@ -26,6 +27,7 @@ impl Format for Bytes {
 pub struct Small<const BITS: usize, const OFFSET: bool>;
 
 impl<const BITS: usize, const OFFSET: bool> Format for Small<BITS, OFFSET> {
+    type Like = Self;
     const TYPE: BlockType = match (BITS, OFFSET) {
         (4, false) => BlockType::Q4_0,
         (4, true) => BlockType::Q4_1,

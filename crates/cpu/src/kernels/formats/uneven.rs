@@ -18,6 +18,7 @@ fn nibbles<S: Wide>(block: Block<'_, S>, first: usize, step: usize) -> S::Words 
 pub struct Nonlinear;
 
 impl Format for Nonlinear {
+    type Like = super::simple::Bytes;
     const TYPE: BlockType = BlockType::IQ4NL;
     const BITS: usize = 4;
     const SHORT_RUN: usize = 2;
@@ -34,6 +35,7 @@ impl Format for Nonlinear {
 pub struct Grouped;
 
 impl Format for Grouped {
+    type Like = Self;
     const TYPE: BlockType = BlockType::IQ4XS;
     const BITS: usize = 4;
     const SHORT_RUN: usize = 2;
@@ -50,7 +52,8 @@ impl Format for Grouped {
         let s = block.s;
         let low = s.and(s.shift_right(block.word(0), 4 * group), s.splat_word(0x0f));
         // Widening as bf16 moves the bits up by 16.
-        let high = s.and(s.shift_right(cast(s.widen_bf16(block.half(1))), 12 + 2 * group), s.splat_word(0x30));
+        let high =
+            s.and(s.shift_right(cast(s.widen_bf16(block.half(1))), 12 + 2 * group), s.splat_word(0x30));
         (s.add_words(s.xor(low, high), s.splat_word(256 - 32)), 0)
     }
 }
@@ -60,6 +63,7 @@ impl Format for Grouped {
 pub struct Microscaled;
 
 impl Format for Microscaled {
+    type Like = super::simple::Small<4, false>;
     const TYPE: BlockType = BlockType::MXFP4;
     const BITS: usize = 4;
     const CENTRE: u8 = 12;
