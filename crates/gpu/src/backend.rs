@@ -1,12 +1,18 @@
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use dacapo_graph::{Backend, Device, Executor, Graph, Limits, MemoryNeeds, Profile, Resident, Result};
+use dacapo_graph::{
+    Backend, Device, Executor, Graph, Host, Limits, MemoryNeeds, Profile, Resident, Result, Split,
+};
 
 use crate::driver::cuda::Cuda;
-use crate::driver::{Allocation, Card, Driver};
+use crate::driver::{Allocation, Card, Driver, allocated_bytes};
 use crate::executor::{GpuExecutor, Sizes};
-use crate::fusion::Fused;
+use crate::program::Program;
+use crate::streaming::PinnedWeights;
 use crate::{Target, repack};
+
+/// What kernels, graphs and the staging of weights may take, of which no plan knows.
+const RESERVED_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -77,28 +83,51 @@ impl Backend for Gpu {
         (264 + 2 * self.target().multiprocessors as u64) << 20
     }
 
+    fn committed_bytes(&self) -> u64 {
+        self.driver_bytes() + RESERVED_BYTES + allocated_bytes()
+    }
+
     fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds> {
-        let fused = Fused::new(Arc::new(graph.clone()));
-        let sizes = Sizes::new(&fused, self.card.driver.target(), limits)?;
+        self.needs(&Program::whole(Arc::new(graph.clone())), limits)
+    }
+
+    fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>> {
+        self.upload(Program::whole(graph), None)
+    }
+
+    fn split_needs(&self, split: Split, limits: &Limits) -> Result<MemoryNeeds> {
+        self.needs(&Program::split(split), limits)
+    }
+
+    fn load_split(&self, split: Split, host: Host) -> Result<Arc<dyn Resident>> {
+        self.upload(Program::split(split), Some(host))
+    }
+}
+
+impl Gpu {
+    fn needs(&self, program: &Program, limits: &Limits) -> Result<MemoryNeeds> {
+        let sizes = Sizes::new(program, self.card.driver.target(), limits)?;
         Ok(MemoryNeeds {
-            weights: fused.weights.bytes() as u64,
+            weights: program.fullest().weights.bytes() as u64,
             caches: sizes.caches as u64,
             scratch: sizes.scratch() as u64,
         })
     }
 
-    fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>> {
-        let fused = Fused::new(graph);
-        let weights = repack::upload(&self.card, &fused)?;
-        Ok(Arc::new(Loaded { card: self.card.clone(), options: self.options, fused, weights }))
+    fn upload(&self, program: Program, host: Option<Host>) -> Result<Arc<dyn Resident>> {
+        let (card, weights) = (self.card.clone(), repack::upload(&self.card, program.fullest())?);
+        Ok(Arc::new(Loaded { card, options: self.options, program, weights, host, pinned: Mutex::default() }))
     }
 }
 
 pub struct Loaded {
     pub card: Arc<Card>,
     pub options: Options,
-    pub fused: Fused,
+    pub program: Program,
     pub weights: Allocation,
+    pub host: Option<Host>,
+    /// Made by the first executor whose steps are long enough to stream.
+    pub pinned: Mutex<Option<Arc<PinnedWeights>>>,
 }
 
 impl Resident for Loaded {

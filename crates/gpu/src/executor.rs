@@ -1,22 +1,24 @@
 //! Builds a plan for each bucket on first use, and replays it from then on.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
-use dacapo_graph::{Counters, Draw, Drawn, Error, Executor, Limits, Result, Step, Task};
+use dacapo_graph::{Counters, Draw, Drawn, Error, Executor, HostExecutor, Limits, Result, Step, Task};
 
 use crate::Target;
 use crate::backend::Loaded;
 use crate::bucket::Bucket;
 use crate::draws::{self, Draws};
-use crate::driver::{Allocation, Call, Queue, Recording};
-use crate::fusion::Fused;
-use crate::launch::{Launch, Place};
+use crate::driver::{Allocation, Call, Queue};
+use crate::launch::{Launch, Place, Pointer};
 use crate::lower::{Lowered, lower};
 use crate::memory::{BATON_BYTES, CacheLayout, FLAG_BYTES};
+use crate::plan::Plan;
+use crate::program::Program;
 use crate::run_ahead::{self, Started};
 use crate::step_data::StepLayout;
+use crate::streaming::{self, PinnedWeights};
 
 /// The bytes of each allocation.
 pub struct Sizes {
@@ -25,13 +27,16 @@ pub struct Sizes {
     logits: usize,
     step: usize,
     drawn: usize,
+    slots: usize,
 }
 
 impl Sizes {
-    pub fn new(fused: &Fused, target: &Target, limits: &Limits) -> Result<Self> {
+    pub fn new(program: &Program, target: &Target, limits: &Limits) -> Result<Self> {
+        let fused = &program.plain;
         let (mut arena, draws) = (0, Draws::new(&fused.graph, limits));
         for bucket in Bucket::largest(limits) {
-            arena = arena.max(lower(fused, target, limits, bucket)?.arena.bytes);
+            arena =
+                arena.max(lower(program.fused(bucket.tokens, limits), target, limits, bucket)?.arena.bytes);
         }
         Ok(Self {
             caches: CacheLayout::new(&fused.graph, limits).bytes,
@@ -40,17 +45,13 @@ impl Sizes {
             logits: 4 * limits.outputs * fused.graph.output_width(),
             step: StepLayout::most_bytes(limits) + draws.most_step_bytes(),
             drawn: draws.bytes(),
+            slots: program.streaming(limits.tokens, limits).map_or(0, streaming::slot_bytes),
         })
     }
 
     pub fn scratch(&self) -> usize {
-        self.arena + self.logits + self.step + self.drawn + FLAG_BYTES + BATON_BYTES
+        self.arena + self.logits + self.step + self.drawn + self.slots + FLAG_BYTES + BATON_BYTES
     }
-}
-
-enum Plan {
-    Graph(Recording),
-    Direct(Vec<Call>),
 }
 
 pub struct GpuExecutor {
@@ -64,6 +65,9 @@ pub struct GpuExecutor {
     step: Allocation,
     drawn: Allocation,
     flags: Allocation,
+    host: Option<HostExecutor>,
+    /// The host's weights, and the slots that they pass through.
+    streamed: Option<(Arc<PinnedWeights>, Allocation)>,
     plans: HashMap<Bucket, Plan>,
     step_words: Vec<u32>,
     started: Option<Started>,
@@ -73,10 +77,21 @@ pub struct GpuExecutor {
 impl GpuExecutor {
     pub fn new(loaded: Arc<Loaded>, limits: Limits) -> Result<Self> {
         let card = &loaded.card;
-        let sizes = Sizes::new(&loaded.fused, card.driver.target(), &limits)?;
+        let sizes = Sizes::new(&loaded.program, card.driver.target(), &limits)?;
         card.check_room(sizes.caches + sizes.scratch())?;
+        let mut queue = card.driver.queue()?;
+        let stream = |fused| -> Result<_> {
+            let slots = card.allocate(sizes.slots)?;
+            let pinned = match &mut *loaded.pinned.lock().unwrap_or_else(PoisonError::into_inner) {
+                Some(pinned) => pinned.clone(),
+                none => none.insert(Arc::new(PinnedWeights::new(card, &mut *queue, fused, &slots)?)).clone(),
+            };
+            Ok((pinned, slots))
+        };
         let mut executor = Self {
-            queue: card.driver.queue()?,
+            streamed: loaded.program.streaming(limits.tokens, &limits).map(stream).transpose()?,
+            host: loaded.host.as_ref().map(|host| host.executor(&limits)).transpose()?,
+            queue,
             caches: card.allocate(sizes.caches)?,
             arena: card.allocate(sizes.arena)?,
             logits: card.allocate(sizes.logits)?,
@@ -95,17 +110,13 @@ impl GpuExecutor {
     }
 
     fn lower(&self, bucket: Bucket) -> Result<Lowered> {
-        lower(&self.loaded.fused, self.loaded.card.driver.target(), &self.limits, bucket)
+        let fused = self.loaded.program.fused(bucket.tokens, &self.limits);
+        lower(fused, self.loaded.card.driver.target(), &self.limits, bucket)
     }
 
-    /// `offsets` are those of the buffers. With `stamps`, launch `i` notes its start in entry `i` there.
-    fn calls(
-        &self,
-        launches: &[Launch],
-        offsets: &[usize],
-        stamps: Option<&Allocation>,
-    ) -> Result<Vec<Call>> {
-        let base = |place| match place {
+    /// `offsets` are those of the buffers.
+    fn base(&self, place: Place, offsets: &[usize]) -> u64 {
+        match place {
             Place::Weights => self.loaded.weights.address,
             Place::Caches => self.caches.address,
             Place::Step => self.step.address,
@@ -114,28 +125,43 @@ impl GpuExecutor {
             Place::Flags => self.flags.address,
             Place::Batons => self.flags.address + FLAG_BYTES as u64,
             Place::Buffer(buffer) => self.arena.address + offsets[buffer] as u64,
-            Place::Staging => unreachable!("only loading stages anything"),
-        };
+            Place::Staging | Place::Streamed(_) => unreachable!("{place:?} has no lasting address"),
+        }
+    }
+
+    /// `base` gets a launch's index. With `stamps`, launch `i` notes its start in entry `i` there.
+    fn calls(
+        &self,
+        launches: &[Launch],
+        base: impl Fn(usize, Place) -> u64,
+        stamps: Option<&Allocation>,
+    ) -> Result<Vec<Call>> {
         let functions = self.loaded.card.functions(launches.iter().map(|launch| &launch.kernel))?;
         let stamp = |index: usize| stamps.map_or(0, |stamps| stamps.address + 8 * index as u64);
         let launches = launches.iter().zip(functions).enumerate();
         Ok(launches
-            .map(|(index, (launch, function))| Call::bind(launch, function, base, stamp(index)))
+            .map(|(index, (launch, function))| {
+                Call::bind(launch, function, |place| base(index, place), stamp(index))
+            })
             .collect())
     }
 
-    fn plan(&mut self, lowered: &Lowered, stamps: Option<&Allocation>) -> Result<Plan> {
-        if lowered.arena.bytes > self.arena.bytes {
+    fn plan(&mut self, Lowered { launches, arena }: &Lowered, stamps: Option<&Allocation>) -> Result<Plan> {
+        if arena.bytes > self.arena.bytes {
             // The margin in `Sizes` is an estimate. Should it fall short, the earlier plans are built again.
-            self.arena = self.loaded.card.allocate(lowered.arena.bytes)?;
+            self.arena = self.loaded.card.allocate(arena.bytes)?;
             self.plans.clear();
         }
-        let calls = self.calls(&lowered.launches, &lowered.arena.offsets, stamps)?;
-        Ok(if self.loaded.options.graphs {
-            Plan::Graph(self.queue.record(&calls)?)
-        } else {
-            Plan::Direct(calls)
-        })
+        let fetches =
+            self.streamed.as_ref().map_or(Vec::new(), |(pinned, slots)| pinned.fetches(launches, slots));
+        let base = |launch, place| match place {
+            Place::Streamed(matrix) => streaming::address(&fetches, launch, matrix),
+            _ => self.base(place, &arena.offsets),
+        };
+        let calls = self.calls(launches, base, stamps)?;
+        let address = |pointer: Pointer| self.base(pointer.place, &arena.offsets) + pointer.offset as u64;
+        let plan = Plan::new(launches, calls, &fetches, address, stamps.is_some());
+        if self.loaded.options.graphs { plan.record(&mut *self.queue) } else { Ok(plan) }
     }
 
     fn upload(&mut self, step: Step<'_>, bucket: Bucket) -> Result<()> {
@@ -146,7 +172,7 @@ impl GpuExecutor {
     /// Sets a step going, unless it was guessed and has been.
     fn start(&mut self, step: Step<'_>) -> Result<Bucket> {
         let is_started = self.started.take().is_some_and(|started| started.is(step));
-        step.validate(&self.loaded.fused.graph, &self.limits)?;
+        step.validate(&self.loaded.program.plain.graph, &self.limits)?;
         let bucket = Bucket::of(step, &self.limits);
         if !self.plans.contains_key(&bucket) {
             let plan = self.plan(&self.lower(bucket)?, None)?;
@@ -155,31 +181,22 @@ impl GpuExecutor {
         }
         if !is_started {
             self.upload(step, bucket)?;
-            self.plans[&bucket].start(&mut *self.queue)?;
+            self.plans[&bucket].start(&mut *self.queue, self.host.as_mut(), step)?;
         }
         self.counters.steps += 1;
-        self.counters.graph_launches += u64::from(self.loaded.options.graphs);
+        self.counters.graph_launches += self.plans[&bucket].graphs() as u64;
         Ok(bucket)
     }
 
     fn draws(&self) -> Draws {
-        Draws::new(&self.loaded.fused.graph, &self.limits)
-    }
-}
-
-impl Plan {
-    fn start(&self, queue: &mut dyn Queue) -> Result<()> {
-        match self {
-            Self::Graph(recording) => queue.replay(*recording),
-            Self::Direct(calls) => queue.launch(calls),
-        }
+        Draws::new(&self.loaded.program.plain.graph, &self.limits)
     }
 }
 
 impl Executor for GpuExecutor {
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]> {
         self.start(step)?;
-        let bytes = 4 * step.outputs() * self.loaded.fused.graph.output_width();
+        let bytes = 4 * step.outputs() * self.loaded.program.plain.graph.output_width();
         Ok(bytemuck::cast_slice(self.queue.download(self.logits.address, bytes)?))
     }
 
@@ -192,12 +209,9 @@ impl Executor for GpuExecutor {
             return Err(Error::Step(format!("{} outputs have {} draws", step.outputs(), draws.len())));
         }
         let bucket = self.start(step)?;
-        let next = match self.plans[&bucket] {
-            Plan::Graph(recording) => {
-                run_ahead::guess(step, &self.loaded.fused.graph, &self.limits).zip(Some(recording))
-            }
-            Plan::Direct(_) => None,
-        };
+        let next = self.plans[&bucket].recording().and_then(|recording| {
+            run_ahead::guess(step, &self.loaded.program.plain.graph, &self.limits).zip(Some(recording))
+        });
         // The draws travel behind the next step, or else behind this one again.
         let layout = StepLayout::new(bucket, &self.limits);
         layout.encode(
@@ -206,7 +220,8 @@ impl Executor for GpuExecutor {
         );
         let at = self.draws().encode(draws, &mut self.step_words)?;
         self.queue.upload(self.step.address, bytemuck::cast_slice(&self.step_words))?;
-        let calls = self.calls(&[self.draws().launch(draws.len(), at, layout)], &[], None)?;
+        let launch = self.draws().launch(draws.len(), at, layout);
+        let calls = self.calls(&[launch], |_, place| self.base(place, &[]), None)?;
         self.queue.launch(&calls)?;
 
         let (from, bytes) = (self.drawn.address, 4 * draws.len());
@@ -224,7 +239,7 @@ impl Executor for GpuExecutor {
     /// A launch's time runs from when its predecessor has finished to when it has itself, in the plan as it is replayed.
     fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>> {
         self.started = None;
-        step.validate(&self.loaded.fused.graph, &self.limits)?;
+        step.validate(&self.loaded.program.plain.graph, &self.limits)?;
         let bucket = Bucket::of(step, &self.limits);
         let mut lowered = self.lower(bucket)?;
         let task = |launch: &Launch| Task {
@@ -241,9 +256,9 @@ impl Executor for GpuExecutor {
         let stamps = self.loaded.card.allocate(8 * lowered.launches.len())?;
         let plan = self.plan(&lowered, Some(&stamps))?;
         self.upload(step, bucket)?;
-        plan.start(&mut *self.queue)?; // to warm up
+        plan.start(&mut *self.queue, self.host.as_mut(), step)?; // to warm up
         for _ in 0..repeats {
-            plan.start(&mut *self.queue)?;
+            plan.start(&mut *self.queue, self.host.as_mut(), step)?;
             let starts: &[u64] = bytemuck::cast_slice(self.queue.download(stamps.address, stamps.bytes)?);
             for (task, pair) in tasks.iter_mut().zip(starts.windows(2)) {
                 *task.time.get_or_insert_default() += Duration::from_nanos(pair[1].saturating_sub(pair[0]));

@@ -44,7 +44,7 @@ pub struct Product {
 pub enum Unit {
     Lookup(NodeId, MatrixId),
     Product(usize),
-    /// Attention, a convolution or a delta net.
+    /// Attention, a convolution, a delta net or a hand-over.
     Single(NodeId),
 }
 
@@ -59,11 +59,16 @@ pub struct Fused {
 
 impl Fused {
     pub fn new(graph: Arc<Graph>) -> Self {
+        Self::with_weights(graph, WeightLayout::default())
+    }
+
+    /// Adds to `weights` what they lack.
+    pub fn with_weights(graph: Arc<Graph>, weights: WeightLayout) -> Self {
         let mut fused = Self {
             users: graph.users(),
             units: Vec::new(),
             products: Vec::new(),
-            weights: WeightLayout::default(),
+            weights,
             product_of: HashMap::new(),
             graph: graph.clone(),
         };
@@ -83,7 +88,9 @@ impl Fused {
                     fused.weights.add_floats(&graph, taps);
                     fused.units.push(Unit::Single(id));
                 }
-                Op::Attention { .. } | Op::DeltaNet { .. } => fused.units.push(Unit::Single(id)),
+                Op::Attention { .. } | Op::DeltaNet { .. } | Op::Handover(_) => {
+                    fused.units.push(Unit::Single(id))
+                }
                 _ => {}
             }
         }

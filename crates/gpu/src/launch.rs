@@ -2,12 +2,16 @@
 
 use std::fmt::Display;
 
+use dacapo_graph::Rows;
+
 use crate::kernel::Kernel;
 
 /// An allocation that pointers are relative to until a plan is bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     Weights,
+    /// One of the matrices that are on the device only while a launch needs them.
+    Streamed(usize),
     /// Rows of the file on their way to the resident layout.
     Staging,
     Caches,
@@ -30,6 +34,10 @@ pub struct Pointer {
 }
 
 impl Place {
+    pub fn streamed(self) -> Option<usize> {
+        if let Self::Streamed(matrix) = self { Some(matrix) } else { None }
+    }
+
     pub fn at(self, offset: usize) -> Pointer {
         Pointer { place: self, offset }
     }
@@ -171,6 +179,17 @@ impl Arguments {
     }
 }
 
+/// Rows that go to the host, for one part of a split model, and where its answer belongs.
+#[derive(Clone, Copy, Debug)]
+pub struct Handover {
+    pub part: usize,
+    pub rows: Rows,
+    pub input: Option<Values>,
+    /// Of the input.
+    pub width: usize,
+    pub output: Pointer,
+}
+
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub kernel: Kernel,
@@ -182,13 +201,23 @@ pub struct Launch {
     pub sizes: String,
     /// The least that it reads and writes when its bucket is full, the caches aside.
     pub bytes: usize,
+    /// What runs instead of the kernel.
+    pub handover: Option<Handover>,
 }
 
 impl Launch {
     pub fn new(name: &'static str, threads: usize) -> Self {
         let kernel = Kernel { name, threads, ..Kernel::default() };
-        Self { kernel, grid: [1; 3], words: Vec::new(), ops: Vec::new(), sizes: String::new(), bytes: 0 }
-            .field("u64* stamp", [Word::Stamp])
+        Self {
+            kernel,
+            grid: [1; 3],
+            words: Vec::new(),
+            ops: Vec::new(),
+            sizes: String::new(),
+            bytes: 0,
+            handover: None,
+        }
+        .field("u64* stamp", [Word::Stamp])
     }
 
     pub fn constant(mut self, name: &str, value: impl Display) -> Self {
@@ -252,13 +281,17 @@ impl Launch {
     }
 
     pub fn detail(&self) -> String {
-        format!("{} {}", self.kernel.name, self.sizes).trim_end().into()
+        format!("{} {}", self.handover.map_or(self.kernel.name, |_| "host"), self.sizes).trim_end().into()
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = Place> {
+        self.words.iter().filter_map(|word| match word {
+            Word::Pointer(pointer) => Some(pointer.place),
+            _ => None,
+        })
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = usize> {
-        self.words.iter().filter_map(|word| match word {
-            Word::Pointer(Pointer { place: Place::Buffer(buffer), .. }) => Some(*buffer),
-            _ => None,
-        })
+        self.places().filter_map(|place| if let Place::Buffer(buffer) = place { Some(buffer) } else { None })
     }
 }

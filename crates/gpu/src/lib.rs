@@ -12,7 +12,6 @@ mod backend;
 mod bucket;
 mod codebooks;
 mod draws;
-#[allow(dead_code)]
 mod driver;
 mod executor;
 mod fusion;
@@ -20,10 +19,13 @@ mod kernel;
 mod launch;
 mod lower;
 mod memory;
+mod plan;
+mod program;
 mod progress;
 mod repack;
 mod run_ahead;
 mod step_data;
+mod streaming;
 mod target;
 mod weights;
 

@@ -11,6 +11,7 @@ pub const FLAG_BYTES: usize = 64 << 10;
 pub const BATON_BYTES: usize = 8 << 10;
 
 /// Hands out consecutive aligned pieces of one allocation.
+#[derive(Clone)]
 pub struct Cursor {
     place: Place,
     pub bytes: usize,

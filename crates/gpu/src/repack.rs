@@ -2,7 +2,7 @@
 
 use dacapo_graph::{Graph, Result, Weight};
 
-use crate::driver::{Allocation, Call, Card};
+use crate::driver::{Allocation, Call, Card, Queue};
 use crate::fusion::Fused;
 use crate::launch::{Launch, Place};
 use crate::weights::{Contents, Matrix, STRIP};
@@ -20,10 +20,8 @@ pub struct Piece<'a> {
 pub fn upload(card: &Card, fused: &Fused) -> Result<Allocation> {
     let (graph, layout) = (&fused.graph, &fused.weights);
     let weights = card.allocate(layout.bytes())?;
-    let pieces: Vec<_> = layout.matrices.iter().flat_map(|matrix| pieces(graph, matrix)).collect();
-    let staged = |piece: &Piece<'_>| piece.sources.iter().map(|source| source.len()).sum::<usize>();
-    let staging = card.allocate(pieces.iter().map(staged).max().unwrap_or(0))?;
-    let functions = card.functions(pieces.iter().map(|piece| &piece.launch.kernel))?;
+    let resident = layout.matrices.iter().filter(|matrix| matrix.tiles.place == Place::Weights);
+    let pieces: Vec<_> = resident.flat_map(|matrix| pieces(graph, matrix)).collect();
     let mut queue = card.driver.queue()?;
 
     for (&id, pointer) in &layout.floats {
@@ -32,17 +30,25 @@ pub fn upload(card: &Card, fused: &Fused) -> Result<Allocation> {
     for (rope, pointer) in &layout.ropes {
         queue.upload(weights.address + pointer.offset as u64, bytemuck::cast_slice(&rope.frequencies))?;
     }
+    pack(card, &mut *queue, &pieces, weights.address)?;
+    Ok(weights)
+}
+
+/// Packs the pieces into the allocation at `address`, and waits for that.
+pub fn pack(card: &Card, queue: &mut dyn Queue, pieces: &[Piece<'_>], address: u64) -> Result<()> {
+    let staged = |piece: &Piece<'_>| piece.sources.iter().map(|source| source.len()).sum::<usize>();
+    let staging = card.allocate(pieces.iter().map(staged).max().unwrap_or(0))?;
+    let functions = card.functions(pieces.iter().map(|piece| &piece.launch.kernel))?;
     for (piece, function) in pieces.iter().zip(functions) {
         let mut to = staging.address;
         for source in &piece.sources {
             queue.upload(to, source)?;
             to += source.len() as u64;
         }
-        let base = |place| if place == Place::Staging { staging.address } else { weights.address };
+        let base = |place| if place == Place::Staging { staging.address } else { address };
         queue.launch(&[Call::bind(&piece.launch, function, base, 0)])?;
     }
-    queue.finish()?;
-    Ok(weights)
+    queue.finish()
 }
 
 pub fn pieces<'a>(graph: &'a Graph, matrix: &Matrix) -> Vec<Piece<'a>> {

@@ -1,6 +1,6 @@
 //! Where each weight lies in the one allocation that holds them all. `formats/tile.cuh` has the layout of a matrix.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Index;
 use std::sync::Arc;
 
@@ -22,9 +22,19 @@ pub enum Contents {
     Interleaved(WeightId, WeightId),
 }
 
+impl Contents {
+    pub fn weights(&self) -> Vec<WeightId> {
+        match self {
+            Self::Stacked(weights) => weights.clone(),
+            &Self::Interleaved(even, odd) => vec![even, odd],
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct MatrixId(usize);
 
+#[derive(Clone)]
 pub struct Matrix {
     pub contents: Contents,
     pub block_type: BlockType,
@@ -64,11 +74,16 @@ impl Matrix {
     }
 }
 
+#[derive(Clone)]
 pub struct WeightLayout {
     pub matrices: Vec<Matrix>,
     /// Weights that are read as plain f32.
     pub floats: HashMap<WeightId, Pointer>,
     pub ropes: Vec<(Arc<Rope>, Pointer)>,
+    /// The size of each [`Place::Streamed`].
+    pub streamed: Vec<usize>,
+    /// A new matrix with any of these is streamed.
+    on_host: BTreeSet<WeightId>,
     cursor: Cursor,
 }
 
@@ -78,6 +93,8 @@ impl Default for WeightLayout {
             matrices: Vec::new(),
             floats: HashMap::new(),
             ropes: Vec::new(),
+            streamed: Vec::new(),
+            on_host: BTreeSet::new(),
             cursor: Cursor::new(Place::Weights),
         }
     }
@@ -96,6 +113,11 @@ impl WeightLayout {
         self.cursor.bytes
     }
 
+    /// The same, to be extended by matrices that are streamed if they hold any weight `on_host`.
+    pub fn streaming(&self, on_host: BTreeSet<WeightId>) -> Self {
+        Self { on_host, ..self.clone() }
+    }
+
     /// Equal contents, such as a tied embedding and head, get the same matrix.
     pub fn matrix(&mut self, graph: &Graph, contents: Contents) -> MatrixId {
         if let Some(known) = self.matrices.iter().position(|matrix| matrix.contents == contents) {
@@ -110,9 +132,13 @@ impl WeightLayout {
         };
         let (block_type, groups, chunks) =
             (graph[first].block_type, graph[first].groups, graph[first].columns.div_ceil(CHUNK));
-        let unlift = self.cursor.take(4 * groups * rows.next_multiple_of(STRIP));
+        let is_streamed = contents.weights().iter().any(|weight| self.on_host.contains(weight));
+        let mut own = Cursor::new(Place::Streamed(self.streamed.len()));
+        let cursor = if is_streamed { &mut own } else { &mut self.cursor };
+        let unlift = cursor.take(4 * groups * rows.next_multiple_of(STRIP));
         let mut matrix = Matrix { contents, block_type, groups, rows, chunks, tiles: unlift, unlift };
-        matrix.tiles = self.cursor.take(groups * matrix.group_bytes());
+        matrix.tiles = cursor.take(groups * matrix.group_bytes());
+        self.streamed.extend(is_streamed.then_some(own.bytes));
         self.matrices.push(matrix);
         MatrixId(self.matrices.len() - 1)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Draw, Drawn, Error, Graph, Limits, Profile, Result, Step};
+use crate::{Draw, Drawn, Error, Graph, Host, Limits, Profile, Result, Split, Step};
 
 #[derive(Clone, Debug)]
 pub struct Device {
@@ -58,11 +58,30 @@ pub trait Backend: Send + Sync {
         0
     }
 
+    /// What this process has taken of the device or must leave for its driver, over all models.
+    fn committed_bytes(&self) -> u64 {
+        0
+    }
+
     /// A dry run of loading: nothing is allocated.
     fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds>;
 
     /// Puts the weights on the device, in the one layout that all plans use.
     fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>>;
+
+    /// A dry run of [`load_split`](Self::load_split).
+    fn split_needs(&self, _split: Split, _limits: &Limits) -> Result<MemoryNeeds> {
+        Err(cannot_split(self.device()))
+    }
+
+    /// Loads the device's side of a split. Its executors run the whole model, with the help of `host`.
+    fn load_split(&self, _split: Split, _host: Host) -> Result<Arc<dyn Resident>> {
+        Err(cannot_split(self.device()))
+    }
+}
+
+fn cannot_split(device: Device) -> Error {
+    Error::Unsupported(format!("{} cannot share a model with the CPU; drop -ngl and -ncmoe", device.name))
 }
 
 /// A model's weights on a device.

@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod handover;
 mod lookup;
 mod matmul;
 mod matvec;
@@ -113,6 +114,7 @@ impl Lowering<'_> {
                 Op::Attention { cache, scale, cap } => self.attention(node, cache, scale, cap)?,
                 Op::Convolution { taps, state } => self.convolution(node, taps, state),
                 Op::DeltaNet { state } => self.delta_net(node, state)?,
+                Op::Handover(part) => self.handover(node, part),
                 _ => unreachable!("no other operation is a unit by itself"),
             },
         };

@@ -13,8 +13,8 @@ use self::attention::Cache;
 use self::recurrent::State;
 use self::value::{Row, Value};
 use crate::{
-    Backend, Counters, Device, Draw, Drawn, Error, Executor, Graph, Limits, MemoryNeeds, Node, NodeId, Op,
-    PAGE_TOKENS, Profile, Resident, Result, Rows, Step, Task,
+    Backend, Counters, Device, Draw, Drawn, Error, Executor, Graph, Host, HostExecutor, Limits, MemoryNeeds,
+    Node, NodeId, Op, PAGE_TOKENS, Profile, Resident, Result, Rows, Split, Step, Task,
 };
 
 /// The back end that fuses nothing and rounds nothing.
@@ -54,21 +54,33 @@ impl Backend for Reference {
     }
 
     fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>> {
-        Ok(Arc::new(Loaded(graph)))
+        Ok(Arc::new(Loaded(graph, None)))
+    }
+
+    fn split_needs(&self, split: Split, limits: &Limits) -> Result<MemoryNeeds> {
+        let needs = self.memory_needs(&split.graph, limits)?;
+        let moved = split.bytes(&split.matrices) + split.bytes(&split.tables);
+        Ok(MemoryNeeds { weights: needs.weights - moved, ..needs })
+    }
+
+    fn load_split(&self, split: Split, host: Host) -> Result<Arc<dyn Resident>> {
+        Ok(Arc::new(Loaded(split.graph.clone(), Some((Arc::new(split), host)))))
     }
 }
 
 /// Weights are read where the file has them.
-struct Loaded(Arc<Graph>);
+struct Loaded(Arc<Graph>, Option<(Arc<Split>, Host)>);
 
 impl Resident for Loaded {
     fn executor(self: Arc<Self>, limits: Limits) -> Result<Box<dyn Executor>> {
         let graph = self.0.clone();
         check_pools(&graph, &limits)?;
+        let (split, host) = self.1.clone().unzip();
         Ok(Box::new(Interpreter {
+            split,
+            host: host.map(|host| host.executor(&limits)).transpose()?,
             caches: graph.caches.iter().map(|&cache| Cache::new(cache, limits.pages[cache.pool])).collect(),
             states: graph.states.iter().map(|&len| State::new(len, limits.state_slots)).collect(),
-            last_reads: last_reads(&graph),
             logits: Value::default(),
             steps: 0,
             graph,
@@ -82,7 +94,8 @@ struct Interpreter {
     limits: Limits,
     caches: Vec<Cache>,
     states: Vec<State>,
-    last_reads: Vec<Vec<NodeId>>,
+    split: Option<Arc<Split>>,
+    host: Option<HostExecutor>,
     logits: Value,
     steps: u64,
 }
@@ -105,17 +118,18 @@ impl Executor for Interpreter {
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]> {
         step.validate(&self.graph, &self.limits)?;
         // From within the pool, an operation too small to share wakes no other thread.
-        rayon::scope(|_| self.interpret(step, |_, _| {}));
+        rayon::scope(|_| self.interpret(step, |_, _| {}))?;
         Ok(self.logits.data())
     }
 
     fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>> {
         step.validate(&self.graph, &self.limits)?;
-        let mut tasks: Vec<_> = self.graph.nodes.iter().map(|node| task(&self.graph, node, step)).collect();
+        let graph = self.graph_for(step);
+        let mut tasks: Vec<_> = graph.nodes.iter().map(|node| task(&graph, node, step)).collect();
         for _ in 0..repeats {
             self.interpret(step, |id, time| {
                 *tasks[id.0].time.get_or_insert_default() += time.div_f64(repeats as f64);
-            });
+            })?;
         }
         Ok(tasks)
     }
@@ -126,24 +140,47 @@ impl Executor for Interpreter {
 }
 
 impl Interpreter {
-    fn interpret(&mut self, step: Step<'_>, mut timed: impl FnMut(NodeId, Duration)) {
-        let graph = self.graph.clone();
+    fn graph_for(&self, step: Step<'_>) -> Arc<Graph> {
+        let split = self.split.as_ref().filter(|split| split.streams(step.tokens(), &self.limits));
+        split
+            .and_then(|split| split.streaming.as_ref())
+            .map_or(&self.graph, |streaming| &streaming.graph)
+            .clone()
+    }
+
+    fn interpret(&mut self, step: Step<'_>, mut timed: impl FnMut(NodeId, Duration)) -> Result<()> {
+        let graph = self.graph_for(step);
+        let last_reads = last_reads(&graph);
         let (tokens, outputs) = Row::list(step);
         let mut values = vec![Value::default(); graph.nodes.len()];
         for id in graph.ids() {
             let (node, start) = (&graph[id], Instant::now());
             let rows = if node.rows == Rows::Tokens { &tokens } else { &outputs };
             let inputs: Vec<_> = node.inputs.iter().map(|input| &values[input.0]).collect();
-            values[id.0] = self.evaluate(node, &inputs, rows, step);
-            self.last_reads[id.0].iter().for_each(|dead| values[dead.0] = Value::default());
+            values[id.0] = match (&node.op, &mut self.host) {
+                (&Op::Handover(part), Some(host)) => {
+                    let input = inputs.first().map_or(&[][..], |input| input.data());
+                    Value::new(node.shape, host.run(part, step, input)?.to_vec())
+                }
+                _ => self.evaluate(&graph, node, &inputs, rows, step),
+            };
+            last_reads[id.0].iter().for_each(|dead| values[dead.0] = Value::default());
             timed(id, start.elapsed());
         }
         self.logits = values.swap_remove(graph.logits().0).repeated(outputs.len());
         self.steps += 1;
+        Ok(())
     }
 
-    fn evaluate(&mut self, node: &Node, inputs: &[&Value], rows: &[Row], step: Step<'_>) -> Value {
-        let (graph, shape) = (&*self.graph, node.shape);
+    fn evaluate(
+        &mut self,
+        graph: &Graph,
+        node: &Node,
+        inputs: &[&Value],
+        rows: &[Row],
+        step: Step<'_>,
+    ) -> Value {
+        let shape = node.shape;
         match node.op {
             Op::Constant(weight) => Value::constant(graph[weight].to_f32()),
             Op::MatMul(weight) => {
