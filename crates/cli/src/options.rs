@@ -69,6 +69,30 @@ impl Auto {
     }
 }
 
+/// More layers than any model has, as llama.cpp's users write it.
+const ALL_LAYERS: &str = "999";
+
+/// Reads one or more counts of layers, where `all` is not `auto`.
+pub fn layers<T: FromStr>(text: &str) -> Result<T, T::Err> {
+    text.replace("all", ALL_LAYERS).parse()
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = match unit.to_ascii_lowercase().as_str() {
+        "g" | "gib" => Some(f64::from(1 << 30)),
+        "m" | "mib" => Some(f64::from(1 << 20)),
+        "gb" => Some(1e9),
+        "mb" => Some(1e6),
+        _ => None,
+    };
+    let bytes = number.trim().parse::<f64>().ok().zip(unit).map(|(number, unit)| number * unit);
+    bytes
+        .filter(|&bytes| bytes >= 1.0)
+        .map(|bytes| bytes as u64)
+        .ok_or("expected a size such as 8GiB or 7500MiB")
+}
+
 /// Where and how a model runs.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
@@ -76,6 +100,9 @@ pub struct DeviceArgs {
     /// auto, cuda, cpu or reference
     #[arg(long, alias = "dev", default_value = "auto", env = "LLAMA_ARG_DEVICE")]
     device: Device,
+    /// The most GPU memory to use, such as 8GiB; what does not fit runs on the CPU
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    gpu_memory: Option<u64>,
     /// Launch GPU kernels one by one instead of replaying graphs
     #[arg(long)]
     no_graphs: bool,
@@ -107,13 +134,7 @@ impl DeviceArgs {
         let [keys, values] = [&self.cache_type_k, &self.cache_type_v]
             .map(|name| if name == "q8_0" { CacheType::Q8_0 } else { CacheType::F16 });
         let options = options.device(device).graphs(!self.no_graphs).cache_types(keys, values);
-        let model = Model::open(path, &options)?;
-        let layers = model.info().layers;
-        if model.device().device.is_gpu() && gpu_layers.0.is_some_and(|count| count < layers) {
-            bail!(
-                "a model cannot be split between GPU and CPU; drop -ngl for all {layers} layers, or use -ngl 0"
-            );
-        }
+        let model = Model::open(path, &options.gpu_layers(gpu_layers.0).gpu_memory(self.gpu_memory))?;
         print_notes(model.notes());
         if self.flash_attn.iter().any(|value| value == "off" || value == "0") {
             report!("note: attention is always fused, so -fa stays on");
@@ -132,10 +153,14 @@ pub struct ModelArgs {
     /// CPU threads
     #[arg(short, long, value_name = "N", default_value = "auto", env = "LLAMA_ARG_THREADS")]
     threads: Auto,
-    /// Layers on the GPU: 0 or all
+    /// Layers on the GPU: a count, all or auto
     #[arg(long, aliases = ["ngl", "gpu-layers"], value_name = "N", default_value = "auto")]
-    #[arg(env = "LLAMA_ARG_N_GPU_LAYERS")]
+    #[arg(env = "LLAMA_ARG_N_GPU_LAYERS", value_parser = layers::<Auto>)]
     n_gpu_layers: Auto,
+    /// First layers whose experts run on the CPU: a count, all or auto
+    #[arg(long, alias = "ncmoe", value_name = "N", default_value = "auto")]
+    #[arg(env = "LLAMA_ARG_N_CPU_MOE", value_parser = layers::<Auto>)]
+    n_cpu_moe: Auto,
 }
 
 impl ModelArgs {
@@ -144,7 +169,14 @@ impl ModelArgs {
     }
 
     pub fn open_at(&self, path: &Path, options: ModelOptions) -> Result<Model> {
-        self.device.open(path, self.n_gpu_layers, options.threads(self.threads.nonzero()))
+        let options = options.threads(self.threads.nonzero()).cpu_expert_layers(self.n_cpu_moe.0);
+        self.device.open(path, self.n_gpu_layers, options)
+    }
+
+    /// On the same device. `-ngl` and `-ncmoe` count the other model's layers, so they do not hold.
+    pub fn open_draft(&self, path: &Path) -> Result<Model> {
+        let gpu_layers = Auto(self.n_gpu_layers.0.filter(|&count| count == 0));
+        self.device.open(path, gpu_layers, ModelOptions::new().threads(self.threads.nonzero()))
     }
 }
 

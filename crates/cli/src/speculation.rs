@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use dacapo::{ModelOptions, Speculation};
+use dacapo::Speculation;
 
 use crate::options::ModelArgs;
 
@@ -25,9 +25,7 @@ impl SpeculationArgs {
     /// A draft model runs where `target` does.
     pub fn open(&self, target: &ModelArgs) -> Result<Option<Speculation>> {
         let speculation = match (&self.model_draft, &self.spec_type) {
-            (Some(path), _) => Speculation::model(
-                target.open_at(path, ModelOptions::new()).context("the draft model (-md)")?,
-            ),
+            (Some(path), _) => Speculation::model(target.open_draft(path).context("the draft model (-md)")?),
             (None, Some(_)) => Speculation::ngrams(),
             (None, None) => return Ok(None),
         };

@@ -81,6 +81,11 @@ impl std::str::FromStr for Device {
     }
 }
 
+/// The free bytes of the CPU's memory, if that is known.
+pub(crate) fn host_memory() -> Option<u64> {
+    dacapo_cpu::Cpu::new(Some(1)).ok()?.free_memory()
+}
+
 pub(crate) struct Opened {
     pub backend: Box<dyn Backend>,
     pub info: DeviceInfo,

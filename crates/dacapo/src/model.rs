@@ -1,14 +1,14 @@
-//! A model file, opened for one device.
+//! A model file, opened for a device.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dacapo_gguf::{BlockType, Gguf};
-use dacapo_graph::{Graph, Op, Resident};
+use dacapo_graph::{Backend, Graph, Offload, Op, Pair, Resident};
 use dacapo_text::{ChatFormat, ChatTemplate, GrammarCompiler};
 
 use crate::device::{self, Opened};
-use crate::layout::{Planner, tuning};
+use crate::layout::{Placed, Placer, Planner, Wishes, tuning};
 use crate::speculation::Drafter;
 use crate::{Device, DeviceInfo, Error, Layout, Result, Session, SessionOptions, Tokenizer};
 
@@ -43,6 +43,8 @@ pub struct ModelOptions {
     chat_template: Option<String>,
     embeddings: bool,
     cache_types: [CacheType; 2],
+    wishes: Wishes,
+    gpu_memory: Option<u64>,
 }
 
 impl Default for ModelOptions {
@@ -54,6 +56,8 @@ impl Default for ModelOptions {
             chat_template: None,
             embeddings: false,
             cache_types: Default::default(),
+            wishes: Wishes::default(),
+            gpu_memory: None,
         }
     }
 }
@@ -72,6 +76,25 @@ impl ModelOptions {
     /// The threads of the CPU back end, up to 1,024. Unset, it picks for the machine.
     pub fn threads(self, threads: impl Into<Option<usize>>) -> Self {
         Self { threads: threads.into(), ..self }
+    }
+
+    /// Keeps the weights of only this many last layers on the GPU, and leaves the others to the CPU.
+    ///
+    /// With neither this nor [`cpu_expert_layers`](Self::cpu_expert_layers) set, a model that does not fit
+    /// is split as needed: experts go to the CPU first, then whole layers. Caches always stay on the GPU.
+    pub fn gpu_layers(self, layers: impl Into<Option<usize>>) -> Self {
+        Self { wishes: Wishes { gpu_layers: layers.into(), ..self.wishes }, ..self }
+    }
+
+    /// Leaves the experts of this many first layers to the CPU.
+    pub fn cpu_expert_layers(self, layers: impl Into<Option<usize>>) -> Self {
+        Self { wishes: Wishes { cpu_expert_layers: layers.into(), ..self.wishes }, ..self }
+    }
+
+    /// The most bytes of the GPU's memory that the process may hold once a session of this model has
+    /// started. Its other models and the driver's share count too.
+    pub fn gpu_memory(self, bytes: impl Into<Option<u64>>) -> Self {
+        Self { gpu_memory: bytes.into(), ..self }
     }
 
     /// Whether a GPU replays each step as one graph, as it does by default, or launches kernel by
@@ -129,12 +152,18 @@ struct Shared {
     embeddings: bool,
     info: ModelInfo,
     device: Opened,
-    template_source: Option<String>,
+    options: ModelOptions,
     // These are made on first use, so that a command pays for, and fails on, only what it needs.
-    resident: Mutex<Option<Arc<dyn Resident>>>,
+    resident: Mutex<Option<Loaded>>,
     tokenizer: OnceLock<Result<Tokenizer>>,
     template: OnceLock<Result<ChatFormat>>,
     grammars: OnceLock<Result<GrammarCompiler>>,
+}
+
+struct Loaded {
+    weights: Arc<dyn Resident>,
+    offload: Option<Offload>,
+    device_bytes: u64,
 }
 
 impl Model {
@@ -164,7 +193,7 @@ impl Model {
             embeddings: options.embeddings,
             info,
             device: device::open(options)?,
-            template_source: options.chat_template.clone(),
+            options: options.clone(),
             resident: Mutex::default(),
             tokenizer: OnceLock::new(),
             template: OnceLock::new(),
@@ -194,7 +223,7 @@ impl Model {
 
     /// The sizes that [`session`](Self::session) would settle on now. Nothing is allocated.
     pub fn layout(&self, options: &SessionOptions) -> Result<Layout> {
-        self.planner(self.resident().is_some()).plan(options)
+        self.plan(self.resident().as_ref(), options)
     }
 
     /// Reserves all the memory that a session will need, or refuses with the numbers.
@@ -203,14 +232,13 @@ impl Model {
         let start = |speculation| Drafter::new(speculation, self, &self.layout(options)?);
         let drafter = options.speculation.as_ref().map(start).transpose()?;
         let mut resident = self.resident();
-        let layout = self.planner(resident.is_some()).plan(options)?;
-        let weights = match &*resident {
-            Some(weights) => weights,
-            None => {
-                resident.insert(self.0.device.backend.load(self.0.graph.clone()).map_err(Error::backend)?)
-            }
+        let layout = self.plan(resident.as_ref(), options)?;
+        resident.take_if(|loaded| loaded.offload != layout.offload);
+        let loaded = match &*resident {
+            Some(loaded) => loaded,
+            None => resident.insert(self.load(&layout)?),
         };
-        let executor = weights.clone().executor(layout.limits.clone()).map_err(Error::backend)?;
+        let executor = loaded.weights.clone().executor(layout.limits.clone()).map_err(Error::backend)?;
         Session::new(self.clone(), layout, executor, drafter)
     }
 
@@ -231,19 +259,51 @@ impl Model {
         tuning::Subject::new(self.device(), &self.info().architecture, self.0.file.tensors())
     }
 
-    fn resident(&self) -> MutexGuard<'_, Option<Arc<dyn Resident>>> {
+    fn resident(&self) -> MutexGuard<'_, Option<Loaded>> {
         self.0.resident.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn planner(&self, weights_loaded: bool) -> Planner<'_> {
-        Planner {
+    fn plan(&self, loaded: Option<&Loaded>, options: &SessionOptions) -> Result<Layout> {
+        let backend = &*self.0.device.backend;
+        let planner = Planner {
             graph: self.graph(),
             trained_context: self.info().context,
-            backend: &*self.0.device.backend,
+            backend,
             is_gpu: self.device().device.is_gpu(),
-            weights_loaded,
+            weights_loaded: false,
+            reclaimed: 0,
+            allowed: None,
+            offload: None,
             tuned: self.tuning().load(),
+        };
+        if self.device().device == Device::Cpu {
+            return Planner { weights_loaded: loaded.is_some(), ..planner }.plan(options);
         }
+        let placed = loaded.map(|Loaded { weights, offload, device_bytes }| Placed {
+            offload: *offload,
+            bytes: *device_bytes,
+            in_use: Arc::strong_count(weights) > 1,
+        });
+        let taken = backend.committed_bytes().max(placed.map_or(0, |placed| placed.bytes));
+        let allowed = self.0.options.gpu_memory.map(|limit| limit.saturating_sub(taken));
+        let (planner, wishes) = (Planner { allowed, ..planner }, self.0.options.wishes);
+        Placer { planner, wishes, placed, host_memory: &device::host_memory }.plan(options)
+    }
+
+    fn load(&self, layout: &Layout) -> Result<Loaded> {
+        let (device, graph) = (&*self.0.device.backend, self.0.graph.clone());
+        let weights = match layout.offload {
+            None => device.load(graph),
+            Some(offload) => {
+                let host = device::open(&self.0.options.clone().device(Device::Cpu))?;
+                Pair { device, host: &*host.backend, offload }.load(graph)
+            }
+        };
+        Ok(Loaded {
+            weights: weights.map_err(Error::backend)?,
+            offload: layout.offload,
+            device_bytes: layout.weight_bytes,
+        })
     }
 
     pub(crate) fn graph(&self) -> &Graph {
@@ -262,7 +322,7 @@ impl Model {
     pub(crate) fn chat_format(&self) -> Result<&ChatFormat> {
         let compile = || {
             let tokenizer = &self.tokenizer()?.0;
-            let template = match &self.0.template_source {
+            let template = match &self.0.options.chat_template {
                 Some(source) => {
                     ChatTemplate::new(source).map(|template| Some(template.with_tokens(tokenizer)))
                 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use dacapo_graph::{Draw, Executor, Step};
+use dacapo_graph::{Draw, Executor, Limits, Step};
 use rayon::prelude::*;
 
 use crate::job::Job;
@@ -15,6 +15,8 @@ use crate::{Error, Event, Layout, Model, Request, RequestId, Result, Usage};
 /// From this many logits in a step, threads share the sampling. A GPU would wait for one core
 /// to read them all.
 const PARALLEL_LOGITS: usize = 1 << 19;
+/// The longest step whose plan a server builds ahead for a split model.
+const SPLIT_STEP_TOKENS: usize = 64;
 
 /// Runs requests, batching them continuously over one cache. [`Model::session`] makes one.
 ///
@@ -74,10 +76,16 @@ impl Session {
     ) -> Result<Self> {
         let mut scheduler = Scheduler::new(&model.graph().pools, layout.limits.clone());
         if layout.serving {
-            scheduler.keep_pace();
+            // A step that streams weights takes long whatever its size, so cutting it gains nothing.
+            let streams =
+                layout.offload.is_some_and(|offload| offload.streams) && !layout.limits.deterministic;
+            scheduler.keep_pace(streams);
             executor.claim_memory();
             if model.device().device.is_gpu() {
-                build_plans(&mut *executor, &layout.limits).map_err(Error::backend)?;
+                // Beside a generating request, the clock leaves a split model short steps only.
+                let most = layout.offload.map_or(usize::MAX, |_| SPLIT_STEP_TOKENS.max(2 * layout.sequences));
+                let limits = Limits { tokens: layout.limits.tokens.min(most), ..layout.limits.clone() };
+                build_plans(&mut *executor, &limits).map_err(Error::backend)?;
             }
         }
         let (jobs, unread) = (HashMap::new(), VecDeque::new());

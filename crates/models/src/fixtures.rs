@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::{error, fs};
 
 use dacapo_gguf::Gguf;
-use dacapo_graph::Backend;
 use dacapo_graph::check::{Script, nmse};
+use dacapo_graph::{Backend, Offload, Split};
 
 pub const NAMES: [&str; 13] = [
     "llama",
@@ -44,6 +44,17 @@ pub fn check(backend: &dyn Backend, name: &str) -> f64 {
         report.join(", ")
     );
     worst
+}
+
+/// Every kind of split: the embeddings alone, some or all experts, some or all layers, and both. The
+/// last one does not stream.
+pub fn offloads(name: &str) -> Vec<Offload> {
+    let graph = crate::build(&Fixture::load(name).file).unwrap_or_else(|error| panic!("{error}")).graph;
+    let all = Split::layers(&graph);
+    let experts = if graph.profile().experts { &[(0, all / 2), (0, all), (1, all)][..] } else { &[] };
+    let counts = [(0, 0), (all / 2, 0), (all, 0)].into_iter().chain(experts.iter().copied());
+    let streamed = counts.map(|(layers, expert_layers)| Offload { layers, expert_layers, streams: true });
+    streamed.chain([Offload { layers: all - 1, expert_layers: all, streams: false }]).collect()
 }
 
 pub struct Fixture {

@@ -4,6 +4,7 @@ mod caches;
 mod delta_net;
 mod models;
 mod products;
+mod splits;
 
 use dacapo_cpu::Cpu;
 use dacapo_gguf::{BlockType, Tensor};

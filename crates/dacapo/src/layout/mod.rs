@@ -2,14 +2,17 @@
 
 mod micro_batch;
 mod options;
+mod placement;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tuning;
 
-use dacapo_graph::{Backend, Graph, Limits, MemoryNeeds, PAGE_TOKENS};
+use dacapo_graph::{Backend, Graph, Limits, MemoryNeeds, Offload, PAGE_TOKENS, Split};
 
 use micro_batch::Preference;
 pub use options::SessionOptions;
+use placement::STREAMED_MICRO_BATCHES;
+pub(crate) use placement::{Placed, Placer, Wishes};
 
 use crate::scheduler::pool_pages;
 use crate::{Error, Result};
@@ -41,7 +44,7 @@ pub struct Layout {
     pub micro_batch: usize,
     /// The most requests that run at once.
     pub sequences: usize,
-    /// The weights, which all sessions of a model share.
+    /// The weights on the device, which all sessions of a model share.
     pub weight_bytes: u64,
     /// Keys, values and recurrent state.
     pub cache_bytes: u64,
@@ -49,14 +52,18 @@ pub struct Layout {
     pub scratch_bytes: u64,
     /// An estimate of what a GPU's driver takes for the process.
     pub driver_bytes: u64,
+    /// The weights that a GPU leaves to the CPU, with their second copy if long prompts stream them.
+    pub host_bytes: u64,
     /// What a user should be told about these sizes, a line each.
     pub notes: Vec<String>,
+    pub(crate) offload: Option<Offload>,
     pub(crate) limits: Limits,
     pub(crate) prefix_cache: bool,
     pub(crate) serving: bool,
 }
 
 /// A model and the device that is to run it.
+#[derive(Clone)]
 pub(crate) struct Planner<'a> {
     pub graph: &'a Graph,
     pub trained_context: usize,
@@ -64,6 +71,12 @@ pub(crate) struct Planner<'a> {
     pub is_gpu: bool,
     /// The weights are on the device already, so its free memory is what they have left.
     pub weights_loaded: bool,
+    /// The bytes of weights that would be dropped first.
+    pub reclaimed: u64,
+    /// What the user's limit leaves of the device's memory.
+    pub allowed: Option<u64>,
+    /// What goes to the CPU, if the model is split.
+    pub offload: Option<Offload>,
     /// The micro-batch of the stored profile, or a warning about it.
     pub tuned: Result<Option<usize>, String>,
 }
@@ -94,6 +107,11 @@ impl Sizes {
         })
     }
 
+    fn with_fewer_sequences(self, options: &SessionOptions) -> Option<Self> {
+        let sequences = (self.sequences / 2).max(options.whole_contexts);
+        (sequences < self.sequences).then_some(Self { sequences, ..self })
+    }
+
     /// With half the micro-batch, if that is ours to choose and above `floor`.
     fn with_smaller_steps(self, floor: usize, options: &SessionOptions) -> Option<Self> {
         (options.micro_batch.is_none() && self.micro_batch > floor)
@@ -104,16 +122,50 @@ impl Sizes {
 impl Planner<'_> {
     pub fn plan(&self, options: &SessionOptions) -> Result<Layout> {
         options.validate()?;
-        let (mut sizes, mut needs) = self.modest(options)?;
-        let modest = sizes;
-        let free = self.backend.free_memory().unwrap_or(u64::MAX);
-        while self.new_bytes(needs) > free - HEADROOM.min(free / 10) {
-            let Some(smaller) = self.shrink(sizes, needs, options) else { break };
-            (sizes, needs) = (smaller, self.needs(smaller, options)?);
+        self.settle(self.modest(options)?.0, options)
+    }
+
+    fn settle(&self, modest: Sizes, options: &SessionOptions) -> Result<Layout> {
+        self.layout(self.shrunk(modest, options)?, modest, options)
+    }
+
+    fn free(&self) -> u64 {
+        self.room(|free| free)
+    }
+
+    /// `usable` is of the device's own free bytes. A user's limit needs no headroom besides.
+    fn room(&self, usable: impl Fn(u64) -> u64) -> u64 {
+        let [free, allowed] = [self.backend.free_memory(), self.allowed]
+            .map(|bytes| bytes.map_or(u64::MAX, |bytes| bytes.saturating_add(self.reclaimed)));
+        usable(free).min(allowed)
+    }
+
+    fn is_comfortable(&self, needs: MemoryNeeds) -> bool {
+        self.new_bytes(needs) <= self.room(|free| free - HEADROOM.min(free / 10))
+    }
+
+    fn streams(&self, options: &SessionOptions) -> bool {
+        !options.deterministic && self.offload.is_some_and(|offload| offload.streams)
+    }
+
+    /// Sizes that fit with headroom, or else the smallest.
+    fn shrunk(&self, mut sizes: Sizes, options: &SessionOptions) -> Result<Sizes> {
+        loop {
+            let needs = self.needs(sizes, options)?;
+            match self.shrink(sizes, needs, options) {
+                Some(smaller) if !self.is_comfortable(needs) => sizes = smaller,
+                _ => return Ok(sizes),
+            }
         }
+    }
+
+    fn layout(&self, sizes: Sizes, modest: Sizes, options: &SessionOptions) -> Result<Layout> {
+        let (needs, free) = (self.needs(sizes, options)?, self.free());
         if self.new_bytes(needs) > free {
             return Err(self.refusal(sizes, needs, free));
         }
+        let (host_bytes, placement) =
+            self.offload.map(|offload| self.describe(offload, sizes, options)).unzip();
         Ok(Layout {
             context: sizes.context,
             cache_tokens: sizes.cache_tokens,
@@ -123,7 +175,9 @@ impl Planner<'_> {
             cache_bytes: needs.caches,
             scratch_bytes: needs.scratch,
             driver_bytes: self.backend.driver_bytes(),
-            notes: self.notes(sizes, modest, options),
+            host_bytes: host_bytes.unwrap_or(0),
+            notes: placement.into_iter().chain(self.notes(sizes, modest, options)).collect(),
+            offload: self.offload,
             limits: self.limits(sizes, options),
             prefix_cache: options.prefix_cache,
             serving: options.serving,
@@ -135,7 +189,8 @@ impl Planner<'_> {
         let context = options.context.unwrap_or(self.trained_context.clamp(1, options::MAX_CONTEXT));
         let contexts = if options.context.is_some() { options.whole_contexts } else { options.sequences };
         let tuned = self.tuned.as_ref().ok().copied().flatten();
-        let tokens = tuned.or_else(|| self.backend.preferred_micro_batch(self.graph.profile()));
+        let streamed = self.streams(options).then_some(STREAMED_MICRO_BATCHES[0]);
+        let tokens = tuned.or(streamed).or_else(|| self.backend.preferred_micro_batch(self.graph.profile()));
         let devices = [Preference { is_gpu: self.is_gpu, tokens }];
         let micro_batch = micro_batch::resolve(
             options.micro_batch,
@@ -169,14 +224,17 @@ impl Planner<'_> {
 
     /// The next attempt, which gives up what is missed least.
     fn shrink(&self, sizes: Sizes, needs: MemoryNeeds, options: &SessionOptions) -> Option<Sizes> {
-        let sequences = (sizes.sequences / 2).max(options.whole_contexts);
-        let with_fewer_sequences = (sequences < sizes.sequences).then_some(Sizes { sequences, ..sizes });
-        let mostly_state = self.state_bytes(sizes, options) > needs.caches / 2;
-        (sizes.with_smaller_steps(micro_batch::DEFAULT, options))
-            .or(with_fewer_sequences.filter(|_| mostly_state))
+        let floor = if self.streams(options) { STREAMED_MICRO_BATCHES[1] } else { micro_batch::DEFAULT };
+        (sizes.with_smaller_steps(floor, options))
+            .or(self.with_less_state(sizes, needs, options))
             .or(sizes.with_less_cache(3, options))
             .or(sizes.with_smaller_steps(MIN_MICRO_BATCH, options))
-            .or(with_fewer_sequences)
+            .or(sizes.with_fewer_sequences(options))
+    }
+
+    /// With fewer sequences, if their recurrent state is most of the cache.
+    fn with_less_state(&self, sizes: Sizes, needs: MemoryNeeds, options: &SessionOptions) -> Option<Sizes> {
+        sizes.with_fewer_sequences(options).filter(|_| self.state_bytes(sizes, options) > needs.caches / 2)
     }
 
     fn limits(&self, sizes: Sizes, options: &SessionOptions) -> Limits {
@@ -217,7 +275,12 @@ impl Planner<'_> {
     }
 
     fn needs(&self, sizes: Sizes, options: &SessionOptions) -> Result<MemoryNeeds> {
-        self.backend.memory_needs(self.graph, &self.limits(sizes, options)).map_err(Error::backend)
+        let limits = self.limits(sizes, options);
+        let needs = match self.offload {
+            None => self.backend.memory_needs(self.graph, &limits),
+            Some(offload) => self.backend.split_needs(Split::new(self.graph, offload), &limits),
+        };
+        needs.map_err(Error::backend)
     }
 
     fn new_bytes(&self, needs: MemoryNeeds) -> u64 {
@@ -228,11 +291,16 @@ impl Planner<'_> {
         let mib = |bytes: u64| bytes.div_ceil(MIB);
         let weights = self.new_bytes(needs) - needs.caches - needs.scratch;
         let remedy = match weights > free {
+            true if self.is_gpu || self.allowed.is_some() => {
+                "use a smaller model or quantization, or leave the placement to dacapo without -ngl and -ncmoe"
+            }
             true => "use a smaller model or quantization, or another --device",
             false => "use a smaller context (-c), micro-batch (-ub) or model",
         };
+        let is_limited = self.allowed.is_some_and(|allowed| allowed + self.reclaimed == free);
+        let limit = if is_limited { " within --gpu-memory" } else { "" };
         Error::OutOfMemory(format!(
-            "not enough memory: {} has {} MiB free but {} MiB are needed ({} for weights, {} for a cache of {} \
+            "not enough memory: {} has {} MiB free{limit} but {} MiB are needed ({} for weights, {} for a cache of {} \
              tokens, {} for a micro-batch of {}); {remedy}",
             self.backend.device().name,
             free / MIB,

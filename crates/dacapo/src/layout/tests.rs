@@ -48,6 +48,9 @@ fn plan_with(states: Vec<usize>, weights_loaded: bool, free: u64, options: Sessi
         backend: &Card { free },
         is_gpu: true,
         weights_loaded,
+        reclaimed: 0,
+        allowed: None,
+        offload: None,
         tuned: Ok(None),
     };
     let layout = planner.plan(&options)?;
@@ -82,6 +85,9 @@ fn a_server_on_the_cpu_takes_one_gib_or_one_context_and_at_most_four_gib() {
             backend,
             is_gpu: false,
             weights_loaded: false,
+            reclaimed: 0,
+            allowed: None,
+            offload: None,
             tuned: Ok(None),
         };
         let layout = planner.plan(&SessionOptions::new().sequences(64).serving(true)).unwrap();

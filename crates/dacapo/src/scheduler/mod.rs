@@ -108,8 +108,8 @@ impl Scheduler {
     }
 
     /// From now on, steps are sized by the times that [`took`](Self::took) hears.
-    pub fn keep_pace(&mut self) {
-        self.pace = Some(Pace::new());
+    pub fn keep_pace(&mut self, only_beside_streams: bool) {
+        self.pace = Some(if only_beside_streams { Pace::only_beside_streams() } else { Pace::new() });
     }
 
     /// Notes how long the last step took.

@@ -35,6 +35,11 @@ impl Pace {
         Self { beside_streams: Allowance::new(50, 4), alone: Allowance::new(500, 32) }
     }
 
+    /// Cuts only the steps that have a generating request.
+    pub fn only_beside_streams() -> Self {
+        Self { alone: Allowance::new(0, usize::MAX), ..Self::new() }
+    }
+
     /// The most tokens in a step. However slow decoding is, prompts may have as much of it.
     pub fn tokens(&self, decoding: usize) -> usize {
         match decoding {

@@ -325,7 +325,7 @@ fn every_request_gets_the_tokens_that_it_gets_alone_and_no_page_leaks() {
         let random = &mut fastrand::Rng::with_seed(seed);
         let mut simulation = Simulation::new(random_setup(random));
         if seed % 3 == 0 {
-            simulation.scheduler.keep_pace();
+            simulation.scheduler.keep_pace(false);
         }
         while simulation.submitted < 20 || !simulation.clients.is_empty() {
             if simulation.submitted < 20 && random.u8(..8) == 0 {
@@ -417,7 +417,7 @@ fn decoding_sequences_join_every_step_of_a_long_prompt_which_then_takes_smaller_
 #[test]
 fn a_paced_prompt_takes_what_fits_between_a_streams_tokens() {
     let mut simulation = Simulation::new(Setup { sequences: 2, ..Setup::new(&[Window::Full], false) });
-    simulation.scheduler.keep_pace();
+    simulation.scheduler.keep_pace(false);
     simulation.ask(&[1; 10], 200);
     simulation.step();
     simulation.ask(&[2; 6000], 1);

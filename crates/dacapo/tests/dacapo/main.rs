@@ -2,6 +2,7 @@
 
 mod batching;
 mod drawing;
+mod placement;
 mod requests;
 mod speculation;
 

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use dacapo_cpu::Cpu;
 use dacapo_gguf::Gguf;
 use dacapo_gpu::{Gpu, Options};
-use dacapo_graph::{Backend, Span, StateSlots, Step};
+use dacapo_graph::{Backend, Offload, Pair, Span, StateSlots, Step};
 use dacapo_models::fixtures::{self, Fixture};
 
 use crate::{all_pages, draws, limits, span};
@@ -82,5 +83,46 @@ fn ten_thousand_replays_give_the_same_bits_on_the_card() {
     each_fixture(|name| check(&Fixture::load(name).file, name));
     for path in std::env::var_os("DACAPO_TEST_MODELS").iter().flat_map(std::env::split_paths) {
         check(&Gguf::open(&path).unwrap(), &path.display().to_string());
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn fixtures_match_under_every_kind_of_split_on_the_card() {
+    let gpus = [card(true), card(false)];
+    each_fixture(|name| {
+        let (host, offloads) = (&Cpu::new(Some(1)).unwrap(), fixtures::offloads(name));
+        for (device, &offload) in
+            offloads.iter().map(|offload| (&gpus[0], offload)).chain([(&gpus[1], &offloads[1])])
+        {
+            println!(
+                "{name}, {offload:?}: NMSE {:.1e}",
+                fixtures::check(&Pair { device, host, offload }, name)
+            );
+        }
+        crate::check_deterministic(&Pair { device: &gpus[0], host, offload: offloads[1] }, name, usize::MAX);
+    });
+}
+
+/// A copy that outruns a product, or the reverse, needs real sizes: see `DACAPO_TEST_MODELS` above.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn streamed_weights_give_the_bits_of_resident_ones_on_the_card() {
+    let (device, host) = (&card(true), &Cpu::new(None).unwrap());
+    let paths: Vec<_> =
+        std::env::var_os("DACAPO_TEST_MODELS").iter().flat_map(std::env::split_paths).collect();
+    for path in paths.into_iter().chain(["llama", "qwen35moe"].map(Fixture::path)) {
+        let graph = Arc::new(dacapo_models::build(&Gguf::open(&path).unwrap()).unwrap().graph);
+        let (prompt, pages): (Vec<_>, _) = ((0..400).map(|at| 5 + at % 23).collect(), all_pages(&graph));
+        let step = Step { spans: &[span(&prompt, 0, &pages)] };
+        // Both look their tokens up on the CPU.
+        let [mut resident, mut streamed] = [0, usize::MAX].map(|layers| {
+            let pair = Pair { device, host, offload: Offload { layers, expert_layers: 0, streams: true } };
+            pair.load(graph.clone()).unwrap().executor(limits(&graph, prompt.len(), 1)).unwrap()
+        });
+        let want = resident.run(step).unwrap();
+        for replay in 0..5 {
+            assert!(streamed.run(step).unwrap() == want, "{}: replay {replay}", path.display());
+        }
     }
 }

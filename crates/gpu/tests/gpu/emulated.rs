@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
+use dacapo_cpu::Cpu;
 use dacapo_gpu::{Gpu, Target};
 use dacapo_graph::check::ops;
+use dacapo_graph::{Backend, Offload, Pair};
 use dacapo_models::fixtures::{Fixture, LIMIT};
 
 /// So few that small cases need several waves and cut tiles.
@@ -15,11 +17,15 @@ fn emulated(target: &str) -> Gpu {
 }
 
 fn check_fixture(target: &str, name: &str, schedules: &[&str]) {
+    check_on(&emulated(target), name, schedules);
+}
+
+fn check_on(backend: &dyn Backend, name: &str, schedules: &[&str]) {
     let fixture = Fixture::load(name);
     let mut chosen = fixture.schedules();
     chosen.retain(|(schedule, _)| schedules.contains(schedule));
     assert_eq!(chosen.len(), schedules.len());
-    for (schedule, error) in fixture.measure(&emulated(target), &chosen) {
+    for (schedule, error) in fixture.measure(backend, &chosen) {
         assert!(error < LIMIT, "{name}, {schedule}: NMSE {error:.1e}");
     }
 }
@@ -105,4 +111,13 @@ fn draws_follow_their_definition_and_run_ahead() {
         crate::draws::check_against_the_definition(&gpu, vocabulary, 12);
     }
     crate::draws::check_running_ahead(&gpu, "llama", 20);
+}
+
+/// The whole prompt streams, and single tokens are handed over.
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn a_model_that_is_split_with_the_cpu_streams_and_hands_over() {
+    let (device, host) = (&emulated("sm_90a"), &Cpu::new(Some(1)).unwrap());
+    let offload = Offload { layers: 1, expert_layers: 4, streams: true };
+    check_on(&Pair { device, host, offload }, "qwen35moe", &["whole", "token by token"]);
 }

@@ -7,7 +7,6 @@ mod emulated;
 
 use std::sync::Arc;
 
-use dacapo_gpu::Gpu;
 use dacapo_graph::check::Script;
 use dacapo_graph::{Backend, Graph, Limits, PAGE_TOKENS, Span, StateSlots};
 use dacapo_models::fixtures::Fixture;
@@ -35,7 +34,7 @@ fn span<'a>(tokens: &'a [u32], position: usize, pages: &'a [Vec<u32>]) -> Span<'
 }
 
 /// Under `Limits::deterministic`, a sequence's logits have the same bits whole, in pieces and in company.
-fn check_deterministic(gpu: &Gpu, name: &str, len: usize) {
+fn check_deterministic(gpu: &dyn Backend, name: &str, len: usize) {
     let fixture = Fixture::load(name);
     let graph = Arc::new(dacapo_models::build(&fixture.file).unwrap().graph);
     let resident = gpu.load(graph.clone()).unwrap();

@@ -42,9 +42,12 @@ pub struct Args {
     /// CPU threads
     #[arg(short, long, value_name = "N", default_value = "auto")]
     threads: Vec<List>,
-    /// Layers on the GPU: 0 or all
-    #[arg(long, alias = "ngl", value_name = "N", default_value = "all")]
+    /// Layers on the GPU
+    #[arg(long, alias = "ngl", value_name = "N", default_value = "auto", value_parser = options::layers::<List>)]
     n_gpu_layers: Vec<List>,
+    /// First layers whose experts run on the CPU
+    #[arg(long, alias = "ncmoe", value_name = "N", default_value = "auto", value_parser = options::layers::<List>)]
+    n_cpu_moe: Vec<List>,
     /// Timed runs of each test
     #[arg(short, long, value_name = "COUNT", default_value_t = 5)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
@@ -79,6 +82,7 @@ struct Test {
 struct Measurement {
     test: Test,
     micro_batch: usize,
+    is_split: bool,
     samples: Vec<Duration>,
     /// Both are sums over the timed runs.
     graph_launches: u64,
@@ -88,12 +92,14 @@ struct Measurement {
 pub fn run(args: Args) -> Result<()> {
     let (tests, paths) = (tests(&args)?, args.source.paths()?);
     let mut report = Report::new(&args);
+    let with_experts = |layers| values(&args.n_cpu_moe).into_iter().map(move |experts| (layers, experts));
+    let placements: Vec<_> = values(&args.n_gpu_layers).into_iter().flat_map(with_experts).collect();
     for path in &paths {
-        for gpu_layers in values(&args.n_gpu_layers) {
+        for &(gpu_layers, cpu_experts) in &placements {
             for threads in values(&args.threads) {
-                let model =
-                    args.device.open(path, gpu_layers, ModelOptions::new().threads(threads.nonzero()))?;
-                let subject = Subject { path, model: &model, gpu_layers };
+                let options = ModelOptions::new().threads(threads.nonzero()).cpu_expert_layers(cpu_experts.0);
+                let model = args.device.open(path, gpu_layers, options)?;
+                let subject = Subject { path, model: &model, gpu_layers, cpu_experts, threads };
                 for test in &tests {
                     let measured = measure(&args, &model, *test).with_context(|| test.name())?;
                     report.add(&subject, &measured)?;
@@ -170,9 +176,10 @@ fn measure(args: &Args, model: &Model, test: Test) -> Result<Measurement> {
         workload.fill()?;
         workload.compute(&sizes)?;
     }
-    let micro_batch = workload.session.layout().micro_batch;
+    let layout = workload.session.layout();
+    let (micro_batch, is_split) = (layout.micro_batch, layout.host_bytes > 0);
     let mut measured =
-        Measurement { test, micro_batch, samples: Vec::new(), graph_launches: 0, plans_built: 0 };
+        Measurement { test, micro_batch, is_split, samples: Vec::new(), graph_launches: 0, plans_built: 0 };
     for _ in 0..args.repetitions {
         workload.fill()?;
         let (before, start) = (workload.session.stats(), Instant::now());

@@ -28,17 +28,23 @@ pub struct Subject<'a> {
     pub path: &'a Path,
     pub model: &'a Model,
     pub gpu_layers: Auto,
+    pub cpu_experts: Auto,
+    pub threads: Auto,
 }
 
 pub struct Report<'a> {
     args: &'a Args,
     cpu: String,
+    /// What the CPU takes unasked.
+    threads: usize,
     rows: usize,
 }
 
 impl<'a> Report<'a> {
     pub fn new(args: &'a Args) -> Self {
-        Self { args, cpu: Device::Cpu.probe().map(|cpu| cpu.description).unwrap_or_default(), rows: 0 }
+        let (cpu, threads) =
+            Device::Cpu.probe().map(|cpu| (cpu.description, cpu.threads)).unwrap_or_default();
+        Self { args, cpu, threads, rows: 0 }
     }
 
     pub fn add(&mut self, subject: &Subject<'_>, measured: &Measurement) -> Result<()> {
@@ -74,6 +80,11 @@ impl<'a> Report<'a> {
         let (avg_ns, stddev_ns) =
             mean_and_deviation(&Vec::from_iter(nanoseconds.iter().map(|&ns| ns as f64)));
         let (avg_ts, stddev_ts) = mean_and_deviation(&rates);
+        let threads = if measured.is_split {
+            subject.threads.nonzero().unwrap_or(self.threads)
+        } else {
+            device.threads
+        };
         let fields = [
             ("build_commit", json!(COMMIT)),
             ("cpu_info", json!(self.cpu)),
@@ -85,13 +96,14 @@ impl<'a> Report<'a> {
             ("model_n_params", json!(info.parameters)),
             ("n_batch", json!(test.batch.unwrap_or(test.context() * test.sequences))),
             ("n_ubatch", json!(measured.micro_batch)),
-            ("n_threads", json!(device.threads)),
+            ("n_threads", json!(threads)),
             ("type_k", json!(self.args.device.cache_type_k)),
             ("type_v", json!(self.args.device.cache_type_v)),
             (
                 "n_gpu_layers",
                 json!(if is_gpu { subject.gpu_layers.0.unwrap_or(info.layers.max(99)) } else { 0 }),
             ),
+            ("n_cpu_moe", json!(subject.cpu_experts.0.unwrap_or(0))),
             ("flash_attn", json!(true)),
             ("n_prompt", json!(test.prompt)),
             ("n_gen", json!(test.generated)),
@@ -124,6 +136,7 @@ impl<'a> Report<'a> {
             ("params", 10, params, true),
             ("backend", -10, plain(&row["backends"]), true),
             ("ngl", 3, plain(&row["n_gpu_layers"]), is_set(&self.args.n_gpu_layers, None)),
+            ("n_cpu_moe", 9, plain(&row["n_cpu_moe"]), is_set(&self.args.n_cpu_moe, None)),
             ("threads", 7, plain(&row["n_threads"]), true),
             ("n_batch", 7, plain(&row["n_batch"]), is_set(&self.args.batch_size, None)),
             ("n_ubatch", 8, plain(&row["n_ubatch"]), true),

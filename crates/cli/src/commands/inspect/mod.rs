@@ -115,6 +115,9 @@ fn print_memory(out: &mut impl Write, args: &Args, model: &Model) -> Result<()> 
     {
         writeln!(out, "  {name:8} {:10.1} MiB", mib(bytes))?;
     }
+    if layout.host_bytes > 0 {
+        writeln!(out, "\nMemory on CPU\n  weights  {:10.1} MiB", mib(layout.host_bytes))?;
+    }
     Ok(())
 }
 

@@ -1,0 +1,30 @@
+//! The CPU as the host of a model that is split with the reference.
+
+use dacapo_cpu::Cpu;
+use dacapo_graph::{Offload, Op, Pair, Reference, Split};
+use dacapo_models::fixtures::{self, Fixture};
+
+#[test]
+fn fixtures_match_under_every_kind_of_split() {
+    let host = Cpu::new(Some(1)).unwrap();
+    for name in fixtures::NAMES {
+        for offload in fixtures::offloads(name) {
+            println!("{name}, {offload:?}");
+            fixtures::check(&Pair { device: &Reference, host: &host, offload }, name);
+        }
+    }
+}
+
+#[test]
+fn a_layer_takes_one_handover_and_a_streamed_step_only_that_of_the_embeddings() {
+    let graph = dacapo_models::build(&Fixture::load("qwen35moe").file).unwrap().graph;
+    let handovers = |graph: &dacapo_graph::Graph| {
+        graph.nodes.iter().filter(|node| matches!(node.op, Op::Handover(_))).count()
+    };
+    for (layers, expert_layers) in [(0, 1), (0, 3), (1, 3), (3, 0)] {
+        let split = Split::new(&graph, Offload { layers, expert_layers, streams: true });
+        let lookups = split.tables.len();
+        assert_eq!(handovers(&split.graph), lookups + layers.max(expert_layers));
+        assert_eq!(handovers(&split.streaming.unwrap().graph), lookups);
+    }
+}

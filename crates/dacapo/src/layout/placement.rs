@@ -1,0 +1,173 @@
+//! Decides what of a model goes to the CPU: as little as leaves room for a useful context.
+
+use dacapo_graph::{Offload, Split};
+
+use super::{GIB, Layout, Planner, SessionOptions, Sizes};
+use crate::{Error, Result};
+
+/// An automatic context shrinks to this before any weight moves, and a split model gets no more unasked.
+const USEFUL_CONTEXT: usize = 4096;
+/// How many such contexts the sequences of a split model share at most.
+const SHARED_CONTEXTS: usize = 4;
+/// Every long step streams all of the CPU's weights, so it should be long. The first is what a split
+/// model starts from, and it gives up cache before it goes below the second.
+pub(super) const STREAMED_MICRO_BATCHES: [usize; 2] = [4096, 2048];
+/// What is left of the host's memory, at least, once it holds its weights a second time for streaming.
+const HOST_HEADROOM: u64 = 2 * GIB;
+
+/// What the options say of placement.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Wishes {
+    pub gpu_layers: Option<usize>,
+    pub cpu_expert_layers: Option<usize>,
+}
+
+/// Weights that an earlier session has loaded.
+#[derive(Clone, Copy)]
+pub(crate) struct Placed {
+    pub offload: Option<Offload>,
+    /// On the device.
+    pub bytes: u64,
+    pub in_use: bool,
+}
+
+pub(crate) struct Placer<'a> {
+    /// For the whole model, with nothing loaded.
+    pub planner: Planner<'a>,
+    pub wishes: Wishes,
+    pub placed: Option<Placed>,
+    /// Asked only of a model that is split.
+    pub host_memory: &'a dyn Fn() -> Option<u64>,
+}
+
+impl Placer<'_> {
+    /// Weights stay where they are unless no session uses them and moving them gives other sizes.
+    pub fn plan(&self, options: &SessionOptions) -> Result<Layout> {
+        options.validate()?;
+        let Some(placed) = self.placed else { return self.place(&self.planner, options) };
+        let kept =
+            Planner { offload: placed.offload, weights_loaded: true, ..self.planner.clone() }.plan(options);
+        if placed.in_use || self.wishes != Wishes::default() {
+            return kept;
+        }
+        let sizes =
+            |layout: &Layout| [layout.context, layout.cache_tokens, layout.micro_batch, layout.sequences];
+        let suffices =
+            |kept: &Layout, moved: &Layout| sizes(kept).iter().zip(sizes(moved)).all(|(a, b)| *a >= b);
+        match (kept, self.place(&Planner { reclaimed: placed.bytes, ..self.planner.clone() }, options)) {
+            (Ok(kept), Ok(moved)) if suffices(&kept, &moved) => Ok(kept),
+            (kept, moved) => moved.or(kept),
+        }
+    }
+
+    fn place(&self, whole: &Planner<'_>, options: &SessionOptions) -> Result<Layout> {
+        if self.wishes != Wishes::default() {
+            return Planner { offload: self.wished(), ..whole.clone() }.plan(options);
+        }
+        let (modest, needs) = whole.modest(options)?;
+        if needs.weights > whole.free() {
+            return self.split(whole, options);
+        }
+        match whole.settle(modest, options) {
+            Ok(layout) if layout.context >= modest.context.min(USEFUL_CONTEXT) => Ok(layout),
+            Ok(cramped) => self.split(whole, options).or(Ok(cramped)),
+            Err(Error::OutOfMemory(_)) => self.split(whole, options),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn wished(&self) -> Option<Offload> {
+        let (graph, Wishes { gpu_layers, cpu_expert_layers }) = (self.planner.graph, self.wishes);
+        let all = Split::layers(graph);
+        let layers = gpu_layers.map_or(0, |count| all.saturating_sub(count));
+        let expert_layers = cpu_expert_layers.filter(|_| graph.profile().experts).unwrap_or(0).min(all);
+        (layers + expert_layers > 0).then(|| self.offload(layers, expert_layers))
+    }
+
+    /// It streams if the host has room for a second copy.
+    fn offload(&self, layers: usize, expert_layers: usize) -> Offload {
+        let offload = Offload { layers, expert_layers, streams: false };
+        // What is loaded now would count as taken.
+        let streams = self.placed.and_then(|placed| placed.offload).map(|offload| offload.streams);
+        let has_room = || {
+            let split = Split::new(self.planner.graph, offload);
+            (self.host_memory)().is_none_or(|free| 2 * split.bytes(&split.matrices) + HOST_HEADROOM <= free)
+        };
+        Offload { streams: streams.unwrap_or_else(has_room), ..offload }
+    }
+
+    /// Settles the sizes with all that can go on the CPU, then brings back what fits: layers first, then experts.
+    fn split(&self, whole: &Planner<'_>, options: &SessionOptions) -> Result<Layout> {
+        let layers = Split::layers(whole.graph);
+        let experts = if whole.graph.profile().experts { layers } else { 0 };
+        let moving = |count: usize| {
+            let offload = self.offload(count.saturating_sub(experts), count.min(experts));
+            Planner { offload: Some(offload), ..whole.clone() }
+        };
+        let emptiest = Planner {
+            offload: Some(Offload { layers, expert_layers: experts, streams: true }),
+            ..whole.clone()
+        };
+        let (modest, _) = emptiest.modest(options)?;
+        let sizes = emptiest.shrunk(emptiest.sparing(modest, options)?, options)?;
+        let (mut fewest, mut enough) = (0, experts + layers);
+        while fewest < enough {
+            let count = fewest.midpoint(enough);
+            if moving(count).needs(sizes, options).map(|needs| whole.is_comfortable(needs))? {
+                enough = count;
+            } else {
+                fewest = count + 1;
+            }
+        }
+        moving(enough).layout(sizes, modest, options)
+    }
+}
+
+impl Planner<'_> {
+    /// Automatic sizes for a device on which each of their bytes pushes a weight out.
+    fn sparing(&self, mut sizes: Sizes, options: &SessionOptions) -> Result<Sizes> {
+        if options.context.is_none() {
+            sizes.context = sizes.context.min(USEFUL_CONTEXT.max(sizes.micro_batch));
+            let contexts = options.sequences.min(SHARED_CONTEXTS).max(options.whole_contexts);
+            sizes.cache_tokens =
+                sizes.cache_tokens.min(sizes.context.next_multiple_of(super::PAGE_TOKENS) * contexts);
+        }
+        loop {
+            let needs = self.needs(sizes, options)?;
+            let smaller = (sizes.with_smaller_steps(STREAMED_MICRO_BATCHES[1], options))
+                .or_else(|| self.with_less_state(sizes, needs, options));
+            match smaller {
+                Some(smaller) if needs.caches + needs.scratch > self.free() / 3 => sizes = smaller,
+                _ => return Ok(sizes),
+            }
+        }
+    }
+
+    /// The bytes of weights on the CPU, pinned copies included, and the line that says what went where.
+    pub(super) fn describe(&self, offload: Offload, sizes: Sizes, options: &SessionOptions) -> (u64, String) {
+        let (split, all) = (Split::new(self.graph, offload), Split::layers(self.graph));
+        let (tables, matrices) = (split.bytes(&split.tables), split.bytes(&split.matrices));
+        let more_experts = offload.expert_layers.saturating_sub(offload.layers);
+        let more = if offload.layers > 0 { "more".into() } else { format!("of {all} layers") };
+        let held = [
+            (tables > 0).then(|| "the embeddings".into()),
+            (offload.layers > 0).then(|| format!("{} of {all} layers", offload.layers)),
+            (more_experts > 0).then(|| format!("the experts of {more_experts} {more}")),
+        ];
+        let held = held.into_iter().flatten().collect::<Vec<String>>().join(" and ");
+        let streams = split.streams(sizes.micro_batch, &self.limits(sizes, options));
+        let prompts = match &split.streaming {
+            Some(streaming) if streams => {
+                format!(", and streams the CPU's part from {} tokens on", streaming.from_tokens)
+            }
+            None if matrices > 0 => {
+                "; prompts are slow, as the host lacks the memory to stream its part".into()
+            }
+            _ => String::new(),
+        };
+        let (mib, device) = ((tables + matrices).div_ceil(super::MIB), self.backend.device().name);
+        let line =
+            format!("the CPU has {held} ({mib} MiB); {device} has the other weights and the cache{prompts}");
+        (tables + matrices * (1 + u64::from(streams)), line)
+    }
+}
