@@ -82,13 +82,14 @@ fn flags_with_senseless_values() {
     let folder = Folder::new();
     folder.write("far.json", r#"{"tokens": [5, 64]}"#);
     folder.write("list.json", r#"{"ids": [5]}"#);
-    let cases: [(&str, &[&str]); 14] = [
+    let cases: [(&str, &[&str]); 15] = [
         ("run", &["-p TEXT"]),
         ("run -p a --top-p 7", &["top_p is 7", "0 to 1"]),
         ("run -p a -ub many", &["many", "auto"]),
         ("run -p a -ngld 1", &["ngld"]),
         ("run -p a -c 99999999999", &["-c", "16777216"]),
         ("run -p a -ctk q4_0", &["q4_0", "f16"]),
+        ("run -p a --gpu-memory 8", &["--gpu-memory", "8GiB"]),
         ("run -p a -b 0", &["-b"]),
         ("chat -p a", &["no chat template", "--chat-template-file"]),
         ("bench -p 0 -n 0", &["nothing to time"]),

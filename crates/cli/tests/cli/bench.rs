@@ -75,3 +75,14 @@ fn each_format_is_well_formed_and_a_file_name_stays_text() {
     assert!(lines[1].contains("\"'=it's.gguf\""));
     assert_eq!(print("sql").matches("'=it''s.gguf'").count(), 2);
 }
+
+#[test]
+fn placements_are_lists_and_each_split_says_what_went_where() {
+    let folder = Folder::new();
+    folder.copy("fixtures/qwen3moe.gguf", "experts.gguf");
+    let flags = "-m experts.gguf --device reference -p 4 -n 0 -ngl all,1 -ncmoe 0,2";
+    let expected = json!([[999, 0], [999, 2], [1, 0], [1, 2]]);
+    assert_eq!(columns(&rows(&folder, flags), &["n_gpu_layers", "n_cpu_moe"]), expected);
+    let (_, notes) = folder.run(&format!("bench -t 1 -r 1 {flags}"));
+    assert_eq!(notes.matches("note: the CPU has").count(), 3, "{notes}");
+}
