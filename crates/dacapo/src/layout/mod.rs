@@ -189,8 +189,10 @@ impl Planner<'_> {
         let context = options.context.unwrap_or(self.trained_context.clamp(1, options::MAX_CONTEXT));
         let contexts = if options.context.is_some() { options.whole_contexts } else { options.sequences };
         let tuned = self.tuned.as_ref().ok().copied().flatten();
-        let streamed = self.streams(options).then_some(STREAMED_MICRO_BATCHES[0]);
-        let tokens = tuned.or(streamed).or_else(|| self.backend.preferred_micro_batch(self.graph.profile()));
+        let split = if self.streams(options) { STREAMED_MICRO_BATCHES[0] } else { micro_batch::DEFAULT };
+        let tokens = tuned
+            .or(self.offload.map(|_| split))
+            .or_else(|| self.backend.preferred_micro_batch(self.graph.profile()));
         let devices = [Preference { is_gpu: self.is_gpu, tokens }];
         let micro_batch = micro_batch::resolve(
             options.micro_batch,

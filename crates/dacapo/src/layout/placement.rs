@@ -109,7 +109,7 @@ impl Placer<'_> {
             ..whole.clone()
         };
         let (modest, _) = emptiest.modest(options)?;
-        let sizes = emptiest.shrunk(emptiest.sparing(modest, options)?, options)?;
+        let mut sizes = emptiest.shrunk(emptiest.sparing(modest, options)?, options)?;
         let (mut fewest, mut enough) = (0, experts + layers);
         while fewest < enough {
             let count = fewest.midpoint(enough);
@@ -119,7 +119,11 @@ impl Placer<'_> {
                 fewest = count + 1;
             }
         }
-        moving(enough).layout(sizes, modest, options)
+        let planner = moving(enough);
+        if !planner.streams(options) && options.micro_batch.is_none() {
+            sizes.micro_batch = sizes.micro_batch.min(super::micro_batch::DEFAULT);
+        }
+        planner.layout(sizes, modest, options)
     }
 }
 
