@@ -30,9 +30,9 @@ fn an_unknown_architecture_or_block_type() {
     // A matrix's type follows its name, its number of axes and its two sizes.
     let (mut bytes, name) = (folder.read("m.gguf"), b"blk.0.attn_q.weight");
     let at = bytes.windows(name.len()).position(|window| window == name).unwrap() + name.len() + 4 + 16;
-    bytes[at] = 16;
-    folder.write("iq.gguf", bytes);
-    folder.refuses("run -m iq.gguf -p a", &["blk.0.attn_q.weight", "Q4_K_M"]);
+    bytes[at] = 34;
+    folder.write("ternary.gguf", bytes);
+    folder.refuses("run -m ternary.gguf -p a", &["blk.0.attn_q.weight", "Q4_K_M"]);
 }
 
 #[test]
