@@ -81,8 +81,8 @@ fn placements_are_lists_and_each_split_says_what_went_where() {
     let folder = Folder::new();
     folder.copy("fixtures/qwen3moe.gguf", "experts.gguf");
     let flags = "-m experts.gguf --device reference -p 4 -n 0 -ngl all,1 -ncmoe 0,2";
-    let expected = json!([[999, 0], [999, 2], [1, 0], [1, 2]]);
-    assert_eq!(columns(&rows(&folder, flags), &["n_gpu_layers", "n_cpu_moe"]), expected);
+    assert_eq!(columns(&rows(&folder, flags), &["n_cpu_moe"]), json!([[0], [2], [0], [2]]));
     let (_, notes) = folder.run(&format!("bench -t 1 -r 1 {flags}"));
     assert_eq!(notes.matches("note: the CPU has").count(), 3, "{notes}");
+    assert_eq!(notes.matches("and 1 of 2 layers").count(), 2, "{notes}");
 }

@@ -293,9 +293,6 @@ impl Planner<'_> {
         let mib = |bytes: u64| bytes.div_ceil(MIB);
         let weights = self.new_bytes(needs) - needs.caches - needs.scratch;
         let remedy = match weights > free {
-            true if self.is_gpu || self.allowed.is_some() => {
-                "use a smaller model or quantization, or leave the placement to dacapo without -ngl and -ncmoe"
-            }
             true => "use a smaller model or quantization, or another --device",
             false => "use a smaller context (-c), micro-batch (-ub) or model",
         };

@@ -62,7 +62,13 @@ impl Placer<'_> {
 
     fn place(&self, whole: &Planner<'_>, options: &SessionOptions) -> Result<Layout> {
         if self.wishes != Wishes::default() {
-            return Planner { offload: self.wished(), ..whole.clone() }.plan(options);
+            let wished = Planner { offload: self.wished(), ..whole.clone() };
+            return wished.plan(options).map_err(|error| match error {
+                Error::OutOfMemory(message) => {
+                    Error::OutOfMemory(format!("{message}, or let weights move by dropping -ngl and -ncmoe"))
+                }
+                error => error,
+            });
         }
         let (modest, needs) = whole.modest(options)?;
         if needs.weights > whole.free() {

@@ -49,9 +49,10 @@ pub struct Streaming {
 
 impl Split {
     pub fn new(graph: &Graph, offload: Offload) -> Self {
-        let (depths, last) = (depths(graph), Self::layers(graph));
+        let depths = depths(graph);
+        let head = graph.ids().rev().find(|&id| matches!(graph[id].op, Op::MatMul(_)));
         let is_moved = |id: NodeId| match graph[id].op {
-            Op::MatMul(_) if depths[id.0] == last && graph[id].shape.width() == graph.output_width() => false,
+            Op::MatMul(_) if Some(id) == head && graph[id].shape.width() == graph.output_width() => false,
             Op::MatMul(_) => (1..=offload.layers).contains(&depths[id.0]),
             _ => (1..=offload.layers.max(offload.expert_layers)).contains(&depths[id.0]),
         };
