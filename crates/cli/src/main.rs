@@ -24,8 +24,8 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use commands::{
-    bench, chat, convert, devices, imatrix, inspect, kernels, logits, ops, perplexity, quantize, run, serve,
-    tokenize, tune,
+    bench, chat, completions, convert, devices, imatrix, inspect, kernels, logits, ops, perplexity, quantize,
+    run, serve, tokenize, tune,
 };
 
 /// Runs GGUF language models on the CPU or an NVIDIA GPU.
@@ -62,6 +62,8 @@ enum Command {
     Ops(ops::Args),
     /// List the devices, and why any cannot be used
     Devices,
+    /// Print the script with which a shell completes commands and flags
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -82,6 +84,7 @@ impl Command {
             Self::Kernels(args) => kernels::run(args),
             Self::Ops(args) => ops::run(args),
             Self::Devices => devices::run(),
+            Self::Completions(args) => completions::run(args),
         }
     }
 }
