@@ -5,12 +5,14 @@
 
 mod access;
 mod body;
+mod choice;
 mod engine;
 mod error;
 mod fields;
 mod format;
 mod listen;
 mod prompt;
+mod protocol;
 mod reply;
 mod routes;
 mod settings;

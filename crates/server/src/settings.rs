@@ -4,11 +4,13 @@ use dacapo::{Request, Sampling};
 use serde_json::Value;
 
 use crate::App;
+use crate::choice::Choice;
 use crate::engine::Engine;
 use crate::error::{ApiError, Result};
 use crate::fields::Field;
 use crate::prompt::Prompt;
-use crate::reply::{Choice, Plan, Protocol};
+use crate::protocol::Protocol;
+use crate::reply::Plan;
 
 pub const MAX_TOP_LOGPROBS: i64 = 100;
 const MAX_CHOICES: i64 = 128;

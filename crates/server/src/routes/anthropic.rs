@@ -5,12 +5,14 @@ use serde_json::{Value, json};
 
 use super::tokens::check_text;
 use crate::App;
+use crate::choice::{Block, Choice, Kind};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::format::asked_format;
 use crate::prompt::{Prompt, chat_turn};
-use crate::reply::{Block, Choice, Identity, Kind, Moment, Plan, Protocol, Sse, merged};
+use crate::protocol::{Identity, Moment, Protocol, Sse, merged};
+use crate::reply::Plan;
 use crate::settings::Settings;
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {

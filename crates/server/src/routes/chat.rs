@@ -5,12 +5,14 @@ use serde_json::{Value, json};
 
 use super::openai::{self, Envelope, Sent, scored_token};
 use crate::App;
+use crate::choice::{Block, Choice, Kind};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::format::asked_format;
 use crate::prompt::{Prompt, chat_turn};
-use crate::reply::{Block, Choice, Kind, Moment, Plan, Protocol, Sse, merged};
+use crate::protocol::{Moment, Protocol, Sse, merged};
+use crate::reply::Plan;
 use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 fn turn(app: &App, engine: &Engine, body: &Field) -> Result<Turn> {

@@ -5,12 +5,14 @@ use serde_json::{Value, json};
 
 use super::openai::{Sent, scored_token};
 use crate::App;
+use crate::choice::{Choice, Kind, timings};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::format::asked_format;
 use crate::prompt::plain_prompts;
-use crate::reply::{Choice, Kind, Moment, Plan, Protocol, Sse, merged, timings};
+use crate::protocol::{Moment, Protocol, Sse, merged};
+use crate::reply::Plan;
 use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {

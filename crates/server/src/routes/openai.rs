@@ -4,9 +4,10 @@ use dacapo::{Chat, Logprobs, Tokenizer, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::App;
+use crate::choice::{Choice, timings, total_usage};
 use crate::error::Result;
 use crate::fields::Field;
-use crate::reply::{Choice, Identity, Moment, Sse, merged, timings, total_usage};
+use crate::protocol::{Identity, Moment, Sse, merged};
 
 /// Adds `tool_choice` and `parallel_tool_calls`.
 pub fn with_tool_choice(chat: Chat, body: &Field) -> Result<Chat> {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::Shared;
 use crate::error::{ApiError, Json, Result};
-use crate::reply::unix_time;
+use crate::protocol::unix_time;
 
 pub async fn health(State(app): Shared) -> Result<Json> {
     app.engine().map(|_| Json(json!({"status": "ok"})))

@@ -1,0 +1,143 @@
+//! A reply as far as it has come, whichever protocol will write it.
+
+use std::time::Duration;
+
+use dacapo::{Finish, Logprobs, Part, ReplyParser, Usage};
+use serde_json::{Value, json};
+
+#[derive(Clone, PartialEq, Eq)]
+pub enum Kind {
+    Reasoning,
+    Content,
+    /// Its text is the arguments of the named tool.
+    Call(String),
+}
+
+/// A stretch of one kind of text.
+pub struct Block {
+    pub kind: Kind,
+    pub id: String,
+    pub text: String,
+}
+
+impl Block {
+    pub fn new(kind: Kind) -> Self {
+        let prefix = match kind {
+            Kind::Reasoning => "rs_",
+            Kind::Content => "msg_",
+            Kind::Call(_) => "call_",
+        };
+        Self { kind, id: random_id(prefix), text: String::new() }
+    }
+}
+
+pub fn random_id(prefix: &str) -> String {
+    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
+}
+
+/// One reply so far.
+#[derive(Default)]
+pub struct Choice {
+    pub blocks: Vec<Block>,
+    /// The tokens whose log-probabilities were asked for. A prompt's first has none.
+    pub scored: Vec<(u32, Option<Logprobs>)>,
+    pub generated: Vec<u32>,
+    /// The tokens up to the end of the reasoning's text.
+    pub reasoning_tokens: usize,
+    pub finish: Option<Finish>,
+    /// Until the end, only the prompt's length.
+    pub usage: Usage,
+    /// A prompt counts once, however many choices continue it.
+    counts_prompt: bool,
+    parser: Option<ReplyParser>,
+    echo: Option<String>,
+}
+
+impl Choice {
+    pub fn new(prompt_tokens: usize, counts_prompt: bool, parser: Option<ReplyParser>) -> Self {
+        let mut choice = Self { counts_prompt, parser, ..Self::default() };
+        choice.usage.prompt_tokens = prompt_tokens;
+        choice
+    }
+
+    /// Starts with the prompt's text, and its first token if tokens are scored.
+    pub fn echo(&mut self, text: String, first_token: Option<u32>) {
+        self.echo = Some(text);
+        self.scored.extend(first_token.map(|id| (id, None)));
+    }
+
+    pub fn text(&self, kind: &Kind) -> String {
+        self.blocks.iter().filter(|block| block.kind == *kind).map(|block| block.text.as_str()).collect()
+    }
+
+    pub fn calls(&self) -> impl Iterator<Item = (&str, &Block)> {
+        self.blocks.iter().filter_map(|block| {
+            if let Kind::Call(name) = &block.kind { Some((&**name, block)) } else { None }
+        })
+    }
+
+    pub fn last_block(&self) -> &Block {
+        self.blocks.last().expect("moments about a block follow its opening")
+    }
+
+    pub fn was_cut_short(&self) -> bool {
+        matches!(self.finish, Some(Finish::MaxTokens | Finish::ContextFull))
+    }
+
+    pub fn stop_string(&self) -> Option<&str> {
+        if let Some(Finish::Stop(text)) = &self.finish { Some(text) } else { None }
+    }
+
+    /// The parts that more text brings.
+    pub fn parts(&mut self, text: &str) -> Vec<Part> {
+        let echo = self.echo.take().map(Part::Content);
+        let parts = self
+            .parser
+            .as_mut()
+            .map_or_else(|| vec![Part::Content(text.to_owned())], |parser| parser.push(text));
+        if parts.iter().any(|part| matches!(part, Part::Reasoning(_))) {
+            self.reasoning_tokens = self.generated.len();
+        }
+        echo.into_iter().chain(parts).collect()
+    }
+
+    /// The parts that were still held back when the reply ended.
+    pub fn last_parts(&mut self) -> Vec<Part> {
+        let mut parts = self.parts("");
+        parts.extend(self.parser.as_mut().and_then(ReplyParser::finish));
+        parts
+    }
+}
+
+/// The counts of all choices together, and the time of the slowest.
+pub fn total_usage(choices: &[Choice]) -> Usage {
+    let mut total = Usage::default();
+    for Choice { usage, counts_prompt, .. } in choices {
+        if *counts_prompt {
+            total.prompt_tokens += usage.prompt_tokens;
+            total.cached_tokens += usage.cached_tokens;
+        }
+        total.generated_tokens += usage.generated_tokens;
+        total.prompt_time = total.prompt_time.max(usage.prompt_time);
+        total.generation_time = total.generation_time.max(usage.generation_time);
+    }
+    total
+}
+
+/// llama-server's `timings`.
+pub fn timings(choices: &[Choice]) -> Value {
+    let usage = total_usage(choices);
+    let computed = usage.prompt_tokens - usage.cached_tokens;
+    let rate =
+        |tokens: usize, time: Duration| if time.is_zero() { 0.0 } else { tokens as f64 / time.as_secs_f64() };
+    json!({
+        "cache_n": usage.cached_tokens,
+        "prompt_n": computed,
+        "prompt_ms": usage.prompt_time.as_secs_f64() * 1e3,
+        "prompt_per_second": rate(computed, usage.prompt_time),
+        "predicted_n": usage.generated_tokens,
+        "predicted_ms": usage.generation_time.as_secs_f64() * 1e3,
+        // Each choice's first token comes with its prompt, before this clock starts.
+        "predicted_per_second": rate(usage.generated_tokens.saturating_sub(choices.len()), usage.generation_time),
+    })
+}
