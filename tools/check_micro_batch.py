@@ -18,70 +18,20 @@ and deleted after use. Needs numpy.
 """
 
 import argparse
-import ctypes
 import json
 import re
 import statistics
-import subprocess
 import sys
-import tempfile
-import threading
-import time
 from pathlib import Path
 from typing import Any
 
+from card import MIB, Card, Failure
 from spec_files import PEER, files, rough_size
 
 PROMPT, SIZES = 8192, [512, 1024, 2048, 4096, 8192]
 LEAST_SHARE, MOST_ERROR, ALLOWANCE_MIB = 0.97, 0.05, 2048
-MIB = 1 << 20
-POLL_SECONDS = 0.01
-SECONDS_PER_COMMAND = 300
 
 Row = dict[str, Any]
-
-
-class Failure(Exception):
-    """A command failed."""
-
-
-class Card:
-    """The memory in use on one GPU, as NVML reports it."""
-
-    def __init__(self, index: int) -> None:
-        self.nvml, self.handle = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
-        if self.nvml.nvmlInit_v2() or self.nvml.nvmlDeviceGetHandleByIndex_v2(
-            index, ctypes.byref(self.handle)
-        ):
-            raise OSError(f"NVML has no GPU {index}")
-
-    def used_mib(self) -> float:
-        total_free_used = (ctypes.c_ulonglong * 3)()
-        if status := self.nvml.nvmlDeviceGetMemoryInfo(self.handle, total_free_used):
-            raise Failure(f"NVML cannot read the memory in use: error {status}")
-        return float(total_free_used[2] / MIB)
-
-    def watch(self, command: list[str], first_line_only: bool) -> tuple[list[str], float]:
-        """A command's lines, and the most memory that it took, perhaps only until the first of them."""
-        idle = peak = self.used_mib()
-        lines: list[str] = []
-        with (
-            tempfile.TemporaryFile("w+") as log,
-            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
-        ):
-            reader = threading.Thread(target=lambda: lines.extend(process.stdout or []))
-            reader.start()
-            deadline = time.monotonic() + SECONDS_PER_COMMAND
-            while reader.is_alive():
-                if time.monotonic() > deadline:
-                    process.kill()
-                if not (first_line_only and lines):
-                    peak = max(peak, self.used_mib())
-                reader.join(POLL_SECONDS)
-            if process.wait():
-                log.seek(0)
-                raise Failure(f"{command[1]} exited with {process.returncode}: {log.read()[-400:].strip()}")
-        return lines, peak - idle
 
 
 def measure(args: argparse.Namespace, card: Card, file: Path) -> Row:

@@ -8,6 +8,7 @@ macro_rules! report {
     }};
 }
 
+mod adapters;
 mod commands;
 mod files;
 mod flags;
@@ -24,8 +25,8 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use commands::{
-    bench, chat, completions, convert, devices, imatrix, inspect, kernels, logits, ops, perplexity, quantize,
-    run, serve, tokenize, tune,
+    bench, chat, completions, convert, devices, finetune, imatrix, inspect, kernels, logits, ops, perplexity,
+    quantize, run, serve, tokenize, tune,
 };
 
 /// Runs GGUF language models on the CPU or an NVIDIA GPU.
@@ -38,6 +39,8 @@ enum Command {
     Run(run::Args),
     /// Serve the OpenAI, Anthropic and llama-server HTTP APIs, and a chat page
     Serve(serve::Args),
+    /// Train a LoRA adapter on a text or on chats
+    Finetune(finetune::Args),
     /// Measure prompt and generation speed, as llama-bench does
     Bench(bench::Args),
     /// Measure the best micro-batch for a model on this device, and remember it
@@ -72,6 +75,7 @@ impl Command {
             Self::Chat(args) => chat::run(args),
             Self::Run(args) => run::run(args),
             Self::Serve(args) => serve::run(args),
+            Self::Finetune(args) => finetune::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Tune(args) => tune::run(args),
             Self::Perplexity(args) => perplexity::run(args),

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use dacapo::{CacheType, Device, Model, ModelOptions, Sampling, Session, SessionOptions};
 use dacapo_hub::{Hub, ModelName};
 
+use crate::adapters::AdapterArgs;
 use crate::progress::Meter;
 
 /// Which model file to use.
@@ -161,6 +162,8 @@ pub struct ModelArgs {
     #[arg(long, alias = "ncmoe", value_name = "N", default_value = "auto")]
     #[arg(env = "LLAMA_ARG_N_CPU_MOE", value_parser = layers::<Auto>)]
     n_cpu_moe: Auto,
+    #[command(flatten)]
+    pub adapters: AdapterArgs,
 }
 
 impl ModelArgs {
@@ -169,6 +172,10 @@ impl ModelArgs {
     }
 
     pub fn open_at(&self, path: &Path, options: ModelOptions) -> Result<Model> {
+        self.open_unadapted(path, self.adapters.apply(options))
+    }
+
+    pub fn open_unadapted(&self, path: &Path, options: ModelOptions) -> Result<Model> {
         let options = options.threads(self.threads.nonzero()).cpu_expert_layers(self.n_cpu_moe.0);
         self.device.open(path, self.n_gpu_layers, options)
     }

@@ -14,6 +14,7 @@ mod executor;
 mod frame;
 mod host;
 mod kernels;
+mod out_prod;
 mod plan;
 mod pool;
 mod region;
@@ -23,7 +24,10 @@ mod weights;
 
 use std::sync::Arc;
 
-use dacapo_graph::{Backend, Device, Error, Graph, Limits, MemoryNeeds, Profile, Resident, Result};
+use dacapo_graph::{
+    Backend, Device, Error, Graph, Interpreted, Limits, MemoryNeeds, OutProd, Profile, Resident, Result,
+    Trainer,
+};
 
 use crate::executor::{Blueprint, Model};
 use crate::kernels::Kernels;
@@ -117,5 +121,17 @@ impl Backend for Cpu {
     fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>> {
         let weights = Weights::load(&graph, &*self.kernels, &self.pool)?;
         Ok(Arc::new(Model { cpu: self.clone(), graph, weights }))
+    }
+
+    fn trainer(&self, graph: Arc<Graph>, tokens: usize) -> Result<Box<dyn Trainer>> {
+        let needed = Interpreted::bytes(&graph, tokens);
+        match self.free_memory() {
+            Some(free) if free < needed => Err(Error::OutOfMemory { device: NAME.into(), needed, free }),
+            _ => Ok(Box::new(Interpreted::new(graph, tokens, self.threads(), out_prod::compute)?)),
+        }
+    }
+
+    fn out_prod(&self, product: &OutProd) -> Result<Vec<f32>> {
+        Ok(out_prod::compute(product))
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dacapo_gguf::{BlockType, Gguf};
 use dacapo_graph::{Backend, Graph, Offload, Op, Pair, Resident};
+use dacapo_models::adapter::Adapter;
 use dacapo_text::{ChatFormat, ChatTemplate, GrammarCompiler};
 
 use crate::device::{self, Opened};
@@ -42,6 +43,8 @@ pub struct ModelOptions {
     pub(crate) graphs: bool,
     chat_template: Option<String>,
     embeddings: bool,
+    /// Each with the bits of its strength.
+    adapters: Vec<(PathBuf, u32)>,
     cache_types: [CacheType; 2],
     wishes: Wishes,
     gpu_memory: Option<u64>,
@@ -55,6 +58,7 @@ impl Default for ModelOptions {
             graphs: true,
             chat_template: None,
             embeddings: false,
+            adapters: Vec::new(),
             cache_types: Default::default(),
             wishes: Wishes::default(),
             gpu_memory: None,
@@ -111,6 +115,12 @@ impl ModelOptions {
     /// The source of a Jinja template to use instead of the file's.
     pub fn chat_template(self, source: impl Into<String>) -> Self {
         Self { chat_template: Some(source.into()), ..self }
+    }
+
+    /// Adds a LoRA adapter in llama.cpp's format, `strength` times; 1 is as it was trained.
+    pub fn lora(mut self, path: impl Into<PathBuf>, strength: f32) -> Self {
+        self.adapters.push((path.into(), strength.to_bits()));
+        self
     }
 
     /// Leaves out the output head. [`Event::Logits`](crate::Event::Logits) then carries a token's final
@@ -187,9 +197,14 @@ impl Model {
         let [keys, values] = options.cache_types.map(CacheType::block_type);
         let graph =
             built.graph.with_cache_types(keys, values).map_err(|error| Error::Invalid(error.to_string()))?;
+        let mut graph = if options.embeddings { without_head(graph) } else { graph };
+        for (path, strength) in &options.adapters {
+            let adapter = Adapter::open(path, &file, f32::from_bits(*strength));
+            graph = adapter.and_then(|adapter| adapter.apply(graph)).map_err(Error::model)?;
+        }
         Ok(Self(Arc::new(Shared {
             file,
-            graph: Arc::new(if options.embeddings { without_head(graph) } else { graph }),
+            graph: Arc::new(graph),
             embeddings: options.embeddings,
             info,
             device: device::open(options)?,
@@ -308,6 +323,17 @@ impl Model {
 
     pub(crate) fn graph(&self) -> &Graph {
         &self.0.graph
+    }
+
+    pub(crate) fn file(&self) -> &Gguf {
+        &self.0.file
+    }
+
+    /// Whether the options hold part of the model back from its GPU.
+    pub(crate) fn is_held_back(&self) -> bool {
+        let ModelOptions { wishes, gpu_memory, .. } = self.0.options;
+        let is_partial = wishes.gpu_layers.is_some_and(|count| count < self.info().layers);
+        self.device().device.is_gpu() && (is_partial || gpu_memory.is_some())
     }
 
     pub(crate) fn gives_embeddings(&self) -> bool {

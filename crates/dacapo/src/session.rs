@@ -67,6 +67,12 @@ pub struct Task {
     pub time: Option<Duration>,
 }
 
+impl Task {
+    pub(crate) fn new(dacapo_graph::Task { ops, detail, bytes, time }: dacapo_graph::Task) -> Self {
+        Self { operations: ops.into_iter().map(String::from).collect(), detail, bytes, time }
+    }
+}
+
 impl Session {
     pub(crate) fn new(
         model: Model,
@@ -329,13 +335,7 @@ impl Session {
             return Err(Error::Invalid("there is no step to profile; submit a request first".into()));
         }
         let tasks = self.executor.profile(Step { spans: &self.scheduler.spans(&chunks) }, repeats);
-        let public = |dacapo_graph::Task { ops, detail, bytes, time }| Task {
-            operations: ops.into_iter().map(String::from).collect(),
-            detail,
-            bytes,
-            time,
-        };
-        Ok(tasks.map_err(Error::backend)?.into_iter().map(public).collect())
+        Ok(tasks.map_err(Error::backend)?.into_iter().map(Task::new).collect())
     }
 }
 

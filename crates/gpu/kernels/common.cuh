@@ -81,6 +81,11 @@ struct Values {
   DEV float* row(int index) const { return first + u64(index) * stride; }
 };
 
+#if !RDNA
+// Two mma side by side, which are one instruction on RDNA: sums[16 x 16] += a * (b0 and b1, then b2 and b3).
+DEV void mma16(float* sums, const u32* a, u32 b0, u32 b1, u32 b2, u32 b3) { mma(sums, a, b0, b1), mma(sums + 4, a, b2, b3); }
+#endif
+
 // ---- Arithmetic ----
 
 DEV float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(x * -LOG2_E)); }

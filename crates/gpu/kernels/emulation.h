@@ -32,7 +32,7 @@ inline u8* shared_pointer(u32 address) {
 
 extern "C" {
 float expf(float), exp2f(float), log1pf(float), tanhf(float), sqrtf(float), fabsf(float);
-float sinf(float), cosf(float), rintf(float), fmaxf(float, float), fmaf(float, float, float);
+float logf(float), log2f(float), sinf(float), cosf(float), rintf(float), fmaxf(float, float), fmaf(float, float, float);
 }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }

@@ -194,8 +194,8 @@ KERNEL(matmul, 1) {
   input.init(COPY_ARRIVALS, WARPS);
   __syncthreads();
   launch_next();
-  // Unless routing decides which they are, weights need not wait for the previous kernel.
-  if (ROUTED || warp != WARPS) await_previous(args.stamp);
+  // Unless routing decides which they are, or training has just written them, weights need not wait for the previous kernel.
+  if (ROUTED || FRESH || warp != WARPS) await_previous(args.stamp);
   const int live_rows = __shfl_sync(~0u, *args.live_rows, 0);
   const Walk walk(ceil_div(live_rows, TOKENS), args.most_cuts);
 

@@ -67,12 +67,12 @@ template <int KEYS, int COLUMNS> struct RunningSoftmax {
     UNROLL for (int i = 0; i < COLUMNS / 2; i++) sums[i] *= fades[i / 2 % 2];
   }
 
-  template <class Tile> DEV void store(const Args& args, const Tile& tile, int kv_head, int first_query, int first_column) const {
+  template <class Tile, class Arguments> DEV void store(const Arguments& args, const Tile& tile, int kv_head, int first_query, int first_column) const {
     UNROLL for (int r = 0; r < 2; r++) {
       const float share = fast_reciprocal(across_lanes<Add, 1, 4>(totals[r]));
       const int query = first_query + 8 * r + threadIdx.x % 32 / 4, row = tile.row(query), head_at = tile.head(kv_head, query) * VALUE_DIM;
       if (!tile.has(query)) continue;
-      args.out.store_row<OUT_WIDTH>(row, share, [&](auto store) {
+      args.out.template store_row<OUT_WIDTH>(row, share, [&](auto store) {
         UNROLL for (int i = 0; i < COLUMNS / 8; i++) {
           const u32 column = first_column + 8 * i + 2 * (threadIdx.x % 4);
           if (VALUE_DIM % COLUMNS == 0 || column < VALUE_DIM) store(head_at + column, sums[4 * i + 2 * r], sums[4 * i + 2 * r + 1]);

@@ -102,9 +102,10 @@ mod tests {
 
     use dacapo_gguf::BlockType;
     use dacapo_graph::check::ops;
-    use dacapo_models::fixtures::Fixture;
+    use dacapo_models::fixtures::{Fixture, training_graph};
 
     use super::*;
+    use crate::training::Blueprint;
 
     /// The first launch of each kernel file with each set of block types, for a token and for a prompt.
     fn sample_launches(target: &Target) -> Vec<Launch> {
@@ -127,6 +128,8 @@ mod tests {
                 [(1, true), (512, false)].map(|(tokens, decode)| Bucket { tokens, outputs: tokens, decode });
             launches.extend(launches_of(Arc::new(graph), target, &limits, &buckets).unwrap());
         }
+        let trained = training_graph(&Fixture::load("gemma2"));
+        launches.extend(Blueprint::new(trained, target, 512).unwrap().lowered.launches);
         let mut seen = HashSet::new();
         launches.retain(|launch| {
             let types: Vec<_> =

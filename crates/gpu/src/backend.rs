@@ -1,14 +1,18 @@
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use dacapo_graph::{
-    Backend, Device, Executor, Graph, Host, Limits, MemoryNeeds, Profile, Resident, Result, Split,
+    Backend, Device, Executor, Graph, Host, Limits, MemoryNeeds, OutProd, Profile, Repeated, Resident,
+    Result, Split, Trainer,
 };
 
 use crate::driver::cuda::Cuda;
 use crate::driver::{Allocation, Card, Driver, allocated_bytes};
 use crate::executor::{GpuExecutor, Sizes};
+use crate::lone_product::LoneProduct;
 use crate::program::Program;
 use crate::streaming::PinnedWeights;
+use crate::training::GpuTrainer;
 use crate::{Target, repack};
 
 /// What kernels, graphs and the staging of weights may take, of which no plan knows.
@@ -101,6 +105,18 @@ impl Backend for Gpu {
 
     fn load_split(&self, split: Split, host: Host) -> Result<Arc<dyn Resident>> {
         self.upload(Program::split(split), Some(host))
+    }
+
+    fn trainer(&self, graph: Arc<Graph>, tokens: usize) -> Result<Box<dyn Trainer>> {
+        Ok(Box::new(GpuTrainer::new(self.card.clone(), self.options, graph, tokens)?))
+    }
+
+    fn out_prod(&self, product: &OutProd) -> Result<Vec<f32>> {
+        LoneProduct::new(&self.card, product)?.run()
+    }
+
+    fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Repeated>> {
+        LoneProduct::new(&self.card, product)?.time(duration)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, PoisonError};
-use std::time::Duration;
 
 use dacapo_graph::{Counters, Draw, Drawn, Error, Executor, HostExecutor, Limits, Result, Step, Task};
 
@@ -10,11 +9,12 @@ use crate::Target;
 use crate::backend::Loaded;
 use crate::bucket::Bucket;
 use crate::draws::{self, Draws};
-use crate::driver::{Allocation, Call, Queue};
+use crate::driver::{Allocation, Queue};
 use crate::launch::{Launch, Place, Pointer};
 use crate::lower::{Lowered, lower};
 use crate::memory::{BATON_BYTES, CacheLayout, FLAG_BYTES};
 use crate::plan::Plan;
+use crate::profile;
 use crate::program::Program;
 use crate::run_ahead::{self, Started};
 use crate::step_data::StepLayout;
@@ -125,25 +125,10 @@ impl GpuExecutor {
             Place::Flags => self.flags.address,
             Place::Batons => self.flags.address + FLAG_BYTES as u64,
             Place::Buffer(buffer) => self.arena.address + offsets[buffer] as u64,
-            Place::Staging | Place::Streamed(_) => unreachable!("{place:?} has no lasting address"),
+            Place::Staging | Place::Parameters | Place::Streamed(_) => {
+                unreachable!("{place:?} has no address here")
+            }
         }
-    }
-
-    /// `base` gets a launch's index. With `stamps`, launch `i` notes its start in entry `i` there.
-    fn calls(
-        &self,
-        launches: &[Launch],
-        base: impl Fn(usize, Place) -> u64,
-        stamps: Option<&Allocation>,
-    ) -> Result<Vec<Call>> {
-        let functions = self.loaded.card.functions(launches.iter().map(|launch| &launch.kernel))?;
-        let stamp = |index: usize| stamps.map_or(0, |stamps| stamps.address + 8 * index as u64);
-        let launches = launches.iter().zip(functions).enumerate();
-        Ok(launches
-            .map(|(index, (launch, function))| {
-                Call::bind(launch, function, |place| base(index, place), stamp(index))
-            })
-            .collect())
     }
 
     fn plan(&mut self, Lowered { launches, arena }: &Lowered, stamps: Option<&Allocation>) -> Result<Plan> {
@@ -158,7 +143,7 @@ impl GpuExecutor {
             Place::Streamed(matrix) => streaming::address(&fetches, launch, matrix),
             _ => self.base(place, &arena.offsets),
         };
-        let calls = self.calls(launches, base, stamps)?;
+        let calls = self.loaded.card.calls(launches, base, stamps)?;
         let address = |pointer: Pointer| self.base(pointer.place, &arena.offsets) + pointer.offset as u64;
         let plan = Plan::new(launches, calls, &fetches, address, stamps.is_some());
         if self.loaded.options.graphs { plan.record(&mut *self.queue) } else { Ok(plan) }
@@ -181,7 +166,7 @@ impl GpuExecutor {
         }
         if !is_started {
             self.upload(step, bucket)?;
-            self.plans[&bucket].start(&mut *self.queue, self.host.as_mut(), step)?;
+            self.plans[&bucket].start(&mut *self.queue, self.host.as_mut().map(|host| (host, step)))?;
         }
         self.counters.steps += 1;
         self.counters.graph_launches += self.plans[&bucket].graphs() as u64;
@@ -221,7 +206,7 @@ impl Executor for GpuExecutor {
         let at = self.draws().encode(draws, &mut self.step_words)?;
         self.queue.upload(self.step.address, bytemuck::cast_slice(&self.step_words))?;
         let launch = self.draws().launch(draws.len(), at, layout);
-        let calls = self.calls(&[launch], |_, place| self.base(place, &[]), None)?;
+        let calls = self.loaded.card.calls(&[launch], |_, place| self.base(place, &[]), None)?;
         self.queue.launch(&calls)?;
 
         let (from, bytes) = (self.drawn.address, 4 * draws.len());
@@ -236,36 +221,20 @@ impl Executor for GpuExecutor {
         Ok(drawn)
     }
 
-    /// A launch's time runs from when its predecessor has finished to when it has itself, in the plan as it is replayed.
     fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>> {
         self.started = None;
         step.validate(&self.loaded.program.plain.graph, &self.limits)?;
         let bucket = Bucket::of(step, &self.limits);
         let mut lowered = self.lower(bucket)?;
-        let task = |launch: &Launch| Task {
-            ops: launch.ops.clone(),
-            detail: launch.detail(),
-            bytes: launch.bytes as u64,
-            time: None,
-        };
-        let mut tasks: Vec<_> = lowered.launches.iter().map(task).collect();
         if repeats == 0 {
-            return Ok(tasks);
+            return Ok(lowered.launches.iter().map(profile::task).collect());
         }
         lowered.launches.push(Launch::new("stamp", 32));
         let stamps = self.loaded.card.allocate(8 * lowered.launches.len())?;
         let plan = self.plan(&lowered, Some(&stamps))?;
         self.upload(step, bucket)?;
-        plan.start(&mut *self.queue, self.host.as_mut(), step)?; // to warm up
-        for _ in 0..repeats {
-            plan.start(&mut *self.queue, self.host.as_mut(), step)?;
-            let starts: &[u64] = bytemuck::cast_slice(self.queue.download(stamps.address, stamps.bytes)?);
-            for (task, pair) in tasks.iter_mut().zip(starts.windows(2)) {
-                *task.time.get_or_insert_default() += Duration::from_nanos(pair[1].saturating_sub(pair[0]));
-            }
-        }
-        tasks.iter_mut().for_each(|task| task.time = task.time.map(|total| total.div_f64(repeats as f64)));
-        Ok(tasks)
+        let start = |queue: &mut dyn Queue| plan.start(queue, self.host.as_mut().map(|host| (host, step)));
+        profile::time(&mut *self.queue, start, &lowered.launches, &stamps, repeats)
     }
 
     fn counters(&self) -> Counters {

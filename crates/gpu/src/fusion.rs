@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use dacapo_graph::{Binary, Graph, NodeId, Op, Rows, Unary, Weight, WeightId};
+use dacapo_graph::{Binary, Graph, NodeId, Op, Rows, Training, Unary, Weight, WeightId};
 
 use crate::weights::{Contents, MatrixId, WeightLayout};
 
@@ -44,7 +44,7 @@ pub struct Product {
 pub enum Unit {
     Lookup(NodeId, MatrixId),
     Product(usize),
-    /// Attention, a convolution, a delta net or a hand-over.
+    /// Attention, a convolution, a delta net, a hand-over, or any of training's other operations.
     Single(NodeId),
 }
 
@@ -78,17 +78,21 @@ impl Fused {
                     let matrix = fused.weights.matrix(&graph, Contents::Stacked(vec![table]));
                     fused.units.push(Unit::Lookup(id, matrix));
                 }
-                &Op::MatMul(weight) if stays_in_row(&graph[weight]) => {
+                &Op::MatMul(weight)
+                    if stays_in_row(&graph[weight]) && !graph.parameters.contains(&weight) =>
+                {
                     fused.weights.add_floats(&graph, weight)
                 }
-                Op::MatMul(_) | Op::ExpertMatMul(_) => fused.join_product(id),
+                Op::MatMul(_) | Op::ExpertMatMul(_) | Op::Training(Training::Transposed(_)) => {
+                    fused.join_product(id)
+                }
                 &Op::Constant(weight) => fused.weights.add_floats(&graph, weight),
                 Op::Rope(rope) => fused.weights.add_rope(rope),
                 &Op::Convolution { taps, .. } => {
                     fused.weights.add_floats(&graph, taps);
                     fused.units.push(Unit::Single(id));
                 }
-                Op::Attention { .. } | Op::DeltaNet { .. } | Op::Handover(_) => {
+                Op::Attention { .. } | Op::DeltaNet { .. } | Op::Handover(_) | Op::Training(_) => {
                     fused.units.push(Unit::Single(id))
                 }
                 _ => {}
@@ -103,11 +107,19 @@ impl Fused {
         while let Some(user) = self.sole_user(node).filter(|&user| self.graph[user].op == Op::Reshape) {
             node = user;
         }
+        self.only_product(node).filter(|_| self.graph[node].shape.dim.is_multiple_of(CHUNK))
+    }
+
+    /// The product whose input `node` is, if nothing else reads it.
+    pub fn only_product(&self, node: NodeId) -> Option<&Product> {
         let mut products = self.users[node.0].iter().map(|user| self.product_of.get(user));
         let first = products.next()?;
         let product = &self.products[*first?];
-        let fits = product.input == node && self.graph[node].shape.dim.is_multiple_of(CHUNK);
-        (fits && products.all(|other| other == first)).then_some(product)
+        (product.input == node && products.all(|other| other == first)).then_some(product)
+    }
+
+    pub fn is_training(&self) -> bool {
+        !self.graph.parameters.is_empty()
     }
 
     fn sole_user(&self, node: NodeId) -> Option<NodeId> {
@@ -115,7 +127,9 @@ impl Fused {
     }
 
     fn weight_of(&self, node: NodeId) -> WeightId {
-        let (Op::MatMul(weight) | Op::ExpertMatMul(weight)) = self.graph[node].op else {
+        let (Op::MatMul(weight) | Op::ExpertMatMul(weight) | Op::Training(Training::Transposed(weight))) =
+            self.graph[node].op
+        else {
             unreachable!("only products join a product");
         };
         weight
@@ -159,7 +173,9 @@ impl Fused {
         let (graph, product) = (self.graph.clone(), &self.products[index]);
         let mut parts: Vec<(Contents, Ending, Vec<NodeId>)> = Vec::new();
         let mut absorbed = Vec::new();
-        for &gate in &product.nodes {
+        // Training needs each frozen weight as a matrix of its own, which all its passes can then share.
+        let may_join = |weight: WeightId| !self.is_training() || graph.parameters.contains(&weight);
+        for &gate in product.nodes.iter().filter(|_| !self.is_training()) {
             if let Some((ending, [activation, up, result])) = self.gated(gate, product) {
                 parts.push((
                     Contents::Interleaved(self.weight_of(gate), self.weight_of(up)),
@@ -174,6 +190,10 @@ impl Fused {
                 continue;
             }
             let weight = self.weight_of(node);
+            if matches!(graph[node].op, Op::Training(_)) {
+                parts.push((Contents::Transposed(weight), Ending::Plain, vec![node]));
+                continue;
+            }
             if let Some(user) = self.sole_user(node)
                 && let Op::Unary(Unary::Cap(cap)) = graph[user].op
             {
@@ -182,7 +202,8 @@ impl Fused {
                 continue;
             }
             let stacks = |other: WeightId| {
-                graph[other].block_type == graph[weight].block_type && graph[weight].groups == 1
+                let alike = graph[other].block_type == graph[weight].block_type && graph[weight].groups == 1;
+                alike && may_join(weight) && may_join(other)
             };
             let open = parts.iter_mut().find_map(|part| match part {
                 (Contents::Stacked(weights), Ending::Plain, results) if stacks(weights[0]) => {
@@ -201,6 +222,11 @@ impl Fused {
         let product = &mut self.products[index];
         product.nodes.extend(absorbed);
         for (contents, ending, results) in parts {
+            if let Contents::Transposed(weight) = contents
+                && !graph.parameters.contains(&weight)
+            {
+                self.weights.matrix(&graph, Contents::Stacked(vec![weight]));
+            }
             product.parts.push(Part { matrix: self.weights.matrix(&graph, contents), ending, results });
         }
     }

@@ -23,6 +23,8 @@ pub enum Place {
     Flags,
     /// Where each block of a product finds its baton.
     Batons,
+    /// What training keeps, and its own data of a step.
+    Parameters,
     /// Lives in the arena from the first launch that names it to the last.
     Buffer(usize),
 }

@@ -49,6 +49,10 @@ impl Plan {
         Self(stages)
     }
 
+    pub fn whole(calls: Vec<Call>) -> Self {
+        Self(vec![Stage::Direct(calls)])
+    }
+
     /// Makes each segment one graph.
     pub fn record(self, queue: &mut dyn Queue) -> Result<Self> {
         let record = |stage| match stage {
@@ -71,15 +75,14 @@ impl Plan {
     pub fn start(
         &self,
         queue: &mut dyn Queue,
-        mut host: Option<&mut HostExecutor>,
-        step: Step<'_>,
+        mut host: Option<(&mut HostExecutor, Step<'_>)>,
     ) -> Result<()> {
         self.0.iter().try_for_each(|stage| match stage {
             Stage::Graph(recording) => queue.replay(*recording),
             Stage::Direct(calls) => queue.launch(calls),
             Stage::Host(handover, addresses) => {
-                let host = host.as_deref_mut().expect("only a split model hands anything over");
-                hand_over(queue, host, step, handover, *addresses)
+                let (host, step) = host.as_mut().expect("only a split model hands anything over");
+                hand_over(queue, host, *step, handover, *addresses)
             }
             Stage::Fetch(transfers) => {
                 queue.join()?;

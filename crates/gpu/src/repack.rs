@@ -55,6 +55,7 @@ pub fn pieces<'a>(graph: &'a Graph, matrix: &Matrix) -> Vec<Piece<'a>> {
     let sources: Vec<Vec<&Weight>> = match &matrix.contents {
         Contents::Stacked(weights) => weights.iter().map(|&id| vec![&graph[id]]).collect(),
         &Contents::Interleaved(even, odd) => vec![vec![&graph[even], &graph[odd]]],
+        Contents::Transposed(_) => Vec::new(),
     };
     let mut pieces = Vec::new();
     let mut strip = 0;
@@ -78,8 +79,8 @@ pub fn pieces<'a>(graph: &'a Graph, matrix: &Matrix) -> Vec<Piece<'a>> {
 /// `rows` counts those of each source.
 fn repack(matrix: &Matrix, first_strip: usize, rows: usize, row_bytes: usize) -> Launch {
     let (odd_at, pair_bytes, even_rows, odd_rows) = match matrix.contents {
-        Contents::Stacked(_) => (row_bytes, 2 * row_bytes, rows.div_ceil(2), rows / 2),
         Contents::Interleaved(..) => (rows * row_bytes, row_bytes, rows, rows),
+        _ => (row_bytes, 2 * row_bytes, rows.div_ceil(2), rows / 2),
     };
     Launch::new("repack", THREADS)
         .alias("Format", matrix.format())

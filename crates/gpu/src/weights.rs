@@ -20,6 +20,8 @@ pub enum Contents {
     Stacked(Vec<WeightId>),
     /// A row of the first, then the same row of the second.
     Interleaved(WeightId, WeightId),
+    /// In F16, which each training step writes anew.
+    Transposed(WeightId),
 }
 
 impl Contents {
@@ -27,6 +29,7 @@ impl Contents {
         match self {
             Self::Stacked(weights) => weights.clone(),
             &Self::Interleaved(even, odd) => vec![even, odd],
+            &Self::Transposed(weight) => vec![weight],
         }
     }
 }
@@ -48,6 +51,11 @@ pub struct Matrix {
 impl Matrix {
     pub fn strips(&self) -> usize {
         self.rows.div_ceil(STRIP)
+    }
+
+    /// Otherwise it lives in the arena, for as long as one product needs it.
+    pub fn is_resident(&self, graph: &Graph) -> bool {
+        !matches!(self.contents, Contents::Transposed(weight) if !graph.parameters.contains(&weight))
     }
 
     /// The type in `formats/` that packs and unpacks it.
@@ -129,16 +137,23 @@ impl WeightLayout {
                 (weights[0], weights.iter().map(|&id| graph[id].rows.next_multiple_of(STRIP)).sum())
             }
             &Contents::Interleaved(first, _) => (first, 2 * graph[first].rows),
+            &Contents::Transposed(weight) => (weight, graph[weight].columns),
         };
-        let (block_type, groups, chunks) =
-            (graph[first].block_type, graph[first].groups, graph[first].columns.div_ceil(CHUNK));
+        let (block_type, columns) = match contents {
+            Contents::Transposed(_) => (BlockType::F16, graph[first].rows),
+            _ => (graph[first].block_type, graph[first].columns),
+        };
+        let (groups, chunks, nowhere) = (graph[first].groups, columns.div_ceil(CHUNK), self.cursor.take(0));
         let is_streamed = contents.weights().iter().any(|weight| self.on_host.contains(weight));
-        let mut own = Cursor::new(Place::Streamed(self.streamed.len()));
-        let cursor = if is_streamed { &mut own } else { &mut self.cursor };
-        let unlift = cursor.take(4 * groups * rows.next_multiple_of(STRIP));
-        let mut matrix = Matrix { contents, block_type, groups, rows, chunks, tiles: unlift, unlift };
-        matrix.tiles = cursor.take(groups * matrix.group_bytes());
-        self.streamed.extend(is_streamed.then_some(own.bytes));
+        let mut matrix =
+            Matrix { contents, block_type, groups, rows, chunks, tiles: nowhere, unlift: nowhere };
+        if matrix.is_resident(graph) {
+            let mut own = Cursor::new(Place::Streamed(self.streamed.len()));
+            let cursor = if is_streamed { &mut own } else { &mut self.cursor };
+            matrix.unlift = cursor.take(4 * groups * rows.next_multiple_of(STRIP));
+            matrix.tiles = cursor.take(groups * matrix.group_bytes());
+            self.streamed.extend(is_streamed.then_some(own.bytes));
+        }
         self.matrices.push(matrix);
         MatrixId(self.matrices.len() - 1)
     }

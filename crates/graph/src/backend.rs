@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Draw, Drawn, Error, Graph, Host, Limits, Profile, Result, Split, Step};
+use crate::{
+    Draw, Drawn, Error, Graph, Host, Limits, OutProd, Profile, Repeated, Result, Split, Step, Trainer,
+};
 
 #[derive(Clone, Debug)]
 pub struct Device {
@@ -68,6 +70,21 @@ pub trait Backend: Send + Sync {
 
     /// Puts the weights on the device, in the one layout that all plans use.
     fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>>;
+
+    /// Loads a graph of [`Graph::for_training`] and reserves all that steps of up to `tokens` need.
+    fn trainer(&self, _graph: Arc<Graph>, _tokens: usize) -> Result<Box<dyn Trainer>> {
+        Err(Error::Unsupported(format!("{} cannot train; use another --device", self.device().name)))
+    }
+
+    /// Computes a product by itself, as checks and benchmarks do.
+    fn out_prod(&self, _product: &OutProd) -> Result<Vec<f32>> {
+        Err(Error::Unsupported(format!("{} has no {}", self.device().name, OutProd::NAME)))
+    }
+
+    /// Repeats a product for about `duration`. Other ways to compute it may follow, for comparison.
+    fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Repeated>> {
+        Ok(vec![Repeated::time("", duration, || self.out_prod(product).map(|_| 1))?])
+    }
 
     /// A dry run of [`load_split`](Self::load_split).
     fn split_needs(&self, _split: Split, _limits: &Limits) -> Result<MemoryNeeds> {

@@ -1,8 +1,8 @@
 use std::cell::RefCell;
 
 use crate::{
-    CacheId, Error, Graph, KvCache, Node, NodeId, Op, Result, Rows, Shape, StateId, Tensor, Weight, WeightId,
-    passes,
+    CacheId, Error, Graph, KvCache, Node, NodeId, Op, Result, Rows, Shape, StateId, Tensor, Training, Weight,
+    WeightId, passes,
 };
 
 /// Collects a model's operations.
@@ -16,6 +16,11 @@ pub struct Builder {
 }
 
 impl Builder {
+    /// For a pass that adds to a graph.
+    pub(crate) fn extending(graph: Graph) -> Self {
+        Self { graph: graph.into(), ..Self::default() }
+    }
+
     /// Each token's row of `table`.
     pub fn lookup(&self, table: &Weight) -> Tensor<'_> {
         self.require(table.groups == 1, || format!("the table {} has more than two axes", table.name));
@@ -29,10 +34,11 @@ impl Builder {
 
     /// Ends the model at `logits` and runs the passes that every back end wants.
     pub fn finish(&self, logits: Tensor<'_>) -> Result<Graph> {
-        match self.mistake.take() {
-            Some(mistake) => Err(Error::Shape(mistake)),
-            None => Ok(passes::narrow(self.graph.take(), logits.id)),
-        }
+        Ok(passes::narrow(self.take()?, logits.id))
+    }
+
+    pub(crate) fn take(&self) -> Result<Graph> {
+        self.mistake.take().map_or_else(|| Ok(self.graph.take()), |mistake| Err(Error::Shape(mistake)))
     }
 
     pub(crate) fn require(&self, holds: bool, mistake: impl FnOnce() -> String) {
@@ -45,7 +51,8 @@ impl Builder {
 
     pub(crate) fn node(&self, op: Op, inputs: &[NodeId], shape: Shape) -> Tensor<'_> {
         let empty = shape.heads == 0 || shape.dim == 0;
-        self.require(!empty || matches!(op, Op::Append(_)), || format!("{} has no values", op.name()));
+        let is_effect = matches!(op, Op::Append(_) | Op::Training(Training::OutProd(_)));
+        self.require(!empty || is_effect, || format!("{} has no values", op.name()));
         let id =
             self.graph.borrow_mut().push(Node { op, inputs: inputs.to_vec(), shape, rows: Rows::Tokens });
         Tensor { builder: self, id, shape }

@@ -143,6 +143,8 @@ pub struct Graph {
     pub pools: Vec<Window>,
     /// The weights that tokens are looked up in. Every step needs them, too often to search the nodes.
     pub tables: Vec<WeightId>,
+    /// The weights that training changes. Only the graph of a training step has any, and it has no logits.
+    pub parameters: Vec<WeightId>,
 }
 
 impl Graph {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{CacheId, StateId, WeightId};
+use crate::{CacheId, OutProd, StateId, WeightId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -71,6 +71,25 @@ pub enum Op {
     Handover(usize),
     /// `[] -> [1, n]`: in such a part, the row that was handed over.
     Input,
+    /// Only [`Graph::for_training`](crate::Graph::for_training) makes these.
+    Training(Training),
+}
+
+/// The operations of a training step. Its sequences are whole, and each row has a target or none.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Training {
+    /// `logits [1, n] -> [1, 1]`: minus the log of the target's probability, or zero without a target.
+    /// The logits are first capped as by [`Unary::Cap`].
+    Loss { cap: Option<f32> },
+    /// `logits [1, n], loss [1, 1] -> [1, n]`: the gradient of that loss.
+    LossGradient { cap: Option<f32> },
+    /// `[1, rows] -> [1, columns]`: the product with the transposed weight.
+    Transposed(WeightId),
+    /// `x [1, columns], dy [1, rows] -> []`: adds each row's `dy x'` to the gradient of this parameter.
+    OutProd(WeightId),
+    /// `queries [h, key_dim], the Append, d_out [h, value_dim], sum(d_out * out) [h, 1] -> [1, n]`: the
+    /// gradients of an [`Op::Attention`]'s queries, keys and values, end to end.
+    AttentionGradient { cache: CacheId, scale: f32, cap: Option<f32> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -158,6 +177,11 @@ impl Op {
             Self::DeltaNet { .. } => "GATED_DELTA_NET",
             Self::Handover(_) => "HANDOVER",
             Self::Input => "INPUT",
+            Self::Training(Training::Loss { .. }) => "CROSS_ENTROPY_LOSS",
+            Self::Training(Training::LossGradient { .. }) => "CROSS_ENTROPY_LOSS_BACK",
+            Self::Training(Training::Transposed(_)) => "MUL_MAT_BACK",
+            Self::Training(Training::OutProd(_)) => OutProd::NAME,
+            Self::Training(Training::AttentionGradient { .. }) => "FLASH_ATTN_BACK",
         }
     }
 

@@ -32,6 +32,11 @@ impl Weight {
         }
     }
 
+    /// F32 values that live in memory.
+    pub fn of_floats(name: &str, shape: [usize; 3], values: &[f32]) -> Self {
+        Self::new(&dacapo_gguf::Tensor::from_f32(name, shape, BlockType::F32, values))
+    }
+
     pub fn row_bytes(&self) -> usize {
         self.block_type.bytes_for(self.columns)
     }

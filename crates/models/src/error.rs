@@ -26,6 +26,8 @@ pub enum Error {
          holds a variant that dacapo does not support, so download it again or use another model"
     )]
     UnusedTensor(String),
+    #[error("cannot apply {}: {cause}; give --lora an adapter that was made for this model", path.display())]
+    Adapter { path: std::path::PathBuf, cause: String },
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

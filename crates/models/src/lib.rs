@@ -1,6 +1,7 @@
 //! Turns a model file into a graph: one file for each architecture, and the layers that they share.
 //! Internal to dacapo.
 
+pub mod adapter;
 mod architectures;
 mod error;
 #[cfg(feature = "fixtures")]
@@ -37,8 +38,12 @@ pub fn architectures() -> impl Iterator<Item = &'static str> {
 
 /// Checks a file's keys and tensors and describes its computation.
 pub fn build(file: &Gguf) -> Result<Model> {
+    let kind = file.metadata().get("general.type")?;
+    if kind == Some("checkpoint") {
+        return Err(Error::NotAModel("a training checkpoint"));
+    }
     let architecture: &str = file.metadata().require("general.architecture")?;
-    match (file.metadata().get("general.type")?, architecture) {
+    match (kind, architecture) {
         (Some("adapter"), _) => return Err(Error::NotAModel("a LoRA adapter")),
         (Some("mmproj"), _) | (_, "clip") => return Err(Error::NotAModel("a multimodal projector (mmproj)")),
         _ => {}

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use dacapo_gguf::Gguf;
 use dacapo_gpu::{Gpu, KernelReport, Options, Target};
+use dacapo_models::adapter::Adapter;
 
+use crate::adapters::AdapterArgs;
 use crate::options::{Auto, Source};
 
 const MOST_TOKENS: usize = 1 << 16;
@@ -23,6 +25,8 @@ pub struct Args {
     parallel: u16,
     #[command(flatten)]
     source: Source,
+    #[command(flatten)]
+    adapters: AdapterArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -38,10 +42,13 @@ pub fn run(args: Args) -> Result<()> {
         }
     };
     let path = args.source.path()?;
-    let built = dacapo_models::build(&Gguf::open(&path)?)
-        .with_context(|| format!("cannot load {}", path.display()))?;
-    let reports =
-        dacapo_gpu::compile_ahead(Arc::new(built.graph), &target, micro_batch, args.parallel.into())?;
+    let file = Gguf::open(&path)?;
+    let mut graph =
+        dacapo_models::build(&file).with_context(|| format!("cannot load {}", path.display()))?.graph;
+    for (adapter, strength) in args.adapters.all() {
+        graph = Adapter::open(&adapter, &file, strength)?.apply(graph)?;
+    }
+    let reports = dacapo_gpu::compile_ahead(Arc::new(graph), &target, micro_batch, args.parallel.into())?;
 
     let mut out = std::io::stdout().lock();
     writeln!(out, "threads  registers  shared bytes  spilled bytes  kernel")?;

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod finetune;
 mod generation;
 mod measures;
 mod quantize;

@@ -5,6 +5,7 @@ mod delta_net;
 mod models;
 mod products;
 mod splits;
+mod training;
 
 use dacapo_cpu::Cpu;
 use dacapo_gguf::{BlockType, Tensor};

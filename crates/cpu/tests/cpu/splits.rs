@@ -16,6 +16,14 @@ fn fixtures_match_under_every_kind_of_split() {
 }
 
 #[test]
+fn an_adapter_holds_under_every_kind_of_split() {
+    let host = Cpu::new(Some(1)).unwrap();
+    for offload in fixtures::offloads("qwen35moe") {
+        fixtures::check_adapted(&Pair { device: &Reference, host: &host, offload }, "qwen35moe");
+    }
+}
+
+#[test]
 fn a_layer_takes_one_handover_and_a_streamed_step_only_that_of_the_embeddings() {
     let graph = dacapo_models::build(&Fixture::load("qwen35moe").file).unwrap().graph;
     let handovers = |graph: &dacapo_graph::Graph| {

@@ -82,6 +82,7 @@ pub struct CudaQueue {
     /// Made for the first copy that runs beside other work.
     aside: Option<Aside>,
     overlaps: bool,
+    cublas: Option<super::cublas::Cublas>,
     graphs: Vec<sys::CUgraphExec>,
     outgoing: Pinned,
     /// The bytes of `outgoing` that the device may still be reading.
@@ -103,11 +104,32 @@ impl CudaQueue {
             context,
             stream,
             overlaps,
+            cublas: None,
             graphs: Vec::new(),
             outgoing: Pinned::EMPTY,
             staged: 0,
             incoming: Pinned::EMPTY,
         })
+    }
+
+    fn capture(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Recording> {
+        let _alone = enter_alone(&self.context)?;
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: the context is current. The capture ends whatever the launches return, and the
+        // graph is destroyed only after its last use.
+        unsafe {
+            check(sys::cuStreamBeginCapture_v2(
+                self.stream,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+            ))?;
+            let launched = work(self);
+            launched.and(check(sys::cuStreamEndCapture(self.stream, &mut graph)))?;
+            let instantiated = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
+            sys::cuGraphDestroy(graph);
+            check(instantiated)?;
+        }
+        self.graphs.push(executable);
+        Ok(Recording(self.graphs.len() - 1))
     }
 
     fn start_download(&mut self, from: u64, bytes: usize) -> Result<()> {
@@ -189,23 +211,19 @@ impl Queue for CudaQueue {
     }
 
     fn record(&mut self, calls: &[Call]) -> Result<Recording> {
-        let _alone = enter_alone(&self.context)?;
-        let (mut graph, mut executable) = (null_mut(), null_mut());
-        // SAFETY: the context is current. The capture ends whatever the launches return, and the
-        // graph is destroyed only after its last use.
-        unsafe {
-            check(sys::cuStreamBeginCapture_v2(
-                self.stream,
-                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
-            ))?;
-            let launched = self.launch(calls);
-            launched.and(check(sys::cuStreamEndCapture(self.stream, &mut graph)))?;
-            let instantiated = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
-            sys::cuGraphDestroy(graph);
-            check(instantiated)?;
+        self.capture(|queue| queue.launch(calls))
+    }
+
+    fn record_gemms(&mut self, gemms: &[super::Gemm]) -> Result<Option<Recording>> {
+        if self.cublas.is_none() {
+            let _alone = enter_alone(&self.context)?;
+            self.cublas = super::cublas::Cublas::open(self.stream.cast())?;
         }
-        self.graphs.push(executable);
-        Ok(Recording(self.graphs.len() - 1))
+        let Some(cublas) = self.cublas.take() else { return Ok(None) };
+        enter_alone(&self.context).and_then(|_alone| cublas.multiply(&gemms[0]))?;
+        let recording = self.capture(|_| gemms.iter().try_for_each(|gemm| cublas.multiply(gemm)));
+        self.cublas = Some(cublas);
+        recording.map(Some)
     }
 
     fn replay(&mut self, recording: Recording) -> Result<()> {

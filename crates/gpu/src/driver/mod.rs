@@ -1,5 +1,6 @@
 //! The little that a device has to do: hold memory, load kernels, and run lists of calls.
 
+mod cublas;
 pub mod cuda;
 mod cuda_queue;
 mod disk_cache;
@@ -54,6 +55,32 @@ impl Call {
     }
 }
 
+/// A batch of F32 products as a vendor's library takes it: `out[m, n]` from `a[m, k]` and `b`, `m` fastest.
+#[derive(Clone, Copy)]
+pub struct Gemm {
+    /// Of `a`, `b` and the result.
+    pub addresses: [u64; 3],
+    /// Of the same three, in values from entry to entry.
+    pub strides: [i64; 3],
+    /// `m`, `n` and `k`.
+    pub sizes: [i32; 3],
+    pub b_pitch: i32,
+    /// Otherwise they are of `k`.
+    pub b_has_rows_of_n: bool,
+    pub count: i32,
+}
+
+impl Gemm {
+    /// Each by itself.
+    pub fn entries(self) -> impl Iterator<Item = Self> {
+        (0..i64::from(self.count)).map(move |entry| {
+            let addresses =
+                [0, 1, 2].map(|side| self.addresses[side] + 4 * (entry * self.strides[side]) as u64);
+            Self { addresses, count: 1, ..self }
+        })
+    }
+}
+
 pub trait Driver: Send + Sync {
     fn device(&self) -> Device;
     fn target(&self) -> &Target;
@@ -75,6 +102,10 @@ pub trait Queue: Send {
     /// Each call may start while the one before it still runs, and waits for it by itself.
     fn launch(&mut self, calls: &[Call]) -> Result<()>;
     fn record(&mut self, calls: &[Call]) -> Result<Recording>;
+    /// Likewise through the vendor's library, if that is installed. The first product also runs now.
+    fn record_gemms(&mut self, _gemms: &[Gemm]) -> Result<Option<Recording>> {
+        Ok(None)
+    }
     fn replay(&mut self, recording: Recording) -> Result<()>;
     /// Waits for all work. The result is aligned to eight bytes.
     fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]>;
@@ -156,6 +187,23 @@ impl Card {
             address: self.driver.allocate_pinned(bytes.max(1))?,
             driver: self.driver.clone(),
         })
+    }
+
+    /// `base` gets a launch's index. With `stamps`, launch `i` notes its start in entry `i` there.
+    pub fn calls(
+        &self,
+        launches: &[Launch],
+        base: impl Fn(usize, Place) -> u64,
+        stamps: Option<&Allocation>,
+    ) -> Result<Vec<Call>> {
+        let functions = self.functions(launches.iter().map(|launch| &launch.kernel))?;
+        let stamp = |index: usize| stamps.map_or(0, |stamps| stamps.address + 8 * index as u64);
+        let launches = launches.iter().zip(functions).enumerate();
+        Ok(launches
+            .map(|(index, (launch, function))| {
+                Call::bind(launch, function, |place| base(index, place), stamp(index))
+            })
+            .collect())
     }
 
     /// The function of each kernel. New ones are compiled side by side.

@@ -6,7 +6,7 @@ use dacapo_graph::{CacheId, Error, KvCache, NodeId, Result, Rows, Shape, Window}
 use super::supply::Need;
 use super::{Lowering, check_head_sizes};
 use crate::fusion::CHUNK;
-use crate::launch::{Destination, Launch, Place};
+use crate::launch::{Destination, Launch, Operand, Place};
 
 const LARGEST_HEAD: usize = 576;
 /// Up to this many rows, reading the cache once for each costs less than leaving most of the GPU idle.
@@ -29,12 +29,8 @@ impl Lowering<'_> {
             return Err(Error::Unsupported(format!("{cause}; run the model with --device cpu")));
         }
         let (rows, capacity, group) = (node.rows, self.capacity(id), node.shape.heads / cache.kv_heads);
-        let shape = Shape::flat(node.shape.heads * cache.key_dim);
-        let queries = self.operand(capacity, shape.dim.next_multiple_of(CHUNK), 1, false);
-        let needs = vec![
-            Need::Append(node.inputs[1]),
-            Need::Operand { node: node.inputs[0], shape, scaled: false, to: Some(queries) },
-        ];
+        let (queries, need) = self.queries(node.inputs[0], capacity);
+        let needs = vec![Need::Append(node.inputs[1]), need];
 
         let launch = if (self.bucket.decode || capacity <= FEW_ROWS) && !self.deterministic {
             let launch = self.attend_rows(rows, cache, group);
@@ -55,9 +51,33 @@ impl Lowering<'_> {
                 .argument("span_count", self.spans)
         };
         let out = match self.fused.sole_reader(id).filter(|reader| reader.experts.is_none()) {
-            Some(reader) => Destination::Operand(self.operand_of(reader)),
+            Some(reader) => Destination::Operand(self.operand_of(reader, false)),
             None => Destination::Values(self.store(id).first),
         };
+        let launch = self.over_cache(launch, cache_id, queries, node.shape.heads, scale, cap);
+        let bytes = 2 * capacity * node.shape.heads * (cache.key_dim + cache.value_dim);
+        Ok(launch.argument("out", out).covers([], bytes))
+    }
+
+    /// Room for a node as queries, and the need that fills it.
+    pub(super) fn queries(&mut self, node: NodeId, capacity: usize) -> (Operand, Need) {
+        let shape = Shape::flat(self.graph[node].shape.width());
+        let operand = self.operand(capacity, shape.dim.next_multiple_of(CHUNK), 1, false);
+        self.written.insert(node, operand);
+        (operand, Need::Operand { node, shape, scaled: false, to: Some(operand) })
+    }
+
+    /// Declares what `attention.cuh` needs.
+    pub(super) fn over_cache(
+        &self,
+        launch: Launch,
+        cache_id: CacheId,
+        queries: Operand,
+        heads: usize,
+        scale: f32,
+        cap: Option<f32>,
+    ) -> Launch {
+        let cache = self.graph[cache_id];
         let window = match cache.window {
             Window::Last(count) => count,
             Window::Full => usize::MAX,
@@ -66,9 +86,9 @@ impl Lowering<'_> {
             (BlockType::F16, BlockType::F16) => String::new(),
             (keys, values) => format!(" {keys}/{values}"),
         };
-        Ok(launch
+        launch
             .constant("KV_HEADS", cache.kv_heads)
-            .constant("GROUP", group)
+            .constant("GROUP", heads / cache.kv_heads)
             .constant("KEY_DIM", cache.key_dim)
             .constant("VALUE_DIM", cache.value_dim)
             .constant("LATENT", cache.latent)
@@ -81,9 +101,7 @@ impl Lowering<'_> {
             .argument("window", window.min(i32::MAX as usize))
             .argument("scale", scale)
             .argument("cap", cap.unwrap_or(0.0))
-            .argument("out", out)
-            .sizes(format!("{}/{} x {}{types}", node.shape.heads, cache.kv_heads, cache.key_dim))
-            .covers([], 2 * capacity * (shape.dim + node.shape.width())))
+            .sizes(format!("{heads}/{} x {}{types}", cache.kv_heads, cache.key_dim))
     }
 
     fn attend_rows(&mut self, rows: Rows, cache: KvCache, group: usize) -> Launch {
@@ -108,7 +126,7 @@ impl Lowering<'_> {
     }
 
     /// The most tiles of queries that a step can have, as each span can end in one that it does not fill.
-    fn query_tiles(&self, rows: Rows, group: usize, queries: usize) -> usize {
+    pub(super) fn query_tiles(&self, rows: Rows, group: usize, queries: usize) -> usize {
         (self.bucket.rows(rows) * group).div_ceil(queries) + self.spans - 1
     }
 

@@ -103,6 +103,7 @@ impl Lowering<'_> {
             .constant("TOKENS", tokens)
             .constant("HEADS", heads)
             .constant("ROUTED", sorting.is_some())
+            .constant("FRESH", self.fused.is_training())
             .constant("SCALED", input.scales.is_some())
             .constant("UNIT_CHUNKS", unit_of(&dealt))
             .constant("WEIGHT_STAGES", weight_stages)

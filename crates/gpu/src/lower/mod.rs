@@ -1,6 +1,7 @@
 //! Turns a fused graph into the launches of one bucket. It touches no driver.
 
 mod attention;
+mod attention_gradient;
 mod experts;
 mod handover;
 mod lookup;
@@ -11,6 +12,7 @@ mod recurrent;
 mod relay;
 mod row_program;
 mod supply;
+mod training;
 
 use std::collections::HashMap;
 
@@ -49,6 +51,7 @@ pub fn lower(fused: &Fused, target: &Target, limits: &Limits, bucket: Bucket) ->
         done: vec![false; graph.nodes.len()],
         stored: HashMap::new(),
         operands: HashMap::new(),
+        written: HashMap::new(),
         sortings: HashMap::new(),
     };
     fused.units.iter().try_for_each(|&unit| lowering.unit(unit))?;
@@ -93,6 +96,8 @@ struct Lowering<'a> {
     stored: HashMap<NodeId, Values>,
     /// By a product's input: the operand that an earlier launch wrote for it.
     operands: HashMap<NodeId, Operand>,
+    /// Every node that has become an operand, which the backward pass reads instead of its f32 rows.
+    written: HashMap<NodeId, Operand>,
     /// By the node that chooses the experts.
     sortings: HashMap<NodeId, experts::Sorting>,
 }
@@ -115,6 +120,7 @@ impl Lowering<'_> {
                 Op::Convolution { taps, state } => self.convolution(node, taps, state),
                 Op::DeltaNet { state } => self.delta_net(node, state)?,
                 Op::Handover(part) => self.handover(node, part),
+                Op::Training(op) => self.training(node, op)?,
                 _ => unreachable!("no other operation is a unit by itself"),
             },
         };

@@ -44,7 +44,10 @@ impl<'a> Lowering<'a> {
         let capacity = self.bucket.rows(product.rows);
         if product.experts.is_some() {
             self.expert_method(product)
-        } else if !self.deterministic && self.suits_matvec(product, capacity.next_power_of_two()) {
+        } else if !self.deterministic
+            && !self.fused.is_training()
+            && self.suits_matvec(product, capacity.next_power_of_two())
+        {
             Method::Few(capacity.next_power_of_two())
         } else {
             Method::Many(self.tiling(product))
@@ -97,17 +100,18 @@ impl<'a> Lowering<'a> {
             operand
         });
         self.supply(product.rows, needs);
+        self.written.insert(product.input, operand);
         operand
     }
 
     /// The operand of `reader`, for the launch in the making to write.
-    pub(super) fn operand_of(&mut self, reader: &Product) -> Operand {
+    pub(super) fn operand_of(&mut self, reader: &Product, scaled: bool) -> Operand {
         let (shape, capacity) = (self.graph[reader.input].shape, self.bucket.rows(reader.rows));
         let operand = match self.method(reader) {
             Method::Few(tile) | Method::Many(Tiling { tokens: tile, .. }) => {
-                self.operand(capacity, shape.width(), tile, false)
+                self.operand(capacity, shape.width().next_multiple_of(CHUNK), tile, scaled)
             }
-            Method::Sorted(tile) => self.operand(self.slots(reader, tile), shape.dim, tile, false),
+            Method::Sorted(tile) => self.operand(self.slots(reader, tile), shape.dim, tile, scaled),
         };
         self.operands.insert(reader.input, operand);
         operand
@@ -122,7 +126,7 @@ impl<'a> Lowering<'a> {
                 ending => (format!("{ending:?}"), 0.0),
             };
             types.push(format!("Part<{}, {ending}, {}, {step}, {shares}>", matrix.format(), matrix.rows));
-            words.extend([matrix.tiles, matrix.unlift].map(Word::Pointer));
+            words.extend(self.placed(matrix).map(Word::Pointer));
             words.extend(self.destination(part, self.heads(product) * matrix.rows).words());
             words.extend(cap.words());
         }
@@ -136,7 +140,7 @@ impl<'a> Lowering<'a> {
         if matches!(part.ending, Ending::SiluGated | Ending::GeluGated) {
             let reader =
                 self.fused.sole_reader(part.results[0]).expect("fusion gates only what one product reads");
-            return Destination::Operand(self.operand_of(reader));
+            return Destination::Operand(self.operand_of(reader, false));
         }
         let all = self.room_for(part.results[0], width);
         let mut start = 0;

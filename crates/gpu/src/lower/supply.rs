@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use dacapo_graph::{NodeId, Op, Rows, Shape};
+use dacapo_graph::{NodeId, Op, Rows, Shape, Training};
 
 use super::Lowering;
 use super::row_program::RowProgram;
@@ -123,8 +123,17 @@ impl Lowering<'_> {
             if is_view(&self.graph[user].op) {
                 (user == self.graph.logits() && !program.contains(&user)) || self.is_read_later(user, program)
             } else {
-                !self.done[user.0] && !program.contains(&user)
+                !self.done[user.0] && !program.contains(&user) && !self.reads_operand(user, node)
             }
         })
+    }
+
+    /// Whether `user` can take `node` from the operand that a product or attention had.
+    fn reads_operand(&self, user: NodeId, node: NodeId) -> bool {
+        match self.graph[user].op {
+            Op::Training(Training::OutProd(_)) => true,
+            Op::Training(Training::AttentionGradient { .. }) => self.graph[user].inputs[0] == node,
+            _ => false,
+        }
     }
 }

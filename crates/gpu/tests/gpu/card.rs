@@ -126,3 +126,21 @@ fn streamed_weights_give_the_bits_of_resident_ones_on_the_card() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn adapters_run_on_the_card() {
+    let gpu = card(true);
+    each_fixture(|name| fixtures::check_adapted(&gpu, name));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn dense_models_train_on_the_card() {
+    let gpu = card(true);
+    each_fixture(|name| {
+        if fixtures::TRAINABLE.contains(&name) {
+            println!("{name}: the gradients' NMSE is {:.1e}", fixtures::check_training(&gpu, name, 40));
+        }
+    });
+}

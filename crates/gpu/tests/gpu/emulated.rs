@@ -4,9 +4,9 @@ use std::path::Path;
 
 use dacapo_cpu::Cpu;
 use dacapo_gpu::{Gpu, Target};
-use dacapo_graph::check::ops;
+use dacapo_graph::check::ops::{self, Check};
 use dacapo_graph::{Backend, Offload, Pair};
-use dacapo_models::fixtures::{Fixture, LIMIT};
+use dacapo_models::fixtures::{self, Fixture, LIMIT};
 
 /// So few that small cases need several waves and cut tiles.
 const MULTIPROCESSORS: usize = 5;
@@ -32,7 +32,11 @@ fn check_on(backend: &dyn Backend, name: &str, schedules: &[&str]) {
 
 /// The small cases whose names hold one of `marks`.
 fn check_cases(target: &str, marks: &[&str]) {
-    let (cases, gpu) = (ops::tests(), emulated(target));
+    check_among(&ops::all_tests(), target, marks);
+}
+
+fn check_among(cases: &[Box<dyn Check>], target: &str, marks: &[&str]) {
+    let gpu = emulated(target);
     for mark in marks {
         let chosen: Vec<_> =
             cases.iter().filter(|case| case.is_small() && case.to_string().contains(mark)).collect();
@@ -120,4 +124,32 @@ fn a_model_that_is_split_with_the_cpu_streams_and_hands_over() {
     let (device, host) = (&emulated("sm_90a"), &Cpu::new(Some(1)).unwrap());
     let offload = Offload { layers: 1, expert_layers: 4, streams: true };
     check_on(&Pair { device, host, offload }, "qwen35moe", &["whole", "token by token"]);
+}
+
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn out_prod_reads_every_kind_of_side() {
+    let marks = [
+        "m=37,n=5,",
+        "m=132,n=20,",
+        "m=100,n=12,k=1100,bs=[2,1],nr=[1,2],trans_b=1",
+        "m=70,n=133,",
+        "m=96,n=7,",
+        "m=512,n=3,",
+    ];
+    check_cases("sm_89", &marks);
+    check_cases("sm_90a", &["type_a=q4_K,type_b=f32,m=256,n=16,k=16,bs=[3,3],nr=[2,2]"]);
+}
+
+#[test]
+#[ignore = "needs g++, and minutes"]
+fn gradients_pass_through_every_kind_of_kernel() {
+    check_among(&ops::gradients(), "sm_90a", &["LOSS(cap=2", "hsk=64,", "type_a=q4_K,"]);
+    check_among(&ops::gradients(), "sm_89", &["hsk=96,", "adapted", "shared_cache"]);
+}
+
+#[test]
+#[ignore = "needs g++, and minutes"]
+fn a_model_trains_on_hopper_kernels() {
+    fixtures::check_training(&emulated("sm_90a"), "qwen3", 20);
 }

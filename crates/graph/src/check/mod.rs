@@ -3,10 +3,12 @@
 //! A [`Script`] feeds token sequences to an executor, and [`nmse`] judges the logits. The cases in
 //! [`ops`] do both for one operation at a time.
 
+mod differences;
 pub mod ops;
 mod placement;
 mod script;
 
+pub use differences::gradient_error;
 pub use script::{Piece, Script};
 
 /// `sum((got - want)^2) / sum(want^2)`.

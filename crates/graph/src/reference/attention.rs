@@ -1,10 +1,13 @@
 //! Paged keys and values, and attention over them.
 
-use dacapo_gguf::BlockType;
+use std::ops::Range;
 
-use super::rowwise::{softmax, unary};
+use dacapo_gguf::BlockType;
+use rayon::prelude::*;
+
+use super::rowwise::{capped, softmax};
 use super::value::{Row, Value, add_scaled, dot};
-use crate::{KvCache, PAGE_TOKENS, Shape, Span, Step, Unary};
+use crate::{KvCache, PAGE_TOKENS, Shape, Span, Step};
 
 pub struct Cache {
     layout: KvCache,
@@ -46,29 +49,81 @@ impl Cache {
         rows: &[Row],
         step: Step<'_>,
     ) -> Value {
-        let KvCache { kv_heads, key_dim, value_dim, latent, window, .. } = self.layout;
-        let heads = queries.shape.heads;
-        Value::by_rows(Shape { heads, dim: value_dim }, rows.len(), |index, out| {
-            let Row { span, position, .. } = rows[index];
-            let entries: Vec<_> = (window.first_seen(position)..=position)
-                .map(|seen| self.locate(&step.spans[span], seen))
-                .map(|(page, offset)| &self.pages[page][offset..])
-                .collect();
-            for (head, out) in out.chunks_mut(value_dim).enumerate() {
-                let kv_head = head / (heads / kv_heads);
-                let key = kv_head * key_dim;
-                let value = if latent { key } else { kv_heads * key_dim + kv_head * value_dim };
-                let mut weights: Vec<_> = (entries.iter())
-                    .map(|entry| scale * dot(queries.head(index, head), &entry[key..][..key_dim]))
-                    .map(|score| cap.map_or(score, |cap| unary(Unary::Cap(cap), score)))
-                    .collect();
+        let (heads, dim) = (queries.shape.heads, self.layout.value_dim);
+        Value::by_rows(Shape { heads, dim }, rows.len(), |index, out| {
+            let entries = self.entries(&step.spans[rows[index].span], rows[index].position);
+            for (head, out) in out.chunks_mut(dim).enumerate() {
+                let (key, value) = self.parts_of(head, heads);
+                let mut weights = scores(queries.head(index, head), &entries, key, scale, cap);
                 softmax(&mut weights);
                 for (entry, weight) in entries.iter().zip(weights) {
-                    add_scaled(out, weight, &entry[value..][..value_dim]);
+                    add_scaled(out, weight, &entry[value..][..dim]);
                 }
             }
         })
     }
+
+    /// See [`Training::AttentionGradient`](crate::Training::AttentionGradient).
+    pub fn gradient(&self, inputs: &[&Value], scale: f32, cap: Option<f32>, step: Step<'_>) -> Value {
+        let (queries, d_out, drifts) = (inputs[0], inputs[2], inputs[3]);
+        let (KvCache { key_dim, value_dim, .. }, heads) = (self.layout, queries.shape.heads);
+        let (mut all, width) = (Vec::new(), queries.shape.width() + self.layout.entry_len());
+        for span in step.spans {
+            let (first, entries) = (all.len() / width, self.entries_between(span, 0..span.end()));
+            // For each position: the gradients of the head's query, and its shares of the key's and the value's.
+            let of_head = |head: usize| {
+                let (key, value) = self.parts_of(head, heads);
+                let [mut d_queries, mut d_keys, mut d_values] =
+                    [key_dim, key_dim, value_dim].map(|dim| vec![0.0; entries.len() * dim]);
+                for (position, d_query) in d_queries.chunks_mut(key_dim).enumerate() {
+                    let [query, d_out, drift] =
+                        [queries, d_out, drifts].map(|x| x.head(first + position, head));
+                    let seen = self.layout.window.first_seen(position)..position + 1;
+                    let scores = scores(query, &entries[seen.clone()], key, scale, cap);
+                    let mut weights = scores.clone();
+                    softmax(&mut weights);
+                    for ((at, score), weight) in seen.zip(scores).zip(weights) {
+                        let slope = scale * cap.map_or(1.0, |cap| 1.0 - (score / cap).powi(2));
+                        let d_dot =
+                            slope * weight * (dot(d_out, &entries[at][value..][..value_dim]) - drift[0]);
+                        add_scaled(d_query, d_dot, &entries[at][key..][..key_dim]);
+                        add_scaled(&mut d_keys[at * key_dim..], d_dot, query);
+                        add_scaled(&mut d_values[at * value_dim..], weight, d_out);
+                    }
+                }
+                let entry = queries.shape.width();
+                [(head * key_dim, d_queries), (entry + key, d_keys), (entry + value, d_values)]
+            };
+            all.resize(all.len() + entries.len() * width, 0.0);
+            for (start, part) in (0..heads).into_par_iter().flat_map_iter(of_head).collect::<Vec<_>>() {
+                let rows =
+                    all[first * width..].chunks_mut(width).zip(part.chunks(part.len() / entries.len()));
+                rows.for_each(|(row, part)| add_scaled(&mut row[start..], 1.0, part));
+            }
+        }
+        Value::new(Shape::flat(width), all)
+    }
+
+    /// Those that a token at `position` sees.
+    fn entries(&self, span: &Span, position: usize) -> Vec<&[f32]> {
+        self.entries_between(span, self.layout.window.first_seen(position)..position + 1)
+    }
+
+    fn entries_between(&self, span: &Span, positions: Range<usize>) -> Vec<&[f32]> {
+        positions.map(|at| self.locate(span, at)).map(|(page, offset)| &self.pages[page][offset..]).collect()
+    }
+
+    /// Where in an entry the key and the value of one of `heads` start.
+    fn parts_of(&self, head: usize, heads: usize) -> (usize, usize) {
+        let KvCache { kv_heads, key_dim, value_dim, latent, .. } = self.layout;
+        let kv_head = head / (heads / kv_heads);
+        let key = kv_head * key_dim;
+        (key, if latent { key } else { kv_heads * key_dim + kv_head * value_dim })
+    }
+}
+
+fn scores(query: &[f32], entries: &[&[f32]], key: usize, scale: f32, cap: Option<f32>) -> Vec<f32> {
+    entries.iter().map(|entry| capped(scale * dot(query, &entry[key..][..query.len()]), cap)).collect()
 }
 
 /// Quantization is part of the operation, whereas rounding to f16 is a back end's own error.

@@ -1,9 +1,11 @@
 //! The plain definition of every operation, in f32 throughout. Other back ends are compared with it.
 
 mod attention;
+mod loss;
 mod product;
 mod recurrent;
 mod rowwise;
+mod training;
 mod value;
 
 use std::sync::Arc;
@@ -11,10 +13,11 @@ use std::time::{Duration, Instant};
 
 use self::attention::Cache;
 use self::recurrent::State;
+pub use self::training::Interpreted;
 use self::value::{Row, Value};
 use crate::{
     Backend, Counters, Device, Draw, Drawn, Error, Executor, Graph, Host, HostExecutor, Limits, MemoryNeeds,
-    Node, NodeId, Op, PAGE_TOKENS, Profile, Resident, Result, Rows, Split, Step, Task,
+    Node, NodeId, Op, OutProd, PAGE_TOKENS, Profile, Resident, Result, Rows, Split, Step, Task, Trainer,
 };
 
 /// The back end that fuses nothing and rounds nothing.
@@ -39,17 +42,10 @@ impl Backend for Reference {
         let pages =
             graph.caches.iter().map(|cache| limits.pages[cache.pool] * PAGE_TOKENS * cache.entry_len());
         let states = graph.states.iter().map(|len| len * limits.state_slots);
-        let len = |id: NodeId| value_len(&graph[id], limits.tokens, limits.outputs);
-        let (mut live, mut peak) = (0, 0);
-        for (id, dying) in graph.ids().zip(last_reads(graph)) {
-            live += len(id);
-            peak = peak.max(live);
-            live -= dying.into_iter().map(len).sum::<usize>();
-        }
         Ok(MemoryNeeds {
             weights: graph.weights.iter().map(|weight| weight.bytes() as u64).sum(),
             caches: f32_bytes(pages.chain(states).sum()),
-            scratch: f32_bytes(peak),
+            scratch: f32_bytes(peak_len(graph, limits)),
         })
     }
 
@@ -66,6 +62,14 @@ impl Backend for Reference {
     fn load_split(&self, split: Split, host: Host) -> Result<Arc<dyn Resident>> {
         Ok(Arc::new(Loaded(split.graph.clone(), Some((Arc::new(split), host)))))
     }
+
+    fn trainer(&self, graph: Arc<Graph>, tokens: usize) -> Result<Box<dyn Trainer>> {
+        Ok(Box::new(Interpreted::new(graph, tokens, rayon::current_num_threads(), product::out_prod)?))
+    }
+
+    fn out_prod(&self, product: &OutProd) -> Result<Vec<f32>> {
+        Ok(product::out_prod(product))
+    }
 }
 
 /// Weights are read where the file has them.
@@ -73,19 +77,10 @@ struct Loaded(Arc<Graph>, Option<(Arc<Split>, Host)>);
 
 impl Resident for Loaded {
     fn executor(self: Arc<Self>, limits: Limits) -> Result<Box<dyn Executor>> {
-        let graph = self.0.clone();
-        check_pools(&graph, &limits)?;
+        check_pools(&self.0, &limits)?;
         let (split, host) = self.1.clone().unzip();
-        Ok(Box::new(Interpreter {
-            split,
-            host: host.map(|host| host.executor(&limits)).transpose()?,
-            caches: graph.caches.iter().map(|&cache| Cache::new(cache, limits.pages[cache.pool])).collect(),
-            states: graph.states.iter().map(|&len| State::new(len, limits.state_slots)).collect(),
-            logits: Value::default(),
-            steps: 0,
-            graph,
-            limits,
-        }))
+        let host = host.map(|host| host.executor(&limits)).transpose()?;
+        Ok(Box::new(Interpreter { split, host, ..Interpreter::new(self.0.clone(), limits) }))
     }
 }
 
@@ -140,6 +135,19 @@ impl Executor for Interpreter {
 }
 
 impl Interpreter {
+    fn new(graph: Arc<Graph>, limits: Limits) -> Self {
+        Self {
+            caches: graph.caches.iter().map(|&cache| Cache::new(cache, limits.pages[cache.pool])).collect(),
+            states: graph.states.iter().map(|&len| State::new(len, limits.state_slots)).collect(),
+            split: None,
+            host: None,
+            logits: Value::default(),
+            steps: 0,
+            graph,
+            limits,
+        }
+    }
+
     fn graph_for(&self, step: Step<'_>) -> Arc<Graph> {
         let split = self.split.as_ref().filter(|split| split.streams(step.tokens(), &self.limits));
         split
@@ -222,6 +230,18 @@ fn last_reads(graph: &Graph) -> Vec<Vec<NodeId>> {
         }
     }
     dying
+}
+
+/// The most values that are alive at once.
+fn peak_len(graph: &Graph, limits: &Limits) -> usize {
+    let len = |id: NodeId| value_len(&graph[id], limits.tokens, limits.outputs);
+    let (mut live, mut peak) = (0, 0);
+    for (id, dying) in graph.ids().zip(last_reads(graph)) {
+        live += len(id);
+        peak = peak.max(live);
+        live -= dying.into_iter().map(len).sum::<usize>();
+    }
+    peak
 }
 
 fn value_len(node: &Node, tokens: usize, outputs: usize) -> usize {

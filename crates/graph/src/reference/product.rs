@@ -2,8 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::value::Value;
-use crate::{Shape, Weight};
+use super::value::{Value, add_scaled};
+use crate::{OutProd, Shape, Weight};
 
 /// Weight rows that a thread decodes and multiplies at a time.
 const BAND: usize = 64;
@@ -44,6 +44,18 @@ fn multiply_group(weight: &Weight, group: usize, inputs: &[f32], outputs: Vec<&m
     outputs.into_par_iter().enumerate().for_each(|(input, out)| {
         out.iter_mut().enumerate().for_each(|(row, out)| *out = transposed[row * count + input]);
     });
+}
+
+pub fn out_prod(product: &OutProd) -> Vec<f32> {
+    let (m, n, a, b) = (product.m(), product.n, product.a.to_f32(), product.b.values());
+    let mut out = vec![0.0; product.len()];
+    out.par_chunks_mut(m).enumerate().for_each(|(index, out)| {
+        let (group, first) = product.operands_of(index / n);
+        for (k, a) in a.chunks(m).skip(group * product.k()).take(product.k()).enumerate() {
+            add_scaled(out, b[first + index % n * product.b.strides[0] + k * product.b.strides[1]], a);
+        }
+    });
+    out
 }
 
 /// `out[i][j] = dot(a[i], b[j])`, for rows of `len` values.

@@ -31,9 +31,8 @@ fn evaluate_head(op: &Op, position: usize, x: &[f32], y: &[f32], out: &mut [f32]
         Op::Slice { start } => fill(out, x[*start..].iter().copied()),
         Op::Concat => fill(out, x.iter().chain(y).copied()),
         Op::Unary(function) => fill(out, x.iter().map(|&x| unary(*function, x))),
-        Op::Binary(function) => {
-            fill(out, x.iter().zip(y.iter().cycle()).map(|(&x, &y)| binary(*function, x, y)));
-        }
+        Op::Binary(function) if y.len() == 1 => fill(out, x.iter().map(|&x| binary(*function, x, y[0]))),
+        Op::Binary(function) => fill(out, x.iter().zip(y).map(|(&x, &y)| binary(*function, x, y))),
         Op::Sum => out[0] = x.iter().sum(),
         Op::RmsNorm { epsilon } => {
             let root_mean_square = (dot(x, x) / x.len() as f32 + epsilon).sqrt();
@@ -71,6 +70,10 @@ pub fn unary(function: Unary, x: f32) -> f32 {
         Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
         Unary::Sqrt => x.sqrt(),
     }
+}
+
+pub fn capped(x: f32, cap: Option<f32>) -> f32 {
+    cap.map_or(x, |cap| unary(Unary::Cap(cap), x))
 }
 
 fn binary(function: Binary, x: f32, y: f32) -> f32 {

@@ -77,7 +77,7 @@ impl ChatFormat {
             return Err(Error::Invalid("messages must hold more than an assistant message".into()));
         }
         let tools = if calls.is_some() { &conversation.tools[..] } else { &[] };
-        let mut prompt = self.render(messages, tools, &conversation.variables)?;
+        let mut prompt = self.render(messages, tools, &conversation.variables, true)?;
 
         let mut reasoning = match self.thinking {
             Some(marks) if prompt.trim_end().ends_with(marks.open) => Reasoning::Open(marks),
@@ -106,6 +106,29 @@ impl ChatFormat {
             (None, None) => None,
         };
         Ok(Prepared { prompt, grammar, parser })
+    }
+
+    /// For each of the assistant's turns: the prompt that asks for it, and the text up to its end.
+    pub fn assistant_turns(&self, conversation: &Conversation) -> Result<Vec<[String; 2]>> {
+        let messages = messages::normalise(&conversation.messages)?;
+        self.calls(conversation)?;
+        let up_to = |end: usize, asks_for_reply| {
+            self.render(
+                messages[..end].to_vec(),
+                &conversation.tools,
+                &conversation.variables,
+                asks_for_reply,
+            )
+        };
+        let turns = (1..messages.len()).filter(|&index| messages[index]["role"] == "assistant");
+        let turns: Vec<_> =
+            turns.map(|index| Ok([up_to(index, true)?, up_to(index + 1, false)?])).collect::<Result<_>>()?;
+        if turns.is_empty() {
+            return Err(Error::Invalid(
+                "messages must hold an assistant message that answers another".into(),
+            ));
+        }
+        Ok(turns)
     }
 
     fn calls(&self, conversation: &Conversation) -> Result<Option<Arc<Calls>>> {
@@ -138,9 +161,10 @@ impl ChatFormat {
         mut messages: Vec<Value>,
         tools: &[Value],
         variables: &Map<String, Value>,
+        asks_for_reply: bool,
     ) -> Result<String> {
         let mut variables = variables.clone();
-        variables.insert("add_generation_prompt".into(), true.into());
+        variables.insert("add_generation_prompt".into(), asks_for_reply.into());
         if self.native_calls.is_none() {
             messages::spell_out_tools(&mut messages, tools);
         } else if !tools.is_empty() {

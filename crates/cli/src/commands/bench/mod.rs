@@ -11,6 +11,7 @@ use list::{List, values};
 use report::{Format, Report, Subject};
 pub use workload::Workload;
 
+use crate::adapters::AdapterArgs;
 use crate::options::{self, DeviceArgs, Source};
 
 const MAX_TESTS: usize = 100_000;
@@ -62,6 +63,8 @@ pub struct Args {
     source: Source,
     #[command(flatten)]
     device: DeviceArgs,
+    #[command(flatten)]
+    adapters: AdapterArgs,
 }
 
 fn pair(text: &str) -> Result<(usize, usize), &'static str> {
@@ -98,7 +101,7 @@ pub fn run(args: Args) -> Result<()> {
         for &(gpu_layers, cpu_experts) in &placements {
             for threads in values(&args.threads) {
                 let options = ModelOptions::new().threads(threads.nonzero()).cpu_expert_layers(cpu_experts.0);
-                let model = args.device.open(path, gpu_layers, options)?;
+                let model = args.device.open(path, gpu_layers, args.adapters.apply(options))?;
                 let subject = Subject { path, model: &model, gpu_layers, cpu_experts, threads };
                 for test in &tests {
                     let measured = measure(&args, &model, *test).with_context(|| test.name())?;

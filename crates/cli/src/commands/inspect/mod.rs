@@ -148,13 +148,18 @@ fn print_plan(out: &mut impl Write, args: &Args, model: &Model, tokens: usize) -
         file.finish()?;
     }
     writeln!(out, "{} tasks on {device} for {step}\n", tasks.len())?;
-    let whole = Cost::of(&tasks);
+    print_tasks(out, &tasks)
+}
+
+/// Each task, and if they were timed, the sums of those that are alike.
+pub fn print_tasks(out: &mut impl Write, tasks: &[Task]) -> Result<()> {
+    let whole = Cost::of(tasks);
     whole.print_heading(out, "task", "operations: detail")?;
-    for (number, task) in (1..).zip(&tasks) {
+    for (number, task) in (1..).zip(tasks) {
         let label = format!("{}: {}", task.operations.join("+"), task.detail);
         Cost::of([task]).print(out, number, &whole, &label)?;
     }
-    if args.profile {
+    if whole.time.is_some() {
         writeln!(out)?;
         whole.print_heading(out, "count", "detail")?;
         let mut by_detail: Vec<_> = tasks.iter().collect();

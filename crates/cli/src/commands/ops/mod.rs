@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use dacapo::Device;
-use dacapo_graph::check::ops::{self, Case};
+use dacapo_graph::check::ops::{self, Check};
 use regex_automata::meta::Regex;
 
 use crate::options;
@@ -41,12 +41,14 @@ pub struct Args {
     list_ops: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum Mode {
     /// Compare its results with the reference back end's
     Test,
     /// Time it
     Perf,
+    /// Compare its gradient with finite differences
+    Grad,
 }
 
 fn regex(text: &str) -> Result<Regex, String> {
@@ -56,7 +58,7 @@ fn regex(text: &str) -> Result<Regex, String> {
 pub fn run(args: Args) -> Result<()> {
     let cases = select(&args)?;
     if args.list_ops {
-        let names: BTreeSet<_> = cases.iter().map(|case| case.op).collect();
+        let names: BTreeSet<_> = cases.iter().map(|case| case.op()).collect();
         return Ok(names.iter().try_for_each(|name| writeln!(std::io::stdout(), "{name}"))?);
     }
     let (backend, device, note) = args.device.internal_backend()?;
@@ -64,12 +66,12 @@ pub fn run(args: Args) -> Result<()> {
     let mut report = Report::start(args.output, args.mode, &device)?;
 
     // A GPU's cases mostly wait for kernels to compile. The CPU's already keep every core busy.
-    let side_by_side = args.mode == Mode::Test && device.device.is_gpu();
+    let side_by_side = args.mode != Mode::Perf && device.device.is_gpu();
     let threads = if side_by_side { thread::available_parallelism()?.get() } else { 1 };
-    let waiting = Mutex::new(cases.iter());
+    let waiting = Mutex::new(cases.iter().map(Box::as_ref));
     let next = || waiting.lock().ok()?.next();
-    let outcome = |case: &Case| match args.mode {
-        Mode::Test => case.test(&*backend).map(Outcome::Tested),
+    let outcome = |case: &dyn Check| match args.mode {
+        Mode::Test | Mode::Grad => case.test(&*backend).map(Outcome::Tested),
         Mode::Perf => case.time(&*backend, TIME_FOR_EACH).map(Outcome::Timed),
     };
     thread::scope(|scope| {
@@ -84,19 +86,24 @@ pub fn run(args: Args) -> Result<()> {
     report.finish()
 }
 
-fn select(args: &Args) -> Result<Vec<Case>> {
-    let mut cases = if args.mode == Mode::Test { ops::tests() } else { ops::benchmarks() };
+fn select(args: &Args) -> Result<Vec<Box<dyn Check>>> {
+    let mut cases = match args.mode {
+        Mode::Test => ops::all_tests(),
+        Mode::Perf => ops::all_benchmarks(),
+        Mode::Grad => ops::gradients(),
+    };
     if let Some(list) = &args.ops {
         let names = split_outside_parentheses(list);
-        let is_named =
-            |case: &Case, name: &str| case.op.eq_ignore_ascii_case(name) || case.to_string() == name;
+        let is_named = |case: &(dyn Check + 'static), name: &str| {
+            case.op().eq_ignore_ascii_case(name) || case.to_string() == name
+        };
         for name in &names {
-            let is_known = cases.iter().any(|case| is_named(case, name));
+            let is_known = cases.iter().any(|case| is_named(&**case, name));
             ensure!(is_known, "there is no case for {name:?} in this mode; --list-ops shows the operations");
         }
-        cases.retain(|case| names.iter().any(|name| is_named(case, name)));
+        cases.retain(|case| names.iter().any(|name| is_named(&**case, name)));
     }
-    cases.retain(|case| args.params.as_ref().is_none_or(|pattern| pattern.is_match(&case.params)));
+    cases.retain(|case| args.params.as_ref().is_none_or(|pattern| pattern.is_match(&case.params())));
     cases.retain(|case| case.is_small() || !args.small);
     ensure!(!cases.is_empty(), "no case is left; loosen -o, -p or --small");
     Ok(cases)

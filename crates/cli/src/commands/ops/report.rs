@@ -5,7 +5,7 @@ use std::io::{Write, stdout};
 use anyhow::{Result, ensure};
 use dacapo::DeviceInfo;
 use dacapo_graph::Error;
-use dacapo_graph::check::ops::{Case, Timing, Verdict};
+use dacapo_graph::check::ops::{Check, Timing, Verdict};
 use serde_json::json;
 
 use super::Mode;
@@ -40,7 +40,7 @@ impl<'a> Report<'a> {
     }
 
     /// What is not supported fails too, since every back end has to run every operation.
-    pub fn add(&mut self, case: &Case, outcome: &Result<Outcome, Error>) -> Result<()> {
+    pub fn add(&mut self, case: &(dyn Check + 'static), outcome: &Result<Outcome, Error>) -> Result<()> {
         let supported = !matches!(outcome, Err(Error::Unsupported(_)));
         let (failure, timing) = match outcome {
             Ok(Outcome::Tested(verdict)) => ((!verdict.passed()).then(|| verdict.to_string()), None),
@@ -54,7 +54,12 @@ impl<'a> Report<'a> {
             (Format::Sql, ..) => table::write_sql(out, "test_backend_ops", &row(), first)?,
             (_, Some(reason), _) if supported => writeln!(out, "  {case}: FAIL [{reason}]")?,
             (_, Some(reason), _) => writeln!(out, "  {case}: not supported [{reason}]")?,
-            (_, None, Some(timing)) => writeln!(out, "  {case}: {}", speed(timing))?,
+            (_, None, Some(timing)) => {
+                writeln!(out, "  {case}: {}", speed(timing))?;
+                for other in &timing.beside {
+                    writeln!(out, "    {}: {:.2} us/run", other.way, other.time.as_secs_f64() * 1e6)?;
+                }
+            }
             (_, None, None) => writeln!(out, "  {case}: OK")?,
         }
         self.cases += 1;
@@ -64,22 +69,28 @@ impl<'a> Report<'a> {
 
     pub fn finish(self) -> Result<()> {
         let Self { cases, failures, .. } = self;
-        if self.format == Format::Console && self.mode == Mode::Test {
+        if self.format == Format::Console && self.mode != Mode::Perf {
             writeln!(stdout(), "  {}/{cases} tests passed", cases - failures)?;
         }
         ensure!(failures == 0, "{failures} of {cases} cases failed on {}", self.device.name);
         Ok(())
     }
 
-    fn row(&self, case: &Case, supported: bool, failure: Option<&str>, timing: Option<&Timing>) -> Row {
+    fn row(
+        &self,
+        case: &(dyn Check + 'static),
+        supported: bool,
+        failure: Option<&str>,
+        timing: Option<&Timing>,
+    ) -> Row {
         let figure = |read: fn(&Timing) -> f64| json!(timing.map_or(0.0, read));
         let fields = [
             ("test_time", json!(chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true))),
             ("build_commit", json!(env!("DACAPO_COMMIT"))),
             ("backend_name", json!(self.device.name)),
-            ("op_name", json!(case.op)),
-            ("op_params", json!(case.params)),
-            ("test_mode", json!(if self.mode == Mode::Test { "test" } else { "perf" })),
+            ("op_name", json!(case.op())),
+            ("op_params", json!(case.params())),
+            ("test_mode", json!(format!("{:?}", self.mode).to_lowercase())),
             ("supported", json!(supported)),
             ("passed", json!(failure.is_none())),
             ("error_message", json!(failure.unwrap_or_default())),

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use dacapo_gguf::BlockType;
 
+use super::Check;
 use super::feed::Feed;
 use super::inputs::Inputs;
 use crate::check::{Script, nmse};
-use crate::{Backend, Error, Graph, Op, Reference, Result, Tensor};
+use crate::{Backend, Error, Graph, Op, Reference, Repeated, Result, Tensor};
 
 /// The most multiply-adds of a small case.
-const SMALL_WORK: usize = 8_000_000;
+pub(super) const SMALL_WORK: usize = 8_000_000;
 const MOST_RUNS: u128 = 8192;
 
 type Describe = dyn Fn(&Inputs) -> Tensor<'_> + Send + Sync;
@@ -35,18 +36,20 @@ pub struct Case {
 pub struct Verdict {
     pub nmse: f64,
     pub limit: f64,
-    /// The tokens of that step.
-    pub tokens: usize,
+    /// The tokens of that step, if the case has steps.
+    pub tokens: Option<usize>,
 }
 
 /// The cost of the tasks that cover a case's operation.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Timing {
     pub runs: usize,
     pub time: Duration,
     pub bytes: u64,
     /// Zero unless the operation is a product or attention.
     pub flops: u64,
+    /// Other ways to do the same.
+    pub beside: Vec<Repeated>,
 }
 
 impl Verdict {
@@ -58,11 +61,30 @@ impl Verdict {
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let relation = if self.passed() { '<' } else { '>' };
-        write!(
-            f,
-            "NMSE = {:.1e} {relation} {:.0e} in a step of {} tokens",
-            self.nmse, self.limit, self.tokens
-        )
+        write!(f, "NMSE = {:.1e} {relation} {:.0e}", self.nmse, self.limit)?;
+        self.tokens.map_or(Ok(()), |tokens| write!(f, " in a step of {tokens} tokens"))
+    }
+}
+
+impl Check for Case {
+    fn op(&self) -> &'static str {
+        self.op
+    }
+
+    fn params(&self) -> String {
+        self.params.clone()
+    }
+
+    fn is_small(&self) -> bool {
+        self.is_small()
+    }
+
+    fn test(&self, backend: &dyn Backend) -> Result<Verdict> {
+        self.test(backend)
+    }
+
+    fn time(&self, backend: &dyn Backend, duration: Duration) -> Result<Timing> {
+        self.time(backend, duration)
     }
 }
 
@@ -119,7 +141,7 @@ impl Case {
             (!values.is_empty()).then(|| Verdict {
                 nmse: nmse(&got[values.clone()], &want[values]),
                 limit: self.limit,
-                tokens: pieces.iter().map(|piece| piece.tokens).sum(),
+                tokens: Some(pieces.iter().map(|piece| piece.tokens).sum()),
             })
         });
         Ok(verdicts.max_by(|a, b| a.nmse.total_cmp(&b.nmse)).expect("every case has outputs"))
@@ -143,7 +165,7 @@ impl Case {
             return Err(Error::Unsupported(format!("no timed task covers {}", self.op)));
         }
         let bytes = tasks.iter().map(|task| task.bytes).sum();
-        Ok(Timing { runs, time, bytes, flops: self.flops(&graph, &script) })
+        Ok(Timing { runs, time, bytes, flops: self.flops(&graph, &script), beside: Vec::new() })
     }
 
     fn flops(&self, graph: &Graph, script: &Script) -> u64 {

@@ -72,7 +72,7 @@ impl Inputs {
         })
     }
 
-    fn uniform(&self, count: usize) -> Vec<f32> {
+    pub fn uniform(&self, count: usize) -> Vec<f32> {
         let rng = &mut *self.rng.borrow_mut();
         (0..count).map(|_| 2.0 * rng.f32() - 1.0).collect()
     }

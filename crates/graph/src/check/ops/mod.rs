@@ -6,12 +6,57 @@
 mod attention;
 mod case;
 mod feed;
+mod gradients;
 mod inputs;
+mod out_prod;
 mod products;
 mod recurrent;
 mod rowwise;
 
+use std::fmt;
+use std::time::Duration;
+
 pub use case::{Case, Timing, Verdict};
+
+use crate::{Backend, Error, Result};
+
+/// Whatever `dacapo ops` can run.
+pub trait Check: Send + Sync {
+    /// The name of the operation under test.
+    fn op(&self) -> &'static str;
+    fn params(&self) -> String;
+    /// Whether it is little enough work for a GPU's kernels emulated on the host.
+    fn is_small(&self) -> bool;
+    fn test(&self, backend: &dyn Backend) -> Result<Verdict>;
+
+    fn time(&self, _backend: &dyn Backend, _duration: Duration) -> Result<Timing> {
+        Err(Error::Unsupported("this case cannot be timed".into()))
+    }
+}
+
+impl fmt::Display for dyn Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}({})", self.op(), self.params())
+    }
+}
+
+fn boxed(cases: Vec<impl Check + 'static>) -> impl Iterator<Item = Box<dyn Check>> {
+    cases.into_iter().map(|case| Box::new(case) as Box<dyn Check>)
+}
+
+/// [`tests`], then the cases of OUT_PROD, which is no graph.
+pub fn all_tests() -> Vec<Box<dyn Check>> {
+    boxed(tests()).chain(boxed(out_prod::tests())).collect()
+}
+
+pub fn all_benchmarks() -> Vec<Box<dyn Check>> {
+    boxed(benchmarks()).chain(boxed(out_prod::benchmarks())).collect()
+}
+
+/// The cases that check gradients.
+pub fn gradients() -> Vec<Box<dyn Check>> {
+    boxed(gradients::tests()).collect()
+}
 
 /// The cases that check results.
 pub fn tests() -> Vec<Case> {
@@ -22,7 +67,7 @@ pub fn tests() -> Vec<Case> {
 }
 
 /// The cases worth timing: real models' shapes, each with one step.
-pub fn benchmarks() -> Vec<Case> {
+fn benchmarks() -> Vec<Case> {
     let lists = [rowwise::benchmarks, products::benchmarks, attention::benchmarks, recurrent::benchmarks];
     lists.iter().flat_map(|cases| cases()).collect()
 }

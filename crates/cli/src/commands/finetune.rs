@@ -1,0 +1,154 @@
+use std::io::{IsTerminal, Write, stdout};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use dacapo::{Finetune, FinetuneOptions, ModelOptions, TrainingData};
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::inspect::print_tasks;
+use crate::files::{self, Output};
+use crate::options::{self, Auto, ModelArgs};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The training data: a text, or JSON Lines of {"messages": [...]} or {"text": "..."}
+    #[arg(short, long, value_name = "DATA")]
+    file: PathBuf,
+    /// The adapter to write. A run that was cut short resumes from ADAPTER.checkpoint
+    #[arg(short, long, value_name = "ADAPTER", required_unless_present = "profile")]
+    output: Option<PathBuf>,
+    /// Tokens in a batch; 512, or what the longest chat needs up to 4096
+    #[arg(short, long, value_name = "N", default_value = "auto")]
+    ctx_size: Auto,
+    /// Passes over the data
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    epochs: usize,
+    /// The highest learning rate
+    #[arg(long, alias = "lr", value_name = "X", default_value = "4e-4")]
+    learning_rate: f32,
+    /// The rank of a new adapter; --lora trains an existing one further instead
+    #[arg(long, value_name = "R", default_value_t = 16, conflicts_with_all = ["lora", "lora_scaled"])]
+    rank: usize,
+    /// Batches whose gradients make one step
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    accumulate: usize,
+    /// Decides the first values and the order of the data
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Keep the data in its order
+    #[arg(long, conflicts_with = "seed")]
+    no_shuffle: bool,
+    /// The least time between checkpoints
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    checkpoint_every: u64,
+    /// Time the kernels of a step on a GPU, and train nothing
+    #[arg(long)]
+    profile: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let options = FinetuneOptions::new()
+        .context(args.ctx_size.nonzero())
+        .epochs(args.epochs)
+        .learning_rate(args.learning_rate)
+        .rank(args.rank)
+        .accumulation(args.accumulate)
+        .seed(Some(args.seed).filter(|_| !args.no_shuffle));
+    let options = match &args.model.adapters.all()[..] {
+        [] => options,
+        [(path, strength)] => options.start_from(path, *strength),
+        _ => bail!("only one adapter can be trained further; give --lora once"),
+    };
+    let (text, path) = (files::read_text(&args.file)?, args.model.source.path()?);
+    let output = args.output.as_deref().filter(|_| !args.profile);
+    output.map(|output| check_output(output, [&path, &args.file])).transpose()?;
+
+    let model = args.model.open_unadapted(&path, ModelOptions::new())?;
+    let data =
+        if is_json_lines(&args.file, &text) { TrainingData::Lines(&text) } else { TrainingData::Text(&text) };
+    let mut run = model.finetune(data, &options)?;
+    options::print_notes(run.notes());
+    let Some(output) = output else {
+        let tasks = run.profile()?;
+        ensure!(!tasks.is_empty(), "only a GPU has kernels to time; drop --profile");
+        return print_tasks(&mut stdout(), &tasks);
+    };
+
+    let checkpoint = output.with_added_extension("checkpoint");
+    if checkpoint.exists() {
+        run.resume(&checkpoint)?;
+        report!("resuming from {} after step {}", checkpoint.display(), run.steps_done());
+    }
+    report!("training for {} steps on {}", run.steps(), model.device().name);
+    train(&mut run, &checkpoint, Duration::from_secs(args.checkpoint_every))?;
+    run.save_adapter(output)?;
+    // One that cannot be removed only makes the same command finish sooner.
+    let _ = std::fs::remove_file(&checkpoint);
+    report!("wrote {}; use it with --lora", output.display());
+    Ok(())
+}
+
+/// Fails now, and not after hours of training.
+fn check_output(output: &Path, inputs: [&Path; 2]) -> Result<()> {
+    let is_output =
+        |input: &Path| input.canonicalize().is_ok_and(|input| output.canonicalize().ok() == Some(input));
+    ensure!(
+        !inputs.into_iter().any(is_output),
+        "{} is an input; choose another name for -o",
+        output.display()
+    );
+    Output::create(output).map(drop)
+}
+
+/// By its name, or else by how it starts.
+fn is_json_lines(path: &Path, text: &str) -> bool {
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let first_key = text.trim_start().strip_prefix('{').map(str::trim_start);
+    ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known)
+        || (extension != "txt" && first_key.is_some_and(|rest| rest.starts_with('"')))
+}
+
+/// Shows a bar on a terminal. Anywhere else, standard output gets a line for each step.
+fn train(run: &mut Finetune, checkpoint: &Path, interval: Duration) -> Result<()> {
+    let style =
+        ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}").expect("the template is valid");
+    let bar = ProgressBar::new(run.steps() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+    // A reader that goes away must not end the training.
+    let print = |line: String| bar.suspend(|| drop(writeln!(stdout(), "{line}")));
+    let print_held_out = |run: &mut Finetune| -> Result<()> {
+        run.held_out_loss()?
+            .inspect(|loss| print(format!("held-out loss {loss:.4} after step {}", run.steps_done())));
+        Ok(())
+    };
+    print_held_out(run)?;
+    let (mut saved, mut recent) = (Instant::now(), None::<(f64, f64)>);
+    while let (start, Some(step)) = (Instant::now(), run.step()?) {
+        let (done, seconds) = (run.steps_done(), start.elapsed().as_secs_f64());
+        let blend = |old: f64, new: f64| 0.9 * old + 0.1 * new;
+        let (loss, pace) =
+            recent.map_or((step.loss, seconds), |old| (blend(old.0, step.loss), blend(old.1, seconds)));
+        recent = Some((loss, pace));
+        let left = HumanDuration(Duration::from_secs_f64(pace * (run.steps() - done) as f64));
+        bar.set_position(done as u64);
+        bar.set_message(format!("loss {loss:.4}, {:.0} tokens/s, {left} left", step.tokens as f64 / pace));
+        if bar.is_hidden() || !stdout().is_terminal() {
+            let (steps, tokens) = (run.steps(), step.tokens);
+            print(format!(
+                "step {done}/{steps}: loss {:.4}, {tokens} tokens in {seconds:.4} s, {left} left",
+                step.loss
+            ));
+        }
+        if step.ends_epoch {
+            print_held_out(run)?;
+        }
+        if saved.elapsed() >= interval && done < run.steps() {
+            run.save_checkpoint(checkpoint)?;
+            saved = Instant::now();
+        }
+    }
+    recent.inspect(|(loss, _)| report!("the loss of the last steps was {loss:.4}"));
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! `finetune`, and `--lora` on what it writes.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor};
+
+use crate::Folder;
+
+const TRAIN: &str = "finetune -m m.gguf -f t.txt -c 32 --rank 2 -lr 0.01";
+const TEMPLATE: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}\
+                        {% if add_generation_prompt %}assistant:{% endif %}";
+
+fn with_text(characters: usize) -> Folder {
+    let folder = Folder::new();
+    folder.copy("perplexity.txt", "t.txt");
+    folder.write("t.txt", &folder.read("t.txt")[..characters]);
+    folder
+}
+
+fn with_template() -> Folder {
+    let folder = Folder::new();
+    folder.edit("chat.gguf", |metadata, _| drop(metadata.insert("tokenizer.chat_template", TEMPLATE)));
+    folder
+}
+
+fn numbers_after(text: &str, words: &str) -> Vec<f64> {
+    text.split(words).skip(1).map(|rest| rest.split([' ', ',']).next().unwrap().parse().unwrap()).collect()
+}
+
+fn perplexity(folder: &Folder, flags: &str) -> f64 {
+    numbers_after(&folder.run(&format!("perplexity -m m.gguf -f t.txt -c 32{flags}")).0, "PPL = ")[0]
+}
+
+#[test]
+fn an_adapter_lowers_the_perplexity_of_its_text() {
+    let folder = with_text(1200);
+    let (log, _) = folder.run(&format!("{TRAIN} -o a.gguf"));
+    let held_out = numbers_after(&log, "held-out loss ");
+    assert!(held_out.len() == 3 && held_out[2] < held_out[0], "{log}");
+    assert!(!folder.path("a.gguf.checkpoint").exists());
+
+    let [plain, adapted, half, twice_half, off] = [
+        "",
+        " --lora a.gguf",
+        " --lora-scaled a.gguf:0.5",
+        " --lora-scaled a.gguf:0.5 --lora-scaled a.gguf:0.5",
+        " --lora-scaled a.gguf:0",
+    ]
+    .map(|flags| perplexity(&folder, flags));
+    assert!(adapted < half && half < plain && adapted < 0.7 * plain, "{adapted} {half} {plain}");
+    assert!((twice_half / adapted - 1.0).abs() < 1e-3 && off == plain);
+
+    // Training further starts from the adapter's own loss.
+    let (further, _) = folder.run("finetune -m m.gguf -f t.txt -c 32 -epochs 1 --lora a.gguf -o b.gguf");
+    assert_eq!(numbers_after(&further, "held-out loss ")[0], held_out[2]);
+}
+
+#[test]
+fn a_killed_run_resumes_to_the_same_adapter() {
+    let folder = with_text(400);
+    let command = format!("{TRAIN} -epochs 3 --accumulate 2 --checkpoint-every 0");
+    let (log, _) = folder.run(&format!("{command} -o whole.gguf"));
+    assert!(log.lines().count() > 12);
+    // A step's line comes just before its checkpoint is written.
+    for delay in [0, 300, 1000] {
+        let mut run = folder
+            .command(&format!("{command} -o cut.gguf"))
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        assert!(BufReader::new(run.stdout.take().unwrap()).lines().nth(1).is_some());
+        std::thread::sleep(std::time::Duration::from_micros(delay));
+        run.kill().unwrap();
+        run.wait().unwrap();
+        assert!(folder.path("cut.gguf.checkpoint").exists());
+    }
+    folder.refuses(&format!("{command} -o cut.gguf --seed 1"), &["differs in its seed", "delete it"]);
+    assert!(folder.run(&format!("{command} -o cut.gguf")).1.contains("resuming"));
+    assert!(folder.read("cut.gguf") == folder.read("whole.gguf"));
+}
+
+#[test]
+fn a_checkpoint_of_version_1_still_resumes() {
+    let folder = Folder::new();
+    folder.write("t.txt", "A fugue is a piece in which one theme enters in each voice in turn.");
+    folder.copy("formats/checkpoint-1.gguf", "a.gguf.checkpoint");
+    let command = "finetune -m m.gguf -f t.txt -c 16 --rank 1 -lr 0.01 -epochs 50";
+    let [resumed, whole] =
+        ["a", "b"].map(|name| numbers_after(&folder.run(&format!("{command} -o {name}.gguf")).0, ": loss "));
+    assert!(resumed.len() < whole.len());
+    assert!((resumed[0] / whole[whole.len() - resumed.len()] - 1.0).abs() < 0.01, "{resumed:?} {whole:?}");
+
+    folder.write(
+        "a.gguf.checkpoint",
+        &std::fs::read(crate::testdata("formats/checkpoint-1.gguf")).unwrap()[..2000],
+    );
+    folder.refuses(&format!("{command} -o a.gguf"), &["damaged", "a.gguf.checkpoint"]);
+}
+
+#[test]
+fn chats_train_the_same_however_they_were_saved() {
+    let folder = with_template();
+    let lines = [
+        r#"{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello there"}]}"#,
+        r#"{"text": "Plain words."}"#,
+    ];
+    folder.write("plain.jsonl", lines.join("\n"));
+    folder.write("windows.data", format!("\u{feff}\r\n{}\r\n  \r\n", lines.join("\r\n\r\n")));
+    for name in ["plain.jsonl", "windows.data"] {
+        folder.run(&format!("finetune -m chat.gguf -f {name} -o {name}.gguf --rank 1"));
+    }
+    assert!(folder.read("plain.jsonl.gguf") == folder.read("windows.data.gguf"));
+    folder.write("long.jsonl", lines[0]);
+    folder.refuses("finetune -m chat.gguf -f long.jsonl -o a.gguf -c 4", &["nothing to learn", "raise -c"]);
+}
+
+#[test]
+fn a_bad_line_is_named_before_any_work() {
+    let folder = with_template();
+    let mistakes = [
+        (r#"{"messages": [}"#, "column 15"),
+        (r#"{"prompt": "Hi"}"#, "\"messages\""),
+        (r#"{"messages": [{"role": "user", "content": "Hi"}]}"#, "an assistant message"),
+        (r#"{"messages": [{"role": "bot", "content": "Hi"}]}"#, "messages[0].role"),
+    ];
+    for (line, cause) in mistakes {
+        folder.write("d.jsonl", format!("{{\"text\": \"Fine.\"}}\r\n\r\n{line}\r\nworse\r\n"));
+        folder.refuses("finetune -m chat.gguf -f d.jsonl -o a.gguf", &["line 3 ", cause]);
+    }
+    assert!(!folder.path("a.gguf").exists());
+}
+
+#[test]
+fn what_cannot_be_trained_is_refused() {
+    let folder = with_text(100);
+    for (model, operation) in
+        [("qwen3moe", "MUL_MAT_ID"), ("qwen35", "GATED_DELTA_NET"), ("deepseek2", "FLASH_ATTN_EXT")]
+    {
+        folder.copy(&format!("fixtures/{model}.gguf"), "other.gguf");
+        folder.refuses("finetune -m other.gguf -f t.txt -o a.gguf", &["cannot be fine-tuned", operation]);
+    }
+    let mistakes = [
+        ("-o m.gguf", "is an input"),
+        ("-o no/a.gguf", "folder"),
+        ("-o a --rank 0", "--rank"),
+        ("-o a -lr nan", "-lr"),
+    ];
+    for (flags, cause) in mistakes {
+        folder.refuses(&format!("finetune -m m.gguf -f t.txt {flags}"), &[cause]);
+    }
+}
+
+#[test]
+fn a_foreign_adapter_is_refused_with_its_fault() {
+    let folder = Folder::new();
+    let refuses = |architecture: &str, tensors: &[(&str, [usize; 2])], cause: &str| {
+        let mut metadata = Metadata::new();
+        for (key, value) in
+            [("general.architecture", architecture), ("general.type", "adapter"), ("adapter.type", "lora")]
+        {
+            metadata.insert(key, value);
+        }
+        let tensor = |&(name, shape): &(&str, [usize; 2])| {
+            Tensor::from_f32(format!("blk.{name}"), shape, BlockType::F16, &vec![0.0; shape[0] * shape[1]])
+        };
+        dacapo_gguf::write(folder.path("a.gguf"), &metadata, &tensors.iter().map(tensor).collect::<Vec<_>>())
+            .unwrap();
+        folder.refuses("run -m m.gguf -p a -n 1 --lora a.gguf", &["a.gguf", cause]);
+    };
+    let width = Gguf::open(folder.path("m.gguf")).unwrap().tensor("token_embd.weight").unwrap().shape[1];
+    refuses("qwen3", &[], "\"qwen3\", not \"llama\"");
+    refuses("llama", &[("0.attn_q.weight.lora_a", [2, width])], "pair");
+    refuses("llama", &[("0.attn_q.weight.lora_a", [2, width]), ("0.attn_q.weight.lora_b", [7, 2])], "shapes");
+    refuses(
+        "llama",
+        &[("99.attn_q.weight.lora_a", [2, width]), ("99.attn_q.weight.lora_b", [7, 2])],
+        "lacks",
+    );
+    folder.refuses("bench -m m.gguf --lora m.gguf", &["not a LoRA adapter"]);
+}

@@ -1,0 +1,96 @@
+//! A training checkpoint: a GGUF file of the parameters, their moments, and what run they belong to.
+
+use std::path::Path;
+
+use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor};
+use dacapo_graph::{Graph, TrainingState};
+use sha2::{Digest, Sha256};
+
+use super::{FinetuneOptions, TrainingData};
+use crate::{Error, Result};
+
+const VERSION: u32 = 1;
+const VERSION_KEY: &str = "dacapo.checkpoint.version";
+const STEP_KEY: &str = "dacapo.checkpoint.step";
+const LISTS: [&str; 3] = ["values", "gradient_means", "gradient_squares"];
+/// A model is told from others of its shape by this much of each tensor.
+const SAMPLE_BYTES: usize = 256;
+
+/// All that decides a run's course, each under a name for people.
+pub struct Identity(Vec<(&'static str, String)>);
+
+impl Identity {
+    pub fn new(
+        model: &Gguf,
+        data: TrainingData<'_>,
+        options: &FinetuneOptions,
+        context: usize,
+        step: &Graph,
+    ) -> Self {
+        let mut weights = Sha256::new();
+        for tensor in model.tensors() {
+            weights.update(&tensor.name);
+            weights.update(&tensor.data[..tensor.data.len().min(SAMPLE_BYTES)]);
+        }
+        let mut shapes = Sha256::new();
+        for weight in step.parameters.iter().map(|&id| &step[id]) {
+            shapes.update(format!("{} {} {}\n", weight.name, weight.rows, weight.columns));
+        }
+        let digests =
+            [("model", weights), ("data", Sha256::new_with_prefix(data.source())), ("rank", shapes)];
+        let settings = [
+            ("context", context.to_string()),
+            ("epochs", options.epochs.to_string()),
+            ("learning_rate", options.learning_rate.to_string()),
+            ("accumulation", options.accumulation.to_string()),
+            ("seed", options.seed.map_or("none".into(), |seed| seed.to_string())),
+        ];
+        Self(
+            digests
+                .map(|(name, digest)| (name, format!("{:x}", digest.finalize())))
+                .into_iter()
+                .chain(settings)
+                .collect(),
+        )
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&str, String, &str)> {
+        self.0.iter().map(|(name, value)| (*name, format!("dacapo.checkpoint.{name}"), value.as_str()))
+    }
+}
+
+/// Between steps the gradients are zero, so they are left out.
+pub fn write(path: &Path, identity: &Identity, step: usize, state: &TrainingState) -> Result<()> {
+    let mut metadata = Metadata::new();
+    metadata.insert("general.type", "checkpoint");
+    metadata.insert(VERSION_KEY, VERSION);
+    metadata.insert(STEP_KEY, step as u64);
+    identity.entries().for_each(|(_, key, value)| drop(metadata.insert(key, value)));
+    let lists = LISTS.into_iter().zip([&state.values, &state.moments[0], &state.moments[1]]);
+    let tensors: Vec<_> =
+        lists.map(|(name, list)| Tensor::from_f32(name, [list.len()], BlockType::F32, list)).collect();
+    dacapo_gguf::write(path, &metadata, &tensors).map_err(|error| Error::Storage(error.to_string()))
+}
+
+/// The steps that were done, and the state after them, of `len` parameters.
+pub fn read(path: &Path, identity: &Identity, len: usize) -> Result<(usize, TrainingState)> {
+    let refusal = |cause: &str| {
+        Error::Invalid(format!("cannot resume from {}: {cause}, or delete it to start anew", path.display()))
+    };
+    let damaged = || refusal("it is damaged or no checkpoint; restore it");
+    let file = Gguf::open(path).map_err(|_| damaged())?;
+    let number = |key| file.metadata().require::<usize>(key).map_err(|_| damaged());
+    if number(VERSION_KEY)? > VERSION as usize {
+        return Err(refusal("a later release wrote it; update dacapo"));
+    }
+    let differs =
+        |(_, key, value): &(&str, String, &str)| file.metadata().require::<&str>(key).ok() != Some(value);
+    let changed: Vec<_> =
+        identity.entries().filter(differs).map(|(name, ..)| name.replace('_', " ")).collect();
+    if !changed.is_empty() {
+        return Err(refusal(&format!("that run differs in its {}; repeat its command", changed.join(", "))));
+    }
+    let list = |name| file.tensor(name).filter(|list| list.weight_count() == len).map(Tensor::to_f32);
+    let [Some(values), Some(means), Some(squares)] = LISTS.map(list) else { return Err(damaged()) };
+    Ok((number(STEP_KEY)?, TrainingState { values, gradients: vec![0.0; len], moments: [means, squares] }))
+}

@@ -1,0 +1,233 @@
+//! Training a LoRA adapter on a model as it is stored, quantized or not.
+
+mod checkpoint;
+mod data;
+mod options;
+mod schedule;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use dacapo_gguf::{BlockType, Tensor};
+use dacapo_graph::{Batch, Example, Graph, LowRank, Trainer, TrainingState, Update, Weight, WeightId};
+use dacapo_models::adapter::{self, Adapter};
+
+use self::checkpoint::Identity;
+pub use self::data::TrainingData;
+pub use self::options::FinetuneOptions;
+use self::schedule::Schedule;
+use crate::{Error, Model, Result, Task};
+
+/// What one step of a [`Finetune`] saw.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TrainingStep {
+    /// The mean over the tokens that were learned, in nats, before the step changed the adapter.
+    pub loss: f64,
+    /// The tokens that were read.
+    pub tokens: usize,
+    /// Whether it was the last of an epoch.
+    pub ends_epoch: bool,
+}
+
+/// A training run. On the same device, the same run always gives the same adapter.
+///
+/// ```no_run
+/// use dacapo::{FinetuneOptions, Model, ModelOptions, TrainingData};
+///
+/// # fn main() -> dacapo::Result<()> {
+/// let model = Model::open("model.gguf", &ModelOptions::new())?;
+/// let mut run = model.finetune(TrainingData::Text("A fugue is a ..."), &FinetuneOptions::new())?;
+/// while let Some(step) = run.step()? {
+///     println!("{:.3}", step.loss);
+/// }
+/// run.save_adapter("adapter.gguf")?;
+/// let adapted = Model::open("model.gguf", &ModelOptions::new().lora("adapter.gguf", 1.0))?;
+/// # Ok(())
+/// # }
+/// ```
+pub struct Finetune {
+    trainer: Box<dyn Trainer>,
+    graph: Arc<Graph>,
+    architecture: String,
+    schedule: Schedule,
+    identity: Identity,
+    notes: Vec<String>,
+    done: usize,
+}
+
+impl Model {
+    /// Checks all the data and reserves the device's memory. A model with experts, latent attention or
+    /// recurrent layers is refused.
+    pub fn finetune(&self, data: TrainingData<'_>, options: &FinetuneOptions) -> Result<Finetune> {
+        options.validate()?;
+        if self.is_held_back() {
+            let cause = "fine-tuning needs the whole model on one device; drop -ngl and --gpu-memory";
+            return Err(Error::Invalid(format!("{cause}, or use --device cpu")));
+        }
+        let graph = Arc::new(self.training_graph(options)?);
+        let data::Examples { groups, context, notes } = data::examples(self, data, options.context)?;
+        Ok(Finetune {
+            trainer: self.internal_backend().trainer(graph.clone(), context).map_err(Error::backend)?,
+            architecture: self.info().architecture.clone(),
+            schedule: Schedule::new(groups, context, options),
+            identity: Identity::new(self.file(), data, options, context, &graph),
+            graph,
+            notes,
+            done: 0,
+        })
+    }
+
+    fn training_graph(&self, options: &FinetuneOptions) -> Result<Graph> {
+        if self.gives_embeddings() {
+            return Err(Error::Invalid("a model that is opened for embeddings cannot be fine-tuned".into()));
+        }
+        let open = |(path, strength): &(std::path::PathBuf, f32)| Adapter::open(path, self.file(), *strength);
+        let start = options.start.as_ref().map(open).transpose().map_err(Error::model)?;
+        if let Some(name) =
+            start.iter().flat_map(|start| start.pairs.keys()).find(|name| !adapter::is_projection(name))
+        {
+            return Err(Error::Invalid(format!(
+                "the adapter changes {name}, which cannot be trained; start from one for attention and MLPs alone"
+            )));
+        }
+        let mut rng = fastrand::Rng::with_seed(options.seed.unwrap_or(0));
+        let base =
+            self.graph().clone().with_cache_types(BlockType::F16, BlockType::F16).map_err(Error::backend)?;
+        let first = base.weights.len();
+        let adapted = base.adapted(|weight, is_table| match &start {
+            Some(start) => start.pair_for(weight, is_table),
+            None => {
+                Ok(adapter::is_projection(&weight.name).then(|| untrained(weight, options.rank, &mut rng)))
+            }
+        });
+        let graph = adapted.map_err(Error::model)?;
+        let parameters = (first..graph.weights.len()).map(WeightId).collect();
+        graph.for_training(parameters).map_err(Error::model)
+    }
+}
+
+/// It changes nothing yet. `a` is drawn as PyTorch draws a linear layer.
+fn untrained(weight: &Weight, rank: usize, rng: &mut fastrand::Rng) -> LowRank {
+    let (&Weight { rows, columns, .. }, [a, b]) = (weight, adapter::factor_names(&weight.name));
+    let values: Vec<_> =
+        (0..rank * columns).map(|_| (2.0 * rng.f32() - 1.0) / (columns as f32).sqrt()).collect();
+    LowRank {
+        a: Weight::of_floats(&a, [1, rank, columns], &values),
+        b: Weight::of_floats(&b, [1, rows, rank], &vec![0.0; rows * rank]),
+    }
+}
+
+impl Finetune {
+    /// What a user should be told about the data, a line each.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// The steps of the whole run.
+    pub fn steps(&self) -> usize {
+        self.schedule.steps()
+    }
+
+    /// Those that have been taken, also before a checkpoint that it resumed from.
+    pub fn steps_done(&self) -> usize {
+        self.done
+    }
+
+    /// Takes the next step, if there is one. After an error, only a checkpoint can continue the run.
+    pub fn step(&mut self) -> Result<Option<TrainingStep>> {
+        if self.done >= self.steps() {
+            return Ok(None);
+        }
+        let (rate, batches) = (self.schedule.rate(self.done), self.schedule.batches(self.done));
+        let update = Update { rate, number: self.done + 1, targets: targets(&batches) };
+        let mut losses = Vec::new();
+        for (number, batch) in (1..).zip(&batches) {
+            let update = (number == batches.len()).then_some(update);
+            losses.extend(self.trainer.step(Batch(batch), update).map_err(Error::backend)?);
+        }
+        let loss = mean(&losses, update.targets);
+        if !loss.is_finite() {
+            return Err(diverged());
+        }
+        self.done += 1;
+        let ends_epoch = self.done.is_multiple_of(self.schedule.steps_per_epoch());
+        Ok(Some(TrainingStep { loss, tokens: losses.len(), ends_epoch }))
+    }
+
+    /// The mean loss on the twentieth of the data, up to 200 examples, that is never trained on. With
+    /// fewer than 20 examples there is none.
+    pub fn held_out_loss(&mut self) -> Result<Option<f64>> {
+        let mut losses = Vec::new();
+        for batch in &self.schedule.held_out {
+            losses.extend(self.trainer.losses(Batch(batch)).map_err(Error::backend)?);
+        }
+        Ok((!losses.is_empty()).then(|| mean(&losses, targets(&self.schedule.held_out))))
+    }
+
+    /// Writes the adapter as it stands, in llama.cpp's format, whole or not at all.
+    pub fn save_adapter(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let (values, graph) = (self.sound_state()?.values, &self.graph);
+        // One alpha serves the whole file, so a factor of another rank has to make up for it.
+        let alpha = graph[graph.parameters[0]].rows;
+        let tensor = |(index, (id, range)): (usize, (WeightId, std::ops::Range<usize>))| {
+            let Weight { ref name, rows, columns, .. } = graph[id];
+            let scale = if index % 2 == 1 { columns as f32 / alpha as f32 } else { 1.0 };
+            let values: Vec<_> = values[range].iter().map(|value| value * scale).collect();
+            Tensor::from_f32(name, [rows, columns], BlockType::F32, &values)
+        };
+        let tensors: Vec<_> = graph.parameter_ranges().enumerate().map(tensor).collect();
+        dacapo_gguf::write(path, &adapter::metadata(&self.architecture, alpha), &tensors)
+            .map_err(|error| Error::Storage(error.to_string()))
+    }
+
+    /// Writes all that [`resume`](Self::resume) needs, whole or not at all.
+    pub fn save_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let state = self.sound_state()?;
+        checkpoint::write(path.as_ref(), &self.identity, self.done, &state)
+    }
+
+    /// Goes on from a checkpoint exactly as if nothing had come between. One of another model, data or
+    /// options is refused.
+    pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let len = self.graph.parameter_ranges().last().map_or(0, |(_, range)| range.end);
+        let (done, state) = checkpoint::read(path.as_ref(), &self.identity, len)?;
+        self.trainer.restore(state).map_err(Error::backend)?;
+        self.done = done;
+        Ok(())
+    }
+
+    /// Times each kernel of a step on a GPU. Other devices list nothing.
+    pub fn profile(mut self) -> Result<Vec<Task>> {
+        let tasks = self.trainer.profile(Batch(self.schedule.batches(0)[0])).map_err(Error::backend)?;
+        Ok(tasks.into_iter().map(Task::new).collect())
+    }
+
+    fn sound_state(&mut self) -> Result<TrainingState> {
+        let state = self.trainer.state().map_err(Error::backend)?;
+        if state.values.iter().all(|value| value.is_finite()) { Ok(state) } else { Err(diverged()) }
+    }
+}
+
+impl std::fmt::Debug for Finetune {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Finetune")
+            .field("steps", &self.steps())
+            .field("done", &self.done)
+            .finish_non_exhaustive()
+    }
+}
+
+fn targets(batches: &[impl AsRef<[Example]>]) -> usize {
+    batches.iter().flat_map(AsRef::as_ref).map(Example::target_count).sum()
+}
+
+fn mean(losses: &[f32], targets: usize) -> f64 {
+    losses.iter().copied().map(f64::from).sum::<f64>() / targets as f64
+}
+
+fn diverged() -> Error {
+    Error::Invalid(
+        "training has reached numbers that are NaN or infinite; lower the learning rate (-lr)".into(),
+    )
+}

@@ -1,0 +1,98 @@
+use std::path::PathBuf;
+
+use crate::{Error, Result};
+
+const MOST_TOKENS: usize = 1 << 15;
+const MOST_RANK: usize = 512;
+const MOST_EPOCHS: usize = 1 << 20;
+
+/// How an adapter is trained.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct FinetuneOptions {
+    pub(super) context: Option<usize>,
+    pub(super) epochs: usize,
+    pub(super) learning_rate: f32,
+    pub(super) rank: usize,
+    pub(super) accumulation: usize,
+    pub(super) seed: Option<u64>,
+    pub(super) start: Option<(PathBuf, f32)>,
+}
+
+impl Default for FinetuneOptions {
+    fn default() -> Self {
+        Self {
+            context: None,
+            epochs: 2,
+            learning_rate: 4e-4,
+            rank: 16,
+            accumulation: 1,
+            seed: Some(0),
+            start: None,
+        }
+    }
+}
+
+impl FinetuneOptions {
+    /// Two epochs at rank 16, with a learning rate of 4e-4.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The tokens in a batch, and so in the longest example: up to 32,768. Unset it is 512, or as many
+    /// as the longest chat needs, up to 4,096.
+    pub fn context(self, tokens: impl Into<Option<usize>>) -> Self {
+        Self { context: tokens.into(), ..self }
+    }
+
+    /// The passes over the data.
+    pub fn epochs(self, epochs: usize) -> Self {
+        Self { epochs, ..self }
+    }
+
+    /// The highest rate. It is reached after a twentieth of the steps, and then falls in a line towards zero.
+    pub fn learning_rate(self, learning_rate: f32) -> Self {
+        Self { learning_rate, ..self }
+    }
+
+    /// The rank of a new adapter, up to 512.
+    pub fn rank(self, rank: usize) -> Self {
+        Self { rank, ..self }
+    }
+
+    /// The batches whose gradients make one step.
+    pub fn accumulation(self, batches: usize) -> Self {
+        Self { accumulation: batches, ..self }
+    }
+
+    /// Decides a new adapter's first values, the order of the data and what is held out. With `None`,
+    /// the data keeps its order and its end is held out.
+    pub fn seed(self, seed: impl Into<Option<u64>>) -> Self {
+        Self { seed: seed.into(), ..self }
+    }
+
+    /// Trains this adapter further, taken `strength` times, instead of a new one. Its file is not changed.
+    pub fn start_from(self, adapter: impl Into<PathBuf>, strength: f32) -> Self {
+        Self { start: Some((adapter.into(), strength)), ..self }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let counts = [
+            ("the context (-c)", self.context.unwrap_or(2), 2, MOST_TOKENS),
+            ("the number of epochs (-epochs)", self.epochs, 1, MOST_EPOCHS),
+            ("the rank (--rank)", self.rank, 1, MOST_RANK),
+            ("the number of batches in a step (--accumulate)", self.accumulation, 1, MOST_EPOCHS),
+        ];
+        if let Some((what, count, least, most)) =
+            counts.into_iter().find(|(_, count, least, most)| !(least..=most).contains(&count))
+        {
+            return Err(Error::Invalid(format!("{what} must be from {least} to {most}, not {count}")));
+        }
+        match self.learning_rate {
+            rate if rate > 0.0 && rate <= 1.0 => Ok(()),
+            rate => Err(Error::Invalid(format!(
+                "the learning rate (-lr) must be above 0 and at most 1, not {rate}"
+            ))),
+        }
+    }
+}

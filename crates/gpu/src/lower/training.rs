@@ -1,0 +1,113 @@
+//! Sizes the kernels that only a training step has, attention's aside.
+
+use dacapo_graph::{NodeId, Result, Rows, Training, WeightId};
+
+use super::Lowering;
+use super::supply::Need;
+use crate::fusion::CHUNK;
+use crate::launch::{Destination, Launch, Place, Pointer, Values};
+use crate::out_prod::{Contraction, Side, Source};
+use crate::training::parameters::Parameters;
+use crate::weights::{Contents, Matrix, STRIP};
+
+impl Lowering<'_> {
+    pub(super) fn training(&mut self, id: NodeId, op: Training) -> Result<Launch> {
+        match op {
+            Training::Loss { cap } => {
+                self.stored.insert(id, Values { first: Place::Logits.at(0), stride: 1 });
+                Ok(self.over_logits("loss", id, cap).shared(8 * 32))
+            }
+            Training::LossGradient { cap } => {
+                let out = match self.fused.only_product(id) {
+                    Some(reader) => Destination::Operand(self.operand_of(reader, true)),
+                    None => Destination::Values(self.store(id).first),
+                };
+                Ok(self
+                    .over_logits("loss_gradient", id, cap)
+                    .argument("out", out)
+                    .covers([], self.bytes_of(id) / 2))
+            }
+            Training::OutProd(parameter) => self.out_prod(id, parameter),
+            Training::AttentionGradient { cache, scale, cap } => {
+                self.attention_gradient(id, cache, scale, cap)
+            }
+            Training::Transposed(_) => unreachable!("it is a product"),
+        }
+    }
+
+    fn over_logits(&mut self, name: &'static str, id: NodeId, cap: Option<f32>) -> Launch {
+        let logits = self.graph[id].inputs[0];
+        let (values, tokens) = (self.in_memory(logits), self.graph[logits].shape.dim);
+        Launch::new(name, (tokens / 8).next_power_of_two().clamp(32, 512))
+            .constant("TOKENS", tokens)
+            .constant("CAPPED", cap.is_some())
+            .grid([self.capacity(id), 1, 1])
+            .pointer("const int* live_rows", self.step.live_rows(Rows::Tokens))
+            .pointer("const int* targets", Parameters::new(self.graph).targets())
+            .pointer("float* losses", Place::Logits.at(0))
+            .argument("logits", Some(values))
+            .argument("cap", cap.unwrap_or(0.0))
+            .sizes(tokens.to_string())
+            .covers([], self.bytes_of(logits))
+    }
+
+    /// A node's rows, however they are aligned.
+    pub(super) fn in_memory(&mut self, id: NodeId) -> Values {
+        if self.values(id).is_none() {
+            self.supply(Rows::Tokens, vec![Need::Values(id)]);
+        }
+        self.values(id).expect("they were just supplied")
+    }
+
+    fn out_prod(&mut self, id: NodeId, parameter: WeightId) -> Result<Launch> {
+        let (inputs, weight) = (&self.graph[id].inputs, &self.graph[parameter]);
+        let [a, b] = [inputs[0], inputs[1]].map(|input| {
+            let width = self.graph[input].shape.width();
+            // An operand has half the bytes, but is padded to whole chunks.
+            let operand =
+                self.written.get(&input).copied().filter(|_| width >= CHUNK || self.values(input).is_none());
+            Side {
+                source: operand.map_or_else(|| self.in_memory(input).into(), Source::Operand),
+                width,
+                repeats: [1; 2],
+            }
+        });
+        let contraction = Contraction {
+            a,
+            b,
+            terms: self.capacity(id),
+            live_terms: Some(self.step.live_rows(Rows::Tokens)),
+            entries: [1; 2],
+            out: Parameters::new(self.graph).gradient(self.graph, parameter),
+            adds: true,
+        };
+        let bytes = 2 * self.capacity(id) * (weight.rows + weight.columns) + 8 * weight.len();
+        Ok(contraction.launch(self.target)?.covers([], bytes))
+    }
+
+    /// A matrix's tiles and unlifts. The transpose of a frozen weight is unpacked here, for one product.
+    pub(super) fn placed(&mut self, matrix: &Matrix) -> [Pointer; 2] {
+        const WIDE: usize = 256;
+        let (Contents::Transposed(weight), false) = (&matrix.contents, matrix.is_resident(self.graph)) else {
+            return [matrix.tiles, matrix.unlift];
+        };
+        let is_source = |source: &&Matrix| source.contents == Contents::Stacked(vec![*weight]);
+        let source = self.fused.weights.matrices.iter().find(is_source).expect("fusion placed it");
+        let [tiles, unlift] =
+            [matrix.group_bytes(), 4 * STRIP * matrix.strips()].map(|bytes| self.buffer(bytes));
+        let launch = Launch::new("transpose", 128)
+            .alias("Format", source.format())
+            .grid([matrix.rows.div_ceil(WIDE), matrix.chunks, 1])
+            .shared(CHUNK * (2 * WIDE + 16))
+            .pointer("const u8* tiles", source.tiles)
+            .pointer("const float* unlift", source.unlift)
+            .argument("rows", source.rows)
+            .argument("columns", matrix.rows)
+            .pointer("u8* to_tiles", tiles)
+            .pointer("float* to_unlift", unlift)
+            .sizes(format!("{} {} x {}", source.block_type, source.rows, matrix.rows))
+            .covers(["TRANSPOSE"], source.group_bytes() + matrix.group_bytes());
+        self.launches.push(launch);
+        [tiles, unlift]
+    }
+}

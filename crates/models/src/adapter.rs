@@ -1,0 +1,109 @@
+//! LoRA adapters in llama.cpp's format: for each adapted `NAME`, the tensors `NAME.lora_a` and `NAME.lora_b`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use dacapo_gguf::{Gguf, Metadata};
+use dacapo_graph::{Graph, LowRank, Weight};
+
+use crate::{Error, Result};
+
+const SUFFIXES: [&str; 2] = [".lora_a", ".lora_b"];
+const ALPHA: &str = "adapter.lora.alpha";
+const PROJECTIONS: [&str; 7] =
+    ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"];
+
+/// Whether a tensor is one of those that fine-tuning adapts: a projection of attention or of an MLP.
+pub fn is_projection(name: &str) -> bool {
+    matches!(name.split('.').collect::<Vec<_>>()[..], ["blk", _, layer, "weight"] if PROJECTIONS.contains(&layer))
+}
+
+/// What `b * a` is added to each weight, by that weight's name. Any scale is already part of `b`.
+pub struct Adapter {
+    path: PathBuf,
+    pub pairs: BTreeMap<String, LowRank>,
+}
+
+impl Adapter {
+    /// Opens an adapter for `model`, to be applied `strength` times.
+    pub fn open(path: &Path, model: &Gguf, strength: f32) -> Result<Self> {
+        let (file, refusal) = (Gguf::open(path)?, |cause| Error::Adapter { path: path.into(), cause });
+        let text = |key| Ok::<_, Error>(file.metadata().get::<&str>(key)?.unwrap_or("none"));
+        let architecture: &str = model.metadata().require("general.architecture")?;
+        if (text("general.type")?, text("adapter.type")?) != ("adapter", "lora") {
+            return Err(refusal("it is not a LoRA adapter".into()));
+        }
+        if text("general.architecture")? != architecture {
+            let made_for: String = text("general.architecture")?.chars().take(80).collect();
+            return Err(refusal(format!("it is for the architecture {made_for:?}, not {architecture:?}")));
+        }
+        if file.metadata().contains("adapter.alora.invocation_tokens") {
+            return Err(refusal("it is an activated LoRA, which is not supported".into()));
+        }
+        let alpha = file.metadata().get::<f32>(ALPHA)?.filter(|&alpha| alpha != 0.0);
+        let mut pairs = BTreeMap::new();
+        for tensor in file.tensors() {
+            let name = SUFFIXES.iter().find_map(|suffix| tensor.name.strip_suffix(suffix));
+            let factors = name.map(|name| SUFFIXES.map(|suffix| file.tensor(&format!("{name}{suffix}"))));
+            let Some((name, [Some(a), Some(b)])) = name.zip(factors) else {
+                return Err(refusal(format!("{:?} is not half of a lora_a and lora_b pair", tensor.name)));
+            };
+            if model.tensor(name).is_none() {
+                return Err(refusal(format!("it adapts {name:?}, which the model lacks")));
+            }
+            pairs.entry(name.to_owned()).or_insert_with(|| {
+                let b = Weight::new(b);
+                let scale = strength * alpha.map_or(1.0, |alpha| alpha / b.columns as f32);
+                let values: Vec<_> = b.to_f32().iter().map(|value| value * scale).collect();
+                LowRank {
+                    a: Weight::new(a),
+                    b: Weight::of_floats(&b.name, [b.groups, b.rows, b.columns], &values),
+                }
+            });
+        }
+        if pairs.is_empty() {
+            return Err(refusal("it has no tensors".into()));
+        }
+        Ok(Self { path: path.into(), pairs })
+    }
+
+    pub fn apply(&self, graph: Graph) -> Result<Graph> {
+        let tables: Vec<_> = graph.tables.iter().map(|&table| graph[table].name.clone()).collect();
+        // The adapter of an embedding table leaves a head that is tied to it alone.
+        graph.adapted(|weight, is_table| match tables.contains(&weight.name) && !is_table {
+            true => Ok(None),
+            false => self.pair_for(weight, is_table),
+        })
+    }
+
+    /// The pair that adapts a weight, checked against its shape.
+    pub fn pair_for(&self, weight: &Weight, is_table: bool) -> Result<Option<LowRank>> {
+        let Some(pair) = self.pairs.get(&weight.name) else { return Ok(None) };
+        let (&Weight { groups, rows, columns, .. }, rank) = (weight, pair.b.columns);
+        let wanted = match is_table {
+            true => [[1, rows, rank], [1, columns, rank]],
+            false => [[groups, rank, columns], [groups, rows, rank]],
+        };
+        let found = [&pair.a, &pair.b].map(|factor| [factor.groups, factor.rows, factor.columns]);
+        if found != wanted || rank == 0 {
+            let cause = format!("its factors of {} have the shapes {found:?}, not {wanted:?}", weight.name);
+            return Err(Error::Adapter { path: self.path.clone(), cause });
+        }
+        Ok(Some(pair.clone()))
+    }
+}
+
+/// The names that a weight's factors have in a file.
+pub fn factor_names(weight: &str) -> [String; 2] {
+    SUFFIXES.map(|suffix| format!("{weight}{suffix}"))
+}
+
+/// The metadata of an adapter whose products are added as they are.
+pub fn metadata(architecture: &str, rank: usize) -> Metadata {
+    let mut metadata = Metadata::new();
+    metadata.insert("general.architecture", architecture);
+    metadata.insert("general.type", "adapter");
+    metadata.insert("adapter.type", "lora");
+    metadata.insert(ALPHA, rank as f32);
+    metadata
+}
