@@ -1,9 +1,12 @@
 //! Where keys, values and recurrent states live.
 //!
-//! A page holds all its pool's layers together, so resident memory grows with the pages in use even
-//! when the system hands out huge pages. Within it, each KV head has its keys and then its values,
-//! both as f16 tiles: keys with a lane for each position, values with a lane for each of 16 dimensions.
+//! A run of 16 pages holds all its pool's layers together, so resident memory grows with the pages in use
+//! even when the system hands out huge pages. Within it, each KV head has all the pages' keys and then
+//! their values, which makes streams long enough for the processor to fetch ahead. A page's are f16
+//! tiles: keys with a lane for each position, values with a lane for each of 16 dimensions.
 //! Either may be Q8_0 instead, as `kernels/q8_cache.rs` lays it out.
+
+use std::ops::Range;
 
 use dacapo_gguf::BlockType;
 use dacapo_graph::{CacheId, Graph, KvCache, Limits, Op, PAGE_TOKENS, StateId};
@@ -17,8 +20,7 @@ pub type Line = [u16; TILE_ROWS];
 /// One column of an f32 tile.
 pub type FloatLine = [f32; TILE_ROWS];
 
-/// Pages that are a multiple of twice this apart would compete for the same few sets of a cache.
-const STAGGER_LINES: usize = 8192 / size_of::<Line>();
+const RUN_PAGES: usize = 16;
 
 struct Placed {
     start: usize,
@@ -26,24 +28,27 @@ struct Placed {
     stride: usize,
 }
 
+/// In [`Line`]s.
+struct PlacedCache {
+    pool: Placed,
+    pages: usize,
+    /// What the pool's earlier caches take of each page.
+    before: usize,
+    /// One head's keys and values in one page.
+    parts: [usize; 2],
+}
+
 pub struct CacheLayout {
-    /// In [`Line`]s.
-    caches: Vec<Placed>,
+    caches: Vec<PlacedCache>,
     /// In [`FloatLine`]s.
     states: Vec<Placed>,
     pub cache_bytes: usize,
     pub state_bytes: usize,
 }
 
-/// The lines of one head in one page.
-pub fn head_lines(cache: &KvCache) -> usize {
-    key_lines(cache)
-        + if cache.latent { 0 } else { lines(cache.value_type, cache.value_dim.next_multiple_of(TILE_ROWS)) }
-}
-
-/// Those of them that hold keys.
-pub fn key_lines(cache: &KvCache) -> usize {
-    lines(cache.key_type, cache.key_dim)
+fn part_lines(cache: &KvCache) -> [usize; 2] {
+    let values = if cache.latent { 0 } else { cache.value_dim.next_multiple_of(TILE_ROWS) };
+    [lines(cache.key_type, cache.key_dim), lines(cache.value_type, values)]
 }
 
 fn lines(stored: BlockType, dim: usize) -> usize {
@@ -52,21 +57,23 @@ fn lines(stored: BlockType, dim: usize) -> usize {
 
 impl CacheLayout {
     pub fn of(graph: &Graph, limits: &Limits) -> Self {
-        let mut caches: Vec<_> = graph.caches.iter().map(|_| Placed { start: 0, stride: 0 }).collect();
-        let mut lines = 0usize;
-        for (pool, &pages) in limits.pages.iter().enumerate() {
-            let members = || graph.caches.iter().enumerate().filter(|(_, cache)| cache.pool == pool);
-            let mut stride: usize = members().map(|(_, cache)| cache.kv_heads * head_lines(cache)).sum();
-            if stride > 8 * STAGGER_LINES && stride.is_multiple_of(2 * STAGGER_LINES) {
-                stride += STAGGER_LINES;
-            }
-            let mut start = lines;
-            for (index, cache) in members() {
-                caches[index] = Placed { start, stride };
-                start = start.saturating_add(cache.kv_heads * head_lines(cache));
-            }
+        let (mut strides, mut befores) = (vec![0; limits.pages.len()], Vec::new());
+        for cache in &graph.caches {
+            befores.push(strides[cache.pool]);
+            strides[cache.pool] += cache.kv_heads * part_lines(cache).iter().sum::<usize>();
+        }
+        let (mut lines, mut pools) = (0usize, Vec::new());
+        for (stride, &pages) in strides.iter().zip(&limits.pages) {
+            pools.push(lines);
             lines = lines.saturating_add(stride.saturating_mul(pages));
         }
+        let place = |(cache, before): (&KvCache, usize)| PlacedCache {
+            pool: Placed { start: pools[cache.pool], stride: strides[cache.pool] },
+            pages: limits.pages[cache.pool],
+            before,
+            parts: part_lines(cache),
+        };
+        let caches = graph.caches.iter().zip(befores).map(place).collect();
 
         let mut lengths: Vec<_> = graph.states.iter().map(|len| len.div_ceil(TILE_ROWS)).collect();
         for node in &graph.nodes {
@@ -85,10 +92,15 @@ impl CacheLayout {
         }
     }
 
-    /// The first [`Line`] of a cache's page.
+    /// The [`Line`]s of one head's keys and values in a page.
     #[inline(always)]
-    pub fn page(&self, cache: CacheId, page: u32) -> usize {
-        self.caches[cache.0].start + page as usize * self.caches[cache.0].stride
+    pub fn parts(&self, cache: CacheId, page: u32, head: usize) -> [Range<usize>; 2] {
+        let PlacedCache { ref pool, pages, before, parts: [keys, values] } = self.caches[cache.0];
+        let (first, place) = (page as usize / RUN_PAGES * RUN_PAGES, page as usize % RUN_PAGES);
+        let run = RUN_PAGES.min(pages - first);
+        let start = pool.start + first * pool.stride + run * (before + head * (keys + values));
+        let (key, value) = (start + place * keys, start + run * keys + place * values);
+        [key..key + keys, value..value + values]
     }
 
     /// The first [`FloatLine`] of a state's slot.

@@ -17,8 +17,9 @@ use crate::region::CACHE_LINE;
 use crate::simd::{Lanes, Wide, eight_times, vectorized};
 use crate::tile::{STEPS, TILE_ROWS};
 
-/// How far ahead each stream of weights is fetched, in bytes.
-const AHEAD: usize = 1024;
+/// How far ahead each stream of weights is fetched, in bytes. On Zen 3, 512 gave Q4_K 5% more than
+/// none or 1,024, and 15% more than 2,048.
+const AHEAD: usize = 512;
 /// The groups that are unpacked at a time for many inputs.
 const PANEL: usize = 8;
 
@@ -111,32 +112,49 @@ impl<S: Wide> Loops<S> {
     }
 }
 
-/// Unpacks into registers, a block of each stream in turn.
+/// Unpacks into registers, a group of each stream in turn.
 fn one<S: Wide, F: Format>(s: S, tiles: &[&[u8]], input: &[u32]) -> [S::Floats; STREAMS] {
     let (block_bytes, blocks) = (F::BYTES * TILE_ROWS, input.len() / Levels::<S, F>::WORDS);
     assert!(tiles.iter().all(|tile| tile.len() == blocks * block_bytes));
     vectorized!(s, {
         let mut sums = [[s.splat(0.0)]; STREAMS];
         for (index, x) in input.chunks_exact(Levels::<S, F>::WORDS).enumerate() {
-            for (tile, sums) in tiles.iter().zip(&mut sums) {
-                // SAFETY: each tile has as many blocks as the input.
-                let bytes =
-                    unsafe { from_raw_parts(tile.as_ptr().add(index * block_bytes), F::BYTES * TILE_ROWS) };
-                let (weights, mut totals) = (Packed::<S, F>::new(s, bytes), [s.splat_word(0)]);
-                // No other input shares the cost of unpacking, so its shifts should be constants.
-                eight_times!(S, |group| if group < F::GROUPS {
-                    // Q8_0 is best left to the processor's own fetching: on Zen 3, hints cost SmolLM2 a
-                    // quarter of its speed.
-                    if F::BITS < 8 {
-                        fetch_ahead::<S, F>(s, bytes, group, AHEAD);
-                    }
-                    add_group::<S, F, 1>(s, weights, group, [x], &mut totals);
-                });
-                add_block::<S, F, 1>(s, weights, [x], totals, sums);
-            }
+            let mut totals = [[s.splat_word(0)]; STREAMS];
+            // No other input shares the cost of unpacking, so its shifts should be constants.
+            eight_times!(S, |group| if group < F::GROUPS {
+                for ((tile, totals), sums) in tiles.iter().zip(&mut totals).zip(&mut sums) {
+                    // SAFETY: each tile has as many blocks as the input.
+                    let bytes = unsafe { from_raw_parts(tile.as_ptr().add(index * block_bytes), F::BYTES * TILE_ROWS) };
+                    step::<S, F>(s, bytes, group, x, totals, sums);
+                }
+            });
         }
         cast(sums)
     })
+}
+
+/// One group of a block, for one input.
+#[inline(always)]
+fn step<S: Wide, F: Format>(
+    s: S,
+    bytes: &[u8],
+    group: usize,
+    x: &[u32],
+    totals: &mut [S::Words; 1],
+    sums: &mut [S::Floats; 1],
+) {
+    let weights = Packed::<S, F>::new(s, bytes);
+    // Q8_0 is best left to the processor's own fetching: on Zen 3, hints cost SmolLM2 a tenth of its speed.
+    if F::BITS < 8 {
+        fetch_ahead::<S, F>(s, bytes, group, AHEAD);
+    }
+    let mut own = if group == 0 { [s.splat_word(0)] } else { *totals };
+    add_group::<S, F, 1>(s, weights, group, [x], &mut own);
+    if group + 1 == F::GROUPS {
+        add_block::<S, F, 1>(s, weights, [x], own, sums);
+    } else {
+        *totals = own;
+    }
 }
 
 #[inline(always)]

@@ -9,7 +9,7 @@ use super::math::{self, inlined};
 use super::q8_cache::{self, Part};
 use super::quantize::Quantize;
 use super::repack::decode_row;
-use crate::caches::{Line, head_lines, key_lines};
+use crate::caches::Line;
 use crate::frame::{Frame, Origin};
 use crate::plan::{Action, Buffer, Home, Instruction, Stage};
 use crate::region::Region;
@@ -114,11 +114,11 @@ impl Row<'_> {
     fn append<S: Simd>(&self, s: S, id: CacheId, keys: &[f32], values: &[f32]) {
         let Frame { graph, memory, spans, .. } = self.frame;
         let (cache, Origin { span, position, .. }) = (&graph[id], self.origin);
-        let page = memory.layout.page(id, spans[span].pages[cache.pool][position / PAGE_TOKENS]);
+        let page = spans[span].pages[cache.pool][position / PAGE_TOKENS];
         let slot = position % PAGE_TOKENS;
         vectorized!(s, {
             for (head, keys) in keys.chunks_exact(cache.key_dim).enumerate() {
-                let first = page + head * head_lines(cache);
+                let first = memory.layout.parts(id, page, head)[0].start;
                 if cache.key_type == BlockType::Q8_0 {
                     // SAFETY: no other row has this position, and attention is a later stage.
                     unsafe { q8_cache::append(&memory.caches, first, Part::Keys, slot, keys) };
@@ -133,7 +133,7 @@ impl Row<'_> {
                 }
             }
             for (head, values) in values.chunks_exact(cache.value_dim).enumerate() {
-                let first = page + head * head_lines(cache) + key_lines(cache);
+                let first = memory.layout.parts(id, page, head)[1].start;
                 if cache.value_type == BlockType::Q8_0 {
                     // SAFETY: as for the keys.
                     unsafe { q8_cache::append(&memory.caches, first, Part::Values, slot, values) };

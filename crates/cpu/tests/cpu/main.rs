@@ -7,14 +7,15 @@ mod products;
 mod splits;
 mod training;
 
-use dacapo_cpu::Cpu;
+use dacapo_cpu::{Cpu, INSTRUCTION_SET_VARIABLE};
 use dacapo_gguf::{BlockType, Tensor};
 use dacapo_graph::Weight;
 
+/// Or only the one that the environment names.
 fn each_instruction_set(threads: usize) -> impl Iterator<Item = Cpu> {
-    Cpu::instruction_sets()
-        .into_iter()
-        .map(move |name| Cpu::with_instruction_set(Some(threads), name).unwrap())
+    let all = || Cpu::instruction_sets().into_iter().map(String::from).collect();
+    let names: Vec<_> = std::env::var(INSTRUCTION_SET_VARIABLE).map_or_else(|_| all(), |name| vec![name]);
+    names.into_iter().map(move |name| Cpu::with_instruction_set(Some(threads), &name).unwrap())
 }
 
 /// Uniform in (-1, 1).

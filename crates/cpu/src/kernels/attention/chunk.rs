@@ -7,7 +7,7 @@ use dacapo_graph::{CacheId, KvCache, PAGE_TOKENS};
 
 use super::products::{Pages, Scores, Weighted, cover};
 use super::{CHUNK, CHUNK_PAGES, QueryBlock, SCORE_LINES, Sizes, Softmax};
-use crate::caches::{FloatLine, Line, head_lines, key_lines};
+use crate::caches::{FloatLine, Line};
 use crate::frame::{Frame, Matrix};
 use crate::kernels::math;
 use crate::kernels::q8_cache::{Part, widen};
@@ -38,17 +38,18 @@ impl<'a, S: Wide> Layer<'a, S> {
         within(self.cache.window.first_seen(positions.start))..within(positions.end)
     }
 
-    /// One head's lines of each page of a chunk, or none for the pages that the block does not see.
-    fn pages(&self, block: &QueryBlock, head: usize, chunk: usize) -> Pages<'a> {
-        let (memory, lines) = (self.frame.memory, head_lines(self.cache));
-        let table = &self.frame.spans[block.span].pages[self.cache.pool];
-        let mut pages = [&[][..]; CHUNK_PAGES];
+    /// One head's keys and values in each page of a chunk, or none for the pages that the block does not see.
+    fn pages(&self, block: &QueryBlock, head: usize, chunk: usize) -> [Pages<'a>; 2] {
+        let (memory, table) = (self.frame.memory, &self.frame.spans[block.span].pages[self.cache.pool]);
+        let mut parts = [[&[][..]; CHUNK_PAGES]; 2];
         for page in pages_of(&self.seen(block.positions.clone(), chunk)) {
-            let start = memory.layout.page(self.id, table[chunk * CHUNK_PAGES + page]) + head * lines;
-            // SAFETY: only row work writes caches.
-            pages[page] = unsafe { memory.caches.get(start, lines) };
+            let places = memory.layout.parts(self.id, table[chunk * CHUNK_PAGES + page], head);
+            for (pages, lines) in parts.iter_mut().zip(places) {
+                // SAFETY: only row work writes caches.
+                pages[page] = unsafe { memory.caches.get(lines.start, lines.len()) };
+            }
         }
-        pages
+        parts
     }
 
     /// Writes each query's result for one chunk to `partial`.
@@ -63,14 +64,13 @@ impl<'a, S: Wide> Layer<'a, S> {
         let Self { s, cache, sizes, .. } = *self;
         let queries = block.positions.len() * sizes.group;
         let (scores, spare) = work.split_at_mut(queries * SCORE_LINES);
-        let (seen, stored) = (self.seen(block.positions.clone(), chunk), self.pages(block, head, chunk));
+        let seen = self.seen(block.positions.clone(), chunk);
         let pages = pages_of(&seen);
 
-        let [mut keys, mut values] = [[&[][..]; CHUNK_PAGES]; 2];
+        let [mut keys, mut values] = self.pages(block, head, chunk);
         let mut spare: &mut [Line] = bytemuck::cast_slice_mut(spare);
         let mut take = |lines: usize| spare.split_off_mut(..lines).expect("the scratch holds a chunk");
         for page in pages.clone() {
-            (keys[page], values[page]) = stored[page].split_at(key_lines(cache));
             if cache.key_type == BlockType::Q8_0 {
                 let out = take(cache.key_dim);
                 widen(s, Part::Keys, keys[page], out);
@@ -100,7 +100,7 @@ impl<'a, S: Wide> Layer<'a, S> {
             let softmax = self.exponentiate(scores, pages.clone(), own);
             partial[sizes.value_tiles][..2].copy_from_slice(&softmax);
         }
-        let mut ahead = self.pages(block, head, chunk + 1);
+        let [mut ahead, _] = self.pages(block, head, chunk + 1);
         for (ahead, values) in ahead.iter_mut().zip(values).filter(|(ahead, _)| ahead.is_empty()) {
             *ahead = values;
         }

@@ -132,7 +132,9 @@ impl<S: Wide> Blocked for Weighted<'_, S> {
             let mut sums = [[s.splat(0.0); TILES]; INPUTS];
             for page in pages_of(seen) {
                 let values = &self.values[page].as_chunks::<PAGE_TOKENS>().0[first_tile..][..TILES];
-                let ahead = self.ahead[page].as_ptr().wrapping_add(first_tile * TILE_ROWS);
+                // Values are read a tile at a time from all pages, but what follows is fetched front to back.
+                let (piece, tiles) = (first_tile * CHUNK_PAGES + page * TILES, self.partial_lines - 1);
+                let ahead = self.ahead[piece / tiles].as_ptr().wrapping_add(piece % tiles * TILE_ROWS);
                 let start = page * PAGE_TOKENS;
                 for slot in seen.start.saturating_sub(start)..PAGE_TOKENS.min(seen.end - start) {
                     for (tile, values) in values.iter().enumerate() {
