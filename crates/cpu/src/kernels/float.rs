@@ -8,15 +8,14 @@ use std::ops::Range;
 use bytemuck::{must_cast, pod_read_unaligned};
 use dacapo_gguf::BlockType;
 
+use super::blocking::{Blocking, STREAMS};
 use super::math::{load_partial, sum_lanes};
-use super::product::{BATCH, Operands, STREAMS};
+use super::product::{BATCH, Operands};
 use crate::simd::{Lanes, vectorized};
 use crate::tile::TILE_ROWS;
 
 /// With three inputs, the sums of this many rows and their operands fill 16 registers.
 const ROWS: usize = STREAMS;
-/// How far ahead of the products each row is fetched, in bytes.
-const AHEAD: usize = 1024;
 
 trait Element {
     /// Of one value.
@@ -109,7 +108,7 @@ fn block<S: Lanes, E: Element, const INPUTS: usize>(
                 // SAFETY: likewise.
                 let bytes = unsafe { stored.get_unchecked(index * step..(index + 1) * step) };
                 if INPUTS < 3 {
-                    s.prefetch(bytes.as_ptr().wrapping_add(AHEAD));
+                    s.prefetch(bytes.as_ptr().wrapping_add(Blocking::FLOATS.ahead));
                 }
                 accumulate(s, &mut sums, row, E::widen(s, bytes), x);
             }

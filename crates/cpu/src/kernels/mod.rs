@@ -1,6 +1,8 @@
 //! The kernels, each written once for every instruction set.
 
 mod attention;
+mod block_sums;
+mod blocking;
 mod delta_chunk;
 mod float;
 mod formats;

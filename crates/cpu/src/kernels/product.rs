@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use dacapo_graph::{Graph, Limits, Node, Op, WeightId};
 
+use super::blocking::{Blocking, STREAMS};
 use super::formats::with_format;
-use super::integer::{Loops, together};
+use super::integer::Loops;
 use super::{InstructionSet, float};
 use crate::caches::FloatLine;
 use crate::frame::Frame;
@@ -18,13 +19,11 @@ use crate::weights::tiles;
 /// The most inputs that pass by a tile at once.
 pub const BATCH: usize = 72;
 
-/// Few inputs are bound by memory, which a core reads faster from several places at once. On a
-/// Zen 3 core, four streams gave 20 GB/s where one gave 13.
-pub const STREAMS: usize = 4;
+/// This many inputs are bound by memory.
 const FEW: usize = 8;
 
-/// Slots that meet one group of one weight. An item of work is a tile of the group or, for few
-/// slots, one from each of [`STREAMS`] equal parts of it.
+/// Slots that meet one group of one weight. The group is cut into as many equal parts as [`Blocking`]
+/// reads at once, and an item of work is a tile from each.
 struct Batch {
     instruction: usize,
     group: usize,
@@ -60,14 +59,17 @@ impl Batches {
         Self { batches: Vec::with_capacity(most_batches), slots: Vec::with_capacity(most_slots) }
     }
 
-    /// Batches are multiples of `together` where they can be. Returns the number of items.
-    fn fill(&mut self, frame: &Frame<'_>, stage: &Stage, together: usize) -> usize {
+    /// Returns the number of items.
+    fn fill(&mut self, frame: &Frame<'_>, stage: &Stage, quantized: Blocking) -> usize {
         self.batches.clear();
         self.slots.clear();
         let mut items = 0;
         for (index, instruction) in stage.instructions.iter().enumerate() {
             let (node, mut start) = (frame.node(instruction), self.slots.len());
-            let (heads, tiles) = (node.shape.heads, tiles(&frame.graph[weight_of(node)]));
+            let weight = &frame.graph[weight_of(node)];
+            let (heads, tiles) = (node.shape.heads, tiles(weight));
+            let Blocking { abreast, together, streams, .. } =
+                if weight.block_type.block_len() == 1 { Blocking::FLOATS } else { quantized };
             let experts = matches!(node.op, Op::ExpertMatMul(_)).then(|| frame.input(instruction, 1));
             for row in 0..frame.origins(stage.rows).len() {
                 let group =
@@ -81,7 +83,7 @@ impl Batches {
                 {
                     let (group, slots) = (slots[0].0 as usize, start..start + slots.len());
                     start = slots.end;
-                    let end = items + if slots.len() <= FEW { tiles.div_ceil(STREAMS) } else { tiles };
+                    let end = items + tiles.div_ceil(if slots.len() <= FEW { streams } else { abreast });
                     self.batches.push(Batch { instruction: index, group, slots, items: items..end });
                     items = end;
                 }
@@ -97,7 +99,7 @@ pub fn run<S: Simd, W: Wide, I: Wide>(
     stage: &Stage,
     lists: &mut Batches,
 ) {
-    let items = lists.fill(frame, stage, together::<I>());
+    let items = lists.fill(frame, stage, Blocking::of::<I>());
     let Batches { batches, slots } = &*lists;
     frame.pool.run(items, &|items, _| {
         let first = batches.partition_point(|batch| batch.items.end <= items.start);

@@ -1,5 +1,6 @@
 //! AVX-512 with VNNI: Xeons since Cascade Lake, and AMD since Zen 4.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -36,6 +37,19 @@ impl Lanes for Avx512 {
         }
         // SAFETY: `self` comes from `detect`, which found these instructions.
         unsafe { call(body) }
+    }
+
+    #[inline(always)]
+    fn pin(self, value: __m512i) -> __m512i {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn pinned(mut value: __m512i) -> __m512i {
+            // SAFETY: there are no instructions.
+            unsafe { asm!("/* {} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+            value
+        }
+        // SAFETY: `self` comes from `detect`, which found these instructions.
+        unsafe { pinned(value) }
     }
 
     intrinsics! {
