@@ -98,7 +98,7 @@ fn size(text: &str) -> Result<u64, &'static str> {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// auto, cuda, cpu or reference
+    /// auto, cuda, hip (experimental), cpu or reference
     #[arg(long, alias = "dev", default_value = "auto", env = "LLAMA_ARG_DEVICE")]
     device: Device,
     /// The most GPU memory to use, such as 8GiB; what does not fit runs on the CPU

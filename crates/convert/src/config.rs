@@ -1,6 +1,5 @@
 //! `config.json`, as the text model sees it.
 
-use dacapo_gguf::limits;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -9,6 +8,7 @@ use crate::{Error, Result};
 
 /// The limit on a width or a count, which keeps products of three from overflowing.
 const MAX_SIZE: usize = 1 << 20;
+const MAX_BLOCKS: usize = 4096;
 
 #[derive(Clone, Default)]
 pub struct Config(Map<String, Value>);
@@ -68,7 +68,7 @@ impl Config {
     }
 
     pub fn blocks(&self) -> Result<usize> {
-        self.count("num_hidden_layers", limits::BLOCKS)
+        self.count("num_hidden_layers", MAX_BLOCKS)
     }
 
     pub fn heads(&self) -> Result<usize> {

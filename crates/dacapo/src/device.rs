@@ -9,13 +9,15 @@ use crate::{Error, ModelOptions, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// A CUDA GPU if one can be used, and otherwise the CPU.
+    /// An NVIDIA GPU if one can be used, or else an AMD GPU, and otherwise the CPU.
     #[default]
     Auto,
     /// The CPU, with vector kernels on several threads.
     Cpu,
     /// The first NVIDIA GPU.
     Cuda,
+    /// The first AMD GPU. This is experimental, and has not yet run on hardware.
+    Hip,
     /// The plain definition of every operation, on the CPU. It is slow, and meant for checks.
     Reference,
 }
@@ -26,7 +28,7 @@ pub enum Device {
 pub struct DeviceInfo {
     /// Which one it is; never [`Device::Auto`].
     pub device: Device,
-    /// Such as `CPU` or `CUDA0`.
+    /// Such as `CPU`, `CUDA0` or `HIP0`.
     pub name: String,
     /// The hardware, for people.
     pub description: String,
@@ -36,8 +38,13 @@ pub struct DeviceInfo {
     pub free_memory: Option<u64>,
 }
 
-const NAMES: [(Device, &str); 4] =
-    [(Device::Auto, "auto"), (Device::Cuda, "cuda"), (Device::Cpu, "cpu"), (Device::Reference, "reference")];
+const NAMES: [(Device, &str); 5] = [
+    (Device::Auto, "auto"),
+    (Device::Cuda, "cuda"),
+    (Device::Hip, "hip"),
+    (Device::Cpu, "cpu"),
+    (Device::Reference, "reference"),
+];
 
 impl Device {
     /// Every device that can be asked for by name, whether or not this machine has it.
@@ -56,9 +63,9 @@ impl Device {
         open(&ModelOptions::new().device(self)).map(|Opened { backend, info, note }| (backend, info, note))
     }
 
-    /// Whether it has memory of its own.
+    /// Whether it is a GPU, of any make.
     pub fn is_gpu(self) -> bool {
-        self == Self::Cuda
+        matches!(self, Self::Cuda | Self::Hip)
     }
 }
 
@@ -71,9 +78,11 @@ impl std::fmt::Display for Device {
 impl std::str::FromStr for Device {
     type Err = Error;
 
-    /// Reads `auto`, `cuda`, `cpu` or `reference`, in either case, and llama.cpp's `CUDA0` and `none`.
+    /// Reads `auto`, `cuda`, `hip`, `cpu` or `reference`, in either case, `HIP0`, and llama.cpp's `CUDA0`,
+    /// `ROCm0` and `none`.
     fn from_str(text: &str) -> Result<Self> {
-        let mut names = NAMES.into_iter().chain([(Self::Cuda, "cuda0"), (Self::Cpu, "none")]);
+        let aliases = [(Self::Cuda, "cuda0"), (Self::Hip, "hip0"), (Self::Hip, "rocm0"), (Self::Cpu, "none")];
+        let mut names = NAMES.into_iter().chain(aliases);
         names.find(|(_, name)| name.eq_ignore_ascii_case(text)).map(|(device, _)| device).ok_or_else(|| {
             let names = NAMES.map(|(_, name)| name).join(", ");
             Error::Invalid(format!("the device {text:?} is not supported; choose one of {names}"))
@@ -89,20 +98,15 @@ pub(crate) fn host_memory() -> Option<u64> {
 pub(crate) struct Opened {
     pub backend: Box<dyn Backend>,
     pub info: DeviceInfo,
-    /// Why a GPU that the machine has is not used.
+    /// Why a GPU that the machine has is not used, or that the one in use is experimental.
     pub note: Option<String>,
 }
 
 pub(crate) fn open(options: &ModelOptions) -> Result<Opened> {
-    let with = |device| open(&options.clone().device(device));
     let (backend, threads): (Box<dyn Backend>, _) = match options.device {
-        Device::Auto => {
-            return with(Device::Cuda).or_else(|reason| {
-                let note = Gpu::has_cuda_driver().then(|| format!("running on the CPU: {reason}"));
-                Ok(Opened { note, ..with(Device::Cpu)? })
-            });
-        }
+        Device::Auto => return open_best(options),
         Device::Cuda => (Box::new(Gpu::cuda(Options { graphs: options.graphs }).map_err(Error::backend)?), 1),
+        Device::Hip => (Box::new(Gpu::hip(Options { graphs: options.graphs }).map_err(Error::backend)?), 1),
         Device::Cpu => {
             let cpu = dacapo_cpu::Cpu::new(options.threads).map_err(Error::backend)?;
             (Box::new(cpu.clone()), cpu.threads())
@@ -113,4 +117,23 @@ pub(crate) fn open(options: &ModelOptions) -> Result<Opened> {
     let free_memory = backend.free_memory();
     let info = DeviceInfo { device: options.device, name, description, threads, free_memory };
     Ok(Opened { backend, info, note: None })
+}
+
+fn open_best(options: &ModelOptions) -> Result<Opened> {
+    let with = |device| open(&options.clone().device(device));
+    with(Device::Cuda).or_else(|no_cuda| match with(Device::Hip) {
+        Ok(opened) => {
+            let note =
+                "the AMD back end is experimental; `dacapo ops test` checks it, and --device cpu avoids it";
+            Ok(Opened { note: Some(note.into()), ..opened })
+        }
+        Err(no_hip) => {
+            let reason =
+                Gpu::has_cuda_driver().then_some(no_cuda).or(Gpu::has_hip_runtime().then_some(no_hip));
+            Ok(Opened {
+                note: reason.map(|reason| format!("running on the CPU: {reason}")),
+                ..with(Device::Cpu)?
+            })
+        }
+    })
 }

@@ -15,7 +15,6 @@ mod reader;
 mod split;
 mod staged;
 mod tensor;
-mod text;
 mod value;
 mod writer;
 
@@ -27,6 +26,5 @@ pub use metadata::{FromValue, Metadata};
 pub use split::SplitName;
 pub use staged::StagedFile;
 pub use tensor::{Tensor, TensorInfo};
-pub use text::{decode_text, with_unix_line_ends};
 pub use value::{Array, Value, ValueType};
 pub use writer::{Writer, write};

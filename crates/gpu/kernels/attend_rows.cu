@@ -79,6 +79,7 @@ struct Softmax {
       const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
       mma(dots[0], a, query.x, query.y);
       mma(dots[1], a + 4, query.z, query.w);
+      if (column % 128 == 96) settle(dots[0], 8);
     }
 
     float weights[4];

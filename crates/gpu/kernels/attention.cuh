@@ -38,7 +38,7 @@ template <bool VALUES> DEV Quants quants_of(const u16* entries, u32 key, u32 col
 // Calls store(i, load(i).widened()) for each i below COUNT, with BATCH loads in flight together.
 template <int COUNT, int BATCH, class Load, class Store> DEV void widen_each(Load load, Store store) {
   UNROLL for (int first = 0; first < COUNT; first += BATCH) {
-    Quants quants[BATCH];
+    decltype(load(0)) quants[BATCH];
     UNROLL for (int i = 0; i < BATCH; i++)
       if (first + i < COUNT) quants[i] = load(first + i);
     UNROLL for (int i = 0; i < BATCH; i++)

@@ -84,7 +84,14 @@ struct Values {
 #if !RDNA
 // Two mma side by side, which are one instruction on RDNA: sums[16 x 16] += a * (b0 and b1, then b2 and b3).
 DEV void mma16(float* sums, const u32* a, u32 b0, u32 b1, u32 b2, u32 b3) { mma(sums, a, b0, b1), mma(sums + 4, a, b2, b3); }
+DEV void settle(float*, int) {}
 #endif
+
+// Keeps what follows from a value within its loop. AMD's compiler would compute it all ahead, and run out of registers.
+DEV u32 unhoisted(u32 value) {
+  if (RDNA) pin(value);
+  return value;
+}
 
 // ---- Arithmetic ----
 

@@ -16,12 +16,9 @@ struct Tile {
   uint4 rows[2][2][8];  // [row / 8][column / 8][row % 8]
 };
 DEV void load_tile(u32* to, const Tile& tile) { load_matrices(to, shared_address(&tile) + threadIdx.x % 32 * 16); }
-DEV void load_tile_transposed(u32* to, const Tile& tile) { load_matrices_transposed(to, shared_address(&tile) + threadIdx.x % 32 * 16); }
 
 // sums[16 x 16] += a * tile', for a tile from load_tile.
-DEV void times_rows(float* sums, const u32* a, const u32* tile) { mma(sums, a, tile[0], tile[1]), mma(sums + 4, a, tile[2], tile[3]); }
-// sums[16 x 16] += a * tile, for a tile from load_tile_transposed.
-DEV void times_columns(float* sums, const u32* a, const u32* tile) { mma(sums, a, tile[0], tile[2]), mma(sums + 4, a, tile[1], tile[3]); }
+DEV void times_rows(float* sums, const u32* a, const u32* tile) { mma16(sums, a, tile[0], tile[1], tile[2], tile[3]); }
 
 // For each chunk and key head.
 struct Directions {

@@ -61,12 +61,14 @@ DEV void solve(const Shared& shared, Couplings& out) {
   float column[CHUNK];
   UNROLL for (int i = 0; i < CHUNK; i++) column[i] = i == j ? shared.betas[j] : 0;
   auto eliminate = [&](int known) {
-    UNROLL for (int first = (known + 1) / 4 * 4; first < CHUNK; first += 4) {
+    UNROLL for (int first = 0; first < CHUNK; first += 4) {
+      if (first + 3 <= known) continue;
       const float4 quad = *(const float4*)&shared.system[known][first];
       const float factors[4] = {quad.x, quad.y, quad.z, quad.w};
       UNROLL for (int i = 0; i < 4; i++)
         if (first + i > known) column[first + i] -= factors[i] * column[known];
     }
+    settle(column, CHUNK);
   };
   // The second warp's columns start with 32 zeros.
   if (j < 32) UNROLL for (int known = 0; known < 32; known++) eliminate(known);

@@ -1,4 +1,4 @@
-// Stands in for ptx.cuh and CUDA's built-ins, so that a host compiler can run any kernel.
+// Stands in for ptx.cuh or amdgcn.cuh and for CUDA's built-ins, so that a host compiler can run any kernel.
 // Fragment layouts follow the PTX manual. Asynchronous work happens at once, so only a card can
 // show a missing wait; a missing barrier shows here, since each warp runs as far as it can.
 #pragma once
@@ -58,7 +58,6 @@ template <class T> T atomicAdd(T* to, int amount) { return (*to += amount) - amo
 inline void __threadfence() {}
 
 inline void __syncthreads() { fibers::meet(fibers::block, THREADS + HELPERS); }
-inline void meet() { fibers::meet(fibers::workers, THREADS); }
 inline void __syncwarp() { fibers::exchange(0); }
 template <class T> T __shfl_sync(u32, T value, int lane, int width = 32) {
   return fibers::exchange(value)[threadIdx.x % 32 / width * width + lane % width];
@@ -91,6 +90,31 @@ inline u32 hfma(u32 a, u32 b, u32 c) {
 inline u32 hmul(u32 a, u32 b) { return hfma(a, b, 0); }
 inline u32 splat(u32 pair, int half) { return u16(pair >> 16 * half) * 0x10001u; }
 inline u32 blend(u32 mask, u32 where_set, u32 where_clear) { return (mask & where_set) | (~mask & where_clear); }
+
+// ---- Memory and copies ----
+
+inline void prefetch(const void*) {}
+inline void prefetch_bulk(const void*, u32) {}
+inline void raise_flag(u32* flag) { *flag = 1; }
+inline bool is_raised(const u32* flag) {
+  if (!*flag) fibers::fail("a block waits for a flag that no later block raised");
+  return true;
+}
+inline u64 nanoseconds() { return 0; }
+inline void launch_next() {}
+inline void await_previous_grid() {}
+
+inline void copy16(u32 to, const void* from, bool wanted = true) {
+  if ((to | u64(from)) % 16) fibers::fail("a copy is misaligned");
+  *(uint4*)shared_pointer(to) = wanted ? *(const uint4*)from : uint4{};
+}
+inline void await_own_copies() {}
+inline void publish_shared() {}
+template <class T> void pin(T&) {}
+
+#if RDNA
+#include "emulated_rdna.h"
+#else
 
 // ---- Tensor cores ----
 
@@ -134,7 +158,6 @@ inline void load_matrices_transposed(u32* to, u32 row) {
   for (int i = 0; i < 4; i++) to[i] = transposed(to[i]);
 }
 
-template <class T> void pin(T&) {}
 template <int> void keep_registers() {}
 template <int> void claim_registers() {}
 inline void wgmma_begin() {}
@@ -160,24 +183,9 @@ template <int SUMS> void wgmma_shared(float (&sums)[SUMS], u32 a16, u32 b16, boo
   wgmma(sums, a, b16);
 }
 
-// ---- Memory, barriers and copies ----
+// ---- Barriers ----
 
-inline void prefetch(const void*) {}
-inline void prefetch_bulk(const void*, u32) {}
-inline void raise_flag(u32* flag) { *flag = 1; }
-inline bool is_raised(const u32* flag) {
-  if (!*flag) fibers::fail("a block waits for a flag that no later block raised");
-  return true;
-}
-inline u64 nanoseconds() { return 0; }
-inline void launch_next() {}
-inline void await_previous_grid() {}
-
-inline void copy16(u32 to, const void* from, bool wanted = true) {
-  if ((to | u64(from)) % 16) fibers::fail("a copy is misaligned");
-  *(uint4*)shared_pointer(to) = wanted ? *(const uint4*)from : uint4{};
-}
-inline void await_own_copies() {}
+inline void meet() { fibers::meet(fibers::workers, THREADS); }
 
 struct Barrier {
   u32 parity;
@@ -189,7 +197,6 @@ inline void arrive(u32 barrier) {
   if (!--state.pending) state.pending = state.arrivals, state.parity ^= 1;
 }
 inline void arrive_after_own_copies(u32 barrier) { arrive(barrier); }
-inline void publish_shared() {}
 inline void await(u32 barrier, u32 parity) { fibers::wait_while(&((Barrier*)shared_pointer(barrier))->parity, parity); }
 inline bool has_passed(u32 barrier, u32 parity) { return await(barrier, parity), true; }
 constexpr u32 COPY_ARRIVALS = 32;
@@ -198,3 +205,4 @@ template <int PIECES, bool ONCE, class Source> void copy_bulk(u32 to, u32 bytes,
     for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512) copy16(to + piece * bytes + at, source(piece) + at);
   arrive(barrier);
 }
+#endif

@@ -2,7 +2,8 @@
 //
 // The grid is persistent. One warp feeds a ring of weights and one a ring of input rows; the others
 // unpack a strip each in registers and multiply. With ROUTED, the input is sorted by expert, and
-// each tile of it has one expert's rows.
+// each tile of it has one expert's rows. RDNA has no room for the weights' ring: there each warp
+// reads its strip from global memory, while the others multiply.
 #include "product.cuh"
 #include "ring.cuh"
 #include "launch.h"
@@ -82,6 +83,16 @@ DEV void multiply_chunk(float (&sums)[TOKENS / 2], u32* a, u32 input, int lane) 
   UNROLL for (int step = 0; step < 4; step++) wgmma(sums, a + 4 * step, (input & 0x3ffff) / 16 + 2 * step);
   wgmma_commit();
   wgmma_await<1>();
+#elif RDNA
+  const int token = given_column();
+  UNROLL for (int step = 0; step < 4; step++) {
+    const Factor weights = factor_of(a + 4 * step, own_row());
+    UNROLL for (int first = 0; first < TOKENS; first += 16)
+      multiply_tile(sums + first / 2, weights, factor_from([&](int eight) {
+        return *(const uint4*)(shared_pointer(input + 128 * token + 16 * ((2 * step + eight) ^ token % 8)) + 128 * first);
+      }));
+    settle(sums, TOKENS / 2);
+  }
 #else
   UNROLL for (int half = 0; half < 2; half++)
     UNROLL for (int eight = 0; eight < TOKENS / 8; eight++) {
@@ -130,7 +141,7 @@ DEV bool join_cut(const Args& args, const Walk& walk, float (&sums)[TOKENS / 2],
 
 DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEIGHT_STAGES> weights, Ring<INPUT_STAGES> input, int warp) {
   // Through a shuffle, or the compiler reads the special register again in the inner loop.
-  const int lane = __shfl_sync(~0u, threadIdx.x % 32, threadIdx.x % 32);
+  const int lane = RDNA ? threadIdx.x % 32 : __shfl_sync(~0u, threadIdx.x % 32, threadIdx.x % 32);
   // Without this __syncwarp the compiler takes the loop for divergent, and builds descriptors in vector registers.
   for (; walk.next(); __syncwarp())
     Parts::with_share(walk.share(), args.parts, [&](auto part, const PartData& data, int share) {
@@ -152,8 +163,13 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
 
       u32 held = 0;  // the input stage that the product in flight still reads
       ROLLED for (int first = walk.first_chunk; first < walk.end_chunk; first += P::STEP, weights.advance()) {
+#if RDNA
+        const u64 chunks_before = (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) * CHUNKS + first;
+        const typename P::Format format(data.tiles + chunks_before * P::Format::CHUNK_BYTES, lane);
+#else
         weights.await_full();
         const typename P::Format format(shared_pointer(base + WEIGHTS_AT + weights.at * WEIGHT_STAGE_BYTES + warp * P::STEP_BYTES), lane);
+#endif
         UNROLL for (int chunk = 0; chunk < P::STEP; chunk++) {
           u32 a[16];
           format.unpack(a, chunk);
@@ -163,19 +179,23 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
           if ((chunk + 1) % STEP == 0) held = input.empty(), input.advance();
         }
         if (P::STEP % 2) await_products();  // The next turn would overwrite the registers in flight.
-        weights.release();
+        if (!RDNA) weights.release();
       }
       await_products();
       UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
       if (!lane) arrive(held);
 
-      if ((!ROUTED && !join_cut(args, walk, sums, warp, lane)) || strip >= P::STRIPS) return;
+      if ((!ROUTED && !join_cut(args, walk, sums, warp, unhoisted(lane))) || strip >= P::STRIPS) return;
+#if RDNA
+      UNROLL for (int i = 0; i < TOKENS / 2; i += 8) to_fragments(sums + i);
+#endif
       const StripOutput<P, HEADS> output(data, unlift, walk.head(), strip, SCATTERS ? 0 : first_row, live_rows - first_row);
+      const int own = unhoisted(lane);
       UNROLL for (int row = 0; row < TOKENS; row += 8) {
         float scales[2];
         int places[2];
         UNROLL for (int i = 0; i < 2; i++) {
-          const int holder = row % 32 + 2 * (lane % 4) + i;
+          const int holder = row % 32 + 2 * (own % 4) + i;
           scales[i] = SCALED ? __shfl_sync(~0u, row_scales[row / 32], holder) : OPERAND_SCALE;
           if (SCATTERS) places[i] = __shfl_sync(~0u, row_places[row / 32], holder);
         }
@@ -205,8 +225,8 @@ KERNEL(matmul, 1) {
 #if HOPPER
     if (BORROWS) keep_registers<40>();
 #endif
-    if (warp == WARPS) feed_weights(args, walk, base, weights);
-    else if (warp == WARPS + 1) feed_input(args, walk, base, input);
+    if (!RDNA && warp == WARPS) feed_weights(args, walk, base, weights);
+    else if (RDNA || warp == WARPS + 1) feed_input(args, walk, base, input);
     await_own_copies();
   } else {
 #if HOPPER

@@ -3,6 +3,7 @@
 // The grid is (shares of the parts, heads, tiles of TOKENS rows). A block owns whole strips, which are
 // one run of bytes. A helper warp streams that through a ring, starting before the previous kernel has
 // finished, and the other warps take its steps in turn. After each GROUP of strips they add their sums.
+// On RDNA, where nothing copies in the background, there is neither helper nor ring: each warp reads its own steps.
 #include "product.cuh"
 #include "relay.cuh"
 #include "ring.cuh"
@@ -15,7 +16,9 @@ constexpr int INPUT_BYTES = CHUNKS * TOKENS * 128, MOST_PIECES = 32, PIECE_BYTES
 struct Shared {
   // A prologue leaves all heads here. Otherwise only this block's is fetched.
   u8 input[INPUT_BYTES * (HAS_PROLOGUE ? INPUT_HEADS : 1)];
+#if !RDNA
   u8 ring[RING_BYTES];
+#endif
   float2 sums[SUM_SETS][GROUP][WARPS][TOKENS][8];
   u64 barriers[2 * MOST_PIECES], input_fetched, padding;
   float scales[8];
@@ -29,7 +32,7 @@ template <class P> struct Stream {
   static constexpr int PIECE = WARPS * P::STEP_BYTES <= PIECE_BYTES ? WARPS : WARPS / 2;
   // Whole rounds of the warps, so that none can mistake a barrier's earlier phase for its own.
   static constexpr int ROUND = WARPS / PIECE, PIECES = least(RING_BYTES / (PIECE * P::STEP_BYTES), MOST_PIECES) / ROUND * ROUND;
-  static_assert(WARPS % PIECE == 0 && PIECES > 0);
+  static_assert(WARPS % PIECE == 0 && (RDNA || PIECES > 0));
 
   int first_strip, strips;
   DEV explicit Stream(int share) : first_strip(share * P::STRIPS / P::SHARES), strips((share + 1) * P::STRIPS / P::SHARES - first_strip) {}
@@ -40,6 +43,27 @@ DEV int group_of(const Args& args) {
   return ROUTED ? int(__ldcg(args.experts.row(args.line.block_z()) + args.line.block_y())) : args.line.block_y();
 }
 
+#if RDNA
+// Leaves the sums of a strip's steps from `start` on, for each token. So few would leave most of a WMMA empty.
+template <class P> DEV void dot_steps(const u8* strip, u32 start, u32 input, float2 (&sums)[TOKENS][8]) {
+  const int lane = threadIdx.x % 32;
+  float totals[TOKENS][2] = {};
+  ROLLED for (u32 at = start; at < CHUNKS / P::STEP; at += WARPS) {
+    const typename P::Format format(strip + at * P::STEP_BYTES, lane);
+    const u32* pairs = (const u32*)shared_pointer(input + at * P::STEP * (TOKENS * 128)) + lane % 4;
+    UNROLL for (int chunk = 0; chunk < P::STEP; chunk++) {
+      u32 a[16];
+      format.unpack(a, chunk);
+      UNROLL for (int token = 0; token < TOKENS; token++)
+        UNROLL for (int i = 0; i < 16; i++) totals[token][i % 2] = dot2(a[i], pairs[32 * (chunk * TOKENS + token) + 4 * (i / 2 ^ token)], totals[token][i % 2]);
+    }
+  }
+  UNROLL for (int token = 0; token < TOKENS; token++) {
+    const float2 total = {across_lanes<Add, 1, 4>(totals[token][0]), across_lanes<Add, 1, 4>(totals[token][1])};
+    if (lane % 4 == 0) sums[token][lane / 4] = total;
+  }
+}
+#else
 template <class P> DEV void feed(const Args& args, const PartData& part, Stream<P> stream, Shared& shared) {
   using S = Stream<P>;
   constexpr int BYTES = S::PIECE * P::STEP_BYTES;
@@ -70,6 +94,7 @@ template <class P> DEV void feed(const Args& args, const PartData& part, Stream<
   args.baton.pass();
   await_own_copies();
 }
+#endif
 
 // Brings the block's rows into shared memory, and returns the address of its head there.
 DEV u32 fetch_input(const Args& args, Shared& shared) {
@@ -101,23 +126,31 @@ template <class P> DEV void multiply(const Args& args, const PartData& part, Str
   u32 input;
   auto fetch = [&] {
     input = fetch_input(args, shared);
-    if (!threadIdx.x) arrive(shared_address(&shared.input_fetched));
+    if (!RDNA && !threadIdx.x) arrive(shared_address(&shared.input_fetched));
   };
   if (ROUTED) fetch();
   const float2* unlifts = (const float2*)part.unlift + 8 * stream.first_in(group_of(args)) + g;
   float2 unlift = unlifts[8 * min(warp, stream.strips - 1)];
   if (!ROUTED) fetch();
 
+#if RDNA
+  const u8* weights = part.tiles + stream.first_in(__shfl_sync(~0u, group_of(args), 0)) * S::STRIP_BYTES;
+#else
   // Columns past TOKENS repeat the first ones, which makes their loads broadcasts.
   const int token = lane % TOKENS;
   input += 128 * token + 16 * (lane / 8 ^ token);
   Ring<S::PIECES> ring{shared_address(shared.barriers), u32(warp / S::PIECE)};
+#endif
   u32 step = warp;
   ROLLED for (int first = 0; first < stream.strips; first += GROUP) {
     const int count = min(GROUP, stream.strips - first);
     auto& sums = shared.sums[first / GROUP % SUM_SETS];
     while (step < (first + count) * S::STEPS) {
       const u32 strip = step / S::STEPS - first, start = step % S::STEPS;
+#if RDNA
+      dot_steps<P>(weights + u64(first + strip) * S::STRIP_BYTES, start, input, sums[strip][start]);
+      step += ceil_div(S::STEPS - start, WARPS) * WARPS;
+#else
       float chains[2][4] = {};  // One chain of mma would wait for its own latency.
       ROLLED for (u32 at = start; at < S::STEPS; at += WARPS, step += WARPS, ring.advance(S::ROUND)) {
         ring.await_full();
@@ -137,6 +170,7 @@ template <class P> DEV void multiply(const Args& args, const PartData& part, Str
       }
       UNROLL for (int i = 0; i < least(2, TOKENS); i++)
         if (2 * t + i < TOKENS) sums[strip][start][2 * t + i][g] = {chains[0][i] + chains[1][i], chains[0][i + 2] + chains[1][i + 2]};
+#endif
     }
 
     meet();
@@ -165,10 +199,14 @@ KERNEL(matvec, 2) {
   Shared& shared = *(Shared*)shared_memory;
   Parts::with_share(args.line.block_x(), args.parts, [&](auto part, const PartData& data, int share) {
     using S = Stream<decltype(part)>;
+#if RDNA
+    multiply(args, data, S(share), shared);
+#else
     Ring<S::PIECES>{shared_address(shared.barriers)}.init(COPY_ARRIVALS, S::PIECE);
     if (!threadIdx.x) init_barrier(shared_address(&shared.input_fetched), 1);
     __syncthreads();
     if (warp_index() == WARPS) feed(args, data, S(share), shared);
     else multiply(args, data, S(share), shared);
+#endif
   });
 }

@@ -37,27 +37,28 @@ template <class P, int HEADS> struct StripOutput {
   static constexpr int WIDTH = HEADS * P::ROWS / (GATED ? 2 : 1);
   const PartData& part;
   float2 unlift;
+  const u32 thread = unhoisted(threadIdx.x);
   int column, live_rows;
   u16* operand;
   float* values;
 
   // Rows count from `first_row`, which starts a tile of the input.
   DEV StripOutput(const PartData& part, float2 unlift, int head, int strip, int first_row, int live_rows)
-      : part(part), unlift(unlift), column(16 * strip + threadIdx.x % 32 / 4 * 2), live_rows(live_rows) {
-    if (GATED) operand = part.out.operand.at<WIDTH>(first_row + threadIdx.x % 32 / 4, head * (P::ROWS / 2) + 8 * strip + 2 * (threadIdx.x % 4));
+      : part(part), unlift(unlift), column(16 * strip + thread % 32 / 4 * 2), live_rows(live_rows) {
+    if (GATED) operand = part.out.operand.at<WIDTH>(first_row + thread % 32 / 4, head * (P::ROWS / 2) + 8 * strip + 2 * (thread % 4));
     else values = part.out.values + u64(first_row) * WIDTH + head * P::ROWS + column;
   }
 
   // `scales` are those of the lane's two rows.
   DEV void store(const float* sums, int first, const float* scales) const {
-    const int t = threadIdx.x % 4;
+    const int t = thread % 4;
     if constexpr (GATED) {
       auto gated = [&](int i) {
         const float gate = sums[i] * (unlift.x * scales[i]), up = sums[i + 2] * (unlift.y * (scales[i] / OPERAND_SCALE));
         return (P::ENDING == SiluGated ? silu(gate) : gelu(gate)) * up;
       };
       const u32 pair = transposed(halves(gated(0), gated(1)));
-      if (first + int(threadIdx.x % 32 / 4) < live_rows) *(u32*)(operand + part.out.operand.further<WIDTH>(first)) = pair;
+      if (first + int(thread % 32 / 4) < live_rows) *(u32*)(operand + part.out.operand.further<WIDTH>(first)) = pair;
     } else {
       UNROLL for (int i = 0; i < 2; i++)
         if (first + 2 * t + i < live_rows) store_row(values + u64(2 * t) * WIDTH + u64(first + i) * WIDTH, sums + i, scales[i]);

@@ -1,5 +1,5 @@
-// Every instruction that plain CUDA C++ cannot spell. No other file holds PTX, so replacing this
-// one by emulation.h runs all kernels on the host. HOPPER picks sm_90a's asynchronous forms.
+// Every instruction that plain CUDA C++ cannot spell. No other file holds PTX, so replacing this one by
+// amdgcn.cuh runs the kernels on AMD's GPUs, and by emulation.h on the host. HOPPER picks sm_90a's asynchronous forms.
 #pragma once
 using u8 = unsigned char;
 using u16 = unsigned short;

@@ -6,26 +6,24 @@ use std::sync::Arc;
 use dacapo_graph::{Graph, Limits, Result};
 use rayon::prelude::*;
 
-use crate::backend::preferred_micro_batch;
 use crate::bucket::Bucket;
 use crate::draws::Draws;
-use crate::driver::nvrtc::Compiler;
+use crate::driver::compiler::{Compiler, Usage};
 use crate::fusion::Fused;
 use crate::launch::{Launch, Place};
 use crate::lower::lower;
 use crate::step_data::StepLayout;
 use crate::{Target, repack};
 
+/// What a session takes where no device has a preference.
+const DEFAULT_MICRO_BATCH: usize = 512;
+
 #[derive(Clone, Debug)]
 pub struct KernelReport {
     pub detail: String,
     pub threads: usize,
     pub shared_bytes: usize,
-    pub registers: usize,
-    /// What each thread moves to local memory for want of registers.
-    pub spilled_bytes: usize,
-    /// The compiler could not keep tensor-core work in flight.
-    pub serialized: bool,
+    pub usage: Usage,
 }
 
 /// Covers loading, and the [usual](Bucket::usual) steps of up to `micro_batch` tokens and `sequences` sequences.
@@ -35,9 +33,18 @@ pub fn compile_ahead(
     micro_batch: Option<usize>,
     sequences: usize,
 ) -> Result<Vec<KernelReport>> {
-    let tokens = micro_batch.unwrap_or(preferred_micro_batch(graph.profile()));
+    compile(&usual_launches(graph, target, micro_batch, sequences)?, target)
+}
+
+fn usual_launches(
+    graph: Arc<Graph>,
+    target: &Target,
+    micro_batch: Option<usize>,
+    sequences: usize,
+) -> Result<Vec<Launch>> {
+    let tokens = micro_batch.or(target.preferred_micro_batch(graph.profile())).unwrap_or(DEFAULT_MICRO_BATCH);
     let limits = limits_for(&graph, tokens, sequences);
-    compile(&launches_of(graph, target, &limits, &Bucket::usual(&limits))?, target)
+    launches_of(graph, target, &limits, &Bucket::usual(&limits))
 }
 
 /// No kernel depends on the sizes of the caches.
@@ -76,24 +83,14 @@ fn compile(launches: &[Launch], target: &Target) -> Result<Vec<KernelReport>> {
     let mut seen = HashSet::new();
     let distinct: Vec<_> = launches.iter().filter(|launch| seen.insert(&launch.kernel)).collect();
     let report = |launch: &&Launch| {
-        let log = compiler.compile(&launch.kernel)?.log;
         Ok(KernelReport {
             detail: launch.detail(),
             threads: launch.kernel.threads + launch.kernel.helpers,
             shared_bytes: launch.kernel.shared_bytes,
-            registers: number_before(&log, " registers"),
-            spilled_bytes: number_before(&log, " bytes spill stores"),
-            serialized: log.contains("instructions are serialized"),
+            usage: compiler.usage(&launch.kernel)?,
         })
     };
     distinct.par_iter().with_max_len(1).map(report).collect()
-}
-
-fn number_before(log: &str, words: &str) -> usize {
-    log.match_indices(words)
-        .filter_map(|(at, _)| log[..at].rsplit(' ').next()?.parse().ok())
-        .max()
-        .unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -105,9 +102,12 @@ mod tests {
     use dacapo_models::fixtures::{Fixture, training_graph};
 
     use super::*;
+    use crate::launch::Values;
+    use crate::out_prod::{Contraction, Side};
     use crate::training::Blueprint;
 
-    /// The first launch of each kernel file with each set of block types, for a token and for a prompt.
+    /// The first launch of each kernel file with each set of block types, for a token and for a prompt,
+    /// and each tile of `out_prod`.
     fn sample_launches(target: &Target) -> Vec<Launch> {
         let product_of = |stored: BlockType| {
             let is_wanted = |case: &ops::Case| case.params.starts_with(&format!("type_a={stored},m=333,"));
@@ -141,21 +141,101 @@ mod tests {
             };
             seen.insert((launch.kernel.name, format!("{types:?}{ops:?}")))
         });
+        launches.extend([[256, 16, 16], [256, 16, 2048], [16_384, 16, 2048], [256, 256, 512]].map(
+            |[m, n, terms]| {
+                let side = |width| {
+                    let source = Values { first: Place::Staging.at(0), stride: width }.into();
+                    Side { source, width, repeats: [1; 2] }
+                };
+                let (a, b, out) = (side(m), side(n), Place::Logits.at(0));
+                Contraction { a, b, terms, live_terms: None, entries: [1; 2], out, adds: false }
+                    .launch(target)
+                    .unwrap()
+            },
+        ));
         launches
+    }
+
+    /// Every kernel file must be among the samples, but for the attention of other targets.
+    fn check_samples(target: &Target) -> Vec<KernelReport> {
+        let launches = sample_launches(target);
+        let covered: BTreeSet<_> = launches.iter().map(|launch| launch.kernel.name).collect();
+        let missing: BTreeSet<_> = crate::kernel::names().filter(|name| !covered.contains(name)).collect();
+        let foreign = match target {
+            _ if target.is_amd() => &["attend_groups", "attend_spans"][..],
+            _ if target.hopper => &["attend_wmma"],
+            _ => &["attend_groups", "attend_wmma"],
+        };
+        assert_eq!(Vec::from_iter(missing), foreign, "{}", target.architecture);
+        compile(&launches, target).unwrap()
     }
 
     #[test]
     #[ignore = "needs NVRTC"]
     fn every_kernel_compiles_for_every_target() {
-        for name in Target::NAMES {
-            let target = Target::named(name).unwrap();
-            let launches = sample_launches(&target);
-            let covered: BTreeSet<_> = launches.iter().map(|launch| launch.kernel.name).collect();
-            let missing: Vec<_> = crate::kernel::names().filter(|name| !covered.contains(name)).collect();
-            assert_eq!(missing, if target.hopper { &[][..] } else { &["attend_groups"] }, "{name}");
-            for report in compile(&launches, &target).unwrap() {
-                assert!(report.registers > 0 && !report.serialized, "{name}: {report:?}");
+        for target in
+            Target::NAMES.map(|name| Target::named(name).unwrap()).iter().filter(|target| !target.is_amd())
+        {
+            for report in check_samples(target) {
+                assert!(report.usage.registers > 0 && !report.usage.serialized, "{target:?}: {report:?}");
             }
+        }
+    }
+
+    #[test]
+    fn every_case_of_ops_test_fits_an_amd_gpu() {
+        let target = Target::named("gfx1151").unwrap();
+        for case in ops::tests() {
+            let graph = Arc::new(case.graph().unwrap());
+            let limits = limits_for(&graph, 512, 8);
+            launches_of(graph, &target, &limits, &Bucket::largest(&limits))
+                .unwrap_or_else(|error| panic!("{case}: {error}"));
+        }
+    }
+
+    /// A test for each target, since hipRTC compiles one kernel at a time in a process.
+    mod amd {
+        use super::*;
+
+        fn check(name: &str, reports: &[KernelReport]) {
+            println!("{name}: {} kernels", reports.len());
+            let is_sound = |KernelReport { detail, usage, shared_bytes, .. }: &KernelReport| {
+                let multiplies = match detail.split(' ').next().unwrap() {
+                    "matvec" => usage.dots > 0,
+                    "matmul" | "out_prod" | "delta_prepare" | "delta_scan" => usage.wmma > 0,
+                    kernel => usage.wmma > 0 || !kernel.starts_with("attend_"),
+                };
+                multiplies && usage.registers > 0 && usage.spilled_bytes == 0 && *shared_bytes <= 64 << 10
+            };
+            let unsound: Vec<_> = reports.iter().filter(|report| !is_sound(report)).collect();
+            assert!(unsound.is_empty(), "{name}: {unsound:#?}");
+        }
+
+        /// All that `dacapo kernels` compiles for them.
+        fn check_fixtures(name: &str) {
+            let target = Target::named(name).unwrap();
+            let launches = dacapo_models::fixtures::NAMES.map(|fixture| {
+                let graph = dacapo_models::build(&Fixture::load(fixture).file).unwrap().graph;
+                usual_launches(Arc::new(graph), &target, None, 1).unwrap()
+            });
+            check(name, &compile(&launches.concat(), &target).unwrap());
+        }
+
+        macro_rules! for_targets {
+            ($($name:ident)*) => {$(
+                #[test]
+                #[ignore = "needs hipRTC, and minutes"]
+                fn $name() {
+                    check_fixtures(stringify!($name));
+                }
+            )*};
+        }
+        for_targets!(gfx1100 gfx1150 gfx1151 gfx1201);
+
+        #[test]
+        #[ignore = "needs hipRTC, and a minute"]
+        fn every_kernel_and_block_type_on_gfx1151() {
+            check("gfx1151", &check_samples(&Target::named("gfx1151").unwrap()));
         }
     }
 }

@@ -7,6 +7,7 @@ use dacapo_graph::{
 };
 
 use crate::driver::cuda::Cuda;
+use crate::driver::hip::Hip;
 use crate::driver::{Allocation, Card, Driver, allocated_bytes};
 use crate::executor::{GpuExecutor, Sizes};
 use crate::lone_product::LoneProduct;
@@ -36,9 +37,19 @@ impl Gpu {
         Ok(Self::new(Cuda::open(portable)?, options))
     }
 
+    /// The first AMD GPU.
+    pub fn hip(options: Options) -> Result<Self> {
+        Ok(Self::new(Hip::open()?, options))
+    }
+
     /// Whether an NVIDIA driver is installed, so that a failure to open it is worth a word.
     pub fn has_cuda_driver() -> bool {
         Cuda::is_installed()
+    }
+
+    /// Likewise for AMD's runtime.
+    pub fn has_hip_runtime() -> bool {
+        Hip::is_installed()
     }
 
     pub fn target(&self) -> &Target {
@@ -57,18 +68,6 @@ impl Gpu {
     }
 }
 
-/// As measured on an H100. An expert sees only its share of the tokens, so it takes many to fill a tile.
-/// Dense models are fastest with the most tokens whose rows still pass from kernel to kernel through L2.
-pub fn preferred_micro_batch(profile: Profile) -> usize {
-    match profile.width {
-        _ if profile.experts => 8192,
-        ..=1536 => 4096,
-        1537..=3072 => 2048,
-        3073..=4096 => 1024,
-        _ => 512,
-    }
-}
-
 impl Backend for Gpu {
     fn device(&self) -> Device {
         self.card.driver.device()
@@ -78,8 +77,12 @@ impl Backend for Gpu {
         self.card.driver.free_memory()
     }
 
+    fn shares_host_memory(&self) -> bool {
+        self.card.driver.shares_host_memory()
+    }
+
     fn preferred_micro_batch(&self, profile: Profile) -> Option<usize> {
-        Some(preferred_micro_batch(profile))
+        self.target().preferred_micro_batch(profile)
     }
 
     fn driver_bytes(&self) -> u64 {

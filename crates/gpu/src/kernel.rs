@@ -15,6 +15,7 @@ const FILES: &[(&str, &str)] = files! {
     "attend_back.cuh" "fresh_matrix.cuh" "optimizer.cuh" "out_prod_sides.cuh"
     "attention.cuh" "common.cuh" "delta_chunks.cuh" "product.cuh" "ptx.cuh" "query_tiles.cuh" "relay.cuh"
     "ring.cuh" "rows.cuh" "emulation.h" "fibers.h"
+    "amdgcn.cuh" "attend_wmma.cu" "emulated_rdna.h" "rdna.cuh" "tile_sums.cuh"
     "formats/all.cuh" "formats/blocks32.cuh" "formats/floats.cuh" "formats/k_quants.cuh" "formats/tile.cuh"
     "formats/coded.cuh" "formats/small_k_quants.cuh" "formats/uneven.cuh"
 };
@@ -45,8 +46,9 @@ impl Kernel {
     /// `instructions` is the file that stands for `ptx.cuh`.
     pub fn source(&self, target: &Target, instructions: &str) -> String {
         let mut text = format!(
-            "#define HOPPER {}\nconstexpr int THREADS = {}, HELPERS = {}, SHARED_BYTES = {};\n",
+            "#define HOPPER {}\n#define RDNA {}\nconstexpr int THREADS = {}, HELPERS = {}, SHARED_BYTES = {};\n",
             u8::from(target.hopper),
+            target.rdna.unwrap_or(0),
             self.threads,
             self.helpers,
             self.shared_bytes

@@ -35,5 +35,6 @@ mod weights;
 
 pub use ahead_of_time::{KernelReport, compile_ahead};
 pub use backend::{Gpu, Options};
+pub use driver::compiler::Usage;
 pub use progress::watch_compilation;
 pub use target::Target;

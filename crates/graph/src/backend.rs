@@ -52,6 +52,11 @@ pub trait Backend: Send + Sync {
     /// The bytes that can still be allocated, where that is known.
     fn free_memory(&self) -> Option<u64>;
 
+    /// Whether what it allocates is taken from the host's memory, as on an integrated GPU.
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
+
     /// The micro-batch that this device runs such a model best at, if it has a preference.
     fn preferred_micro_batch(&self, profile: Profile) -> Option<usize>;
 

@@ -6,7 +6,6 @@
 mod chat;
 mod error;
 mod grammar;
-mod stack;
 mod template;
 mod tokenizer;
 

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use dacapo_gguf::Gguf;
-use dacapo_gpu::{Gpu, KernelReport, Options, Target};
+use dacapo_gpu::{Gpu, KernelReport, Options, Target, Usage};
 use dacapo_models::adapter::Adapter;
 
 use crate::adapters::AdapterArgs;
@@ -38,7 +38,8 @@ pub fn run(args: Args) -> Result<()> {
     let target = match &args.target {
         Some(name) => Target::named(name)?,
         None => {
-            Gpu::cuda(Options { graphs: true }).context("without --target, a GPU is needed")?.target().clone()
+            let open = if Gpu::has_hip_runtime() && !Gpu::has_cuda_driver() { Gpu::hip } else { Gpu::cuda };
+            open(Options { graphs: true }).context("without --target, a GPU is needed")?.target().clone()
         }
     };
     let path = args.source.path()?;
@@ -51,9 +52,15 @@ pub fn run(args: Args) -> Result<()> {
     let reports = dacapo_gpu::compile_ahead(Arc::new(graph), &target, micro_batch, args.parallel.into())?;
 
     let mut out = std::io::stdout().lock();
-    writeln!(out, "threads  registers  shared bytes  spilled bytes  kernel")?;
-    for KernelReport { detail, threads, shared_bytes, registers, spilled_bytes, .. } in &reports {
-        writeln!(out, "{threads:7}{registers:11}{shared_bytes:14}{spilled_bytes:15}  {detail}")?;
+    let instructions = if target.is_amd() { "  WMMA  dots" } else { "" };
+    writeln!(out, "threads  registers  shared bytes  spilled bytes{instructions}  kernel")?;
+    for KernelReport { detail, threads, shared_bytes, usage } in &reports {
+        let Usage { registers, spilled_bytes, wmma, dots, .. } = usage;
+        let instructions = if target.is_amd() { format!("{wmma:6}{dots:6}") } else { String::new() };
+        writeln!(
+            out,
+            "{threads:7}{registers:11}{shared_bytes:14}{spilled_bytes:15}{instructions}  {detail}"
+        )?;
     }
     report!("{} kernels are in the cache", reports.len());
     Ok(())

@@ -52,6 +52,8 @@ fn too_little_memory() {
 fn a_device_that_is_missing() {
     let folder = Folder::new();
     folder.refuses("run -m m.gguf -p a --device cuda", &["--device cpu"]);
+    folder.refuses("run -m m.gguf -p a --device hip", &["install ROCm", "--device cpu", "experimental"]);
+    folder.refuses("kernels -m m.gguf --target gfx1151", &["hipRTC", "install ROCm"]);
     folder.refuses("run -m m.gguf -p a --device tpu", &["tpu", "cpu"]);
     let (listing, _) = folder.run("devices");
     assert!(listing.starts_with("cuda       not available: ") && listing.contains("\ncpu        CPU: "));

@@ -1,10 +1,11 @@
 //! The `dacapo` binary as a user meets it, on the tiny models of testdata.
 
+#[cfg(target_os = "linux")]
+mod amd;
 mod bad_input;
 mod bench;
 mod finetune;
 mod generation;
-mod interrupted;
 mod measures;
 mod quantize;
 mod sources;
@@ -59,7 +60,7 @@ impl Folder {
         let mut command = Command::new(env!("CARGO_BIN_EXE_dacapo"));
         command.args(arguments.split(' ')).current_dir(self.0.path());
         command.env("CUDA_VISIBLE_DEVICES", "").env("LLAMA_ARG_THREADS", "1");
-        command.env("DACAPO_CACHE", self.path("cache"));
+        command.env("DACAPO_CACHE", self.path("cache")).env("DACAPO_HIP", self.path("rocm"));
         command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", self.path("hub"));
         command
     }

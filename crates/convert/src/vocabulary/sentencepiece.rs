@@ -1,7 +1,5 @@
 //! `tokenizer.model`: the few fields of SentencePiece's protocol buffer that a GGUF file needs.
 
-use dacapo_gguf::limits::TOKENS;
-
 use super::{Kind, Token};
 
 // Field numbers, from sentencepiece_model.proto.
@@ -14,15 +12,13 @@ const NORMALIZER_SPACE_PREFIX: u64 = 3;
 
 /// The tokens with their ids, and whether a space is put before each text.
 pub fn parse(bytes: &[u8]) -> Result<(Vec<(usize, Token)>, bool), String> {
-    match model(bytes).filter(|(tokens, _)| !tokens.is_empty()) {
-        Some((tokens, _)) if tokens.len() > TOKENS => Err(format!("it has more than {TOKENS} tokens")),
-        parsed => parsed.ok_or_else(|| "it is truncated or not a SentencePiece model".into()),
-    }
+    let parsed = model(bytes).filter(|(tokens, _)| !tokens.is_empty());
+    parsed.ok_or_else(|| "it is truncated or not a SentencePiece model".into())
 }
 
 fn model(mut bytes: &[u8]) -> Option<(Vec<(usize, Token)>, bool)> {
     let (mut tokens, mut space_prefix) = (Vec::new(), true);
-    while !bytes.is_empty() && tokens.len() <= TOKENS {
+    while !bytes.is_empty() {
         match field(&mut bytes)? {
             (MODEL_PIECE, Field::Bytes(message)) => tokens.push((tokens.len(), piece(message)?)),
             (MODEL_NORMALIZER, Field::Bytes(mut message)) => {

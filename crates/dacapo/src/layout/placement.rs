@@ -2,7 +2,7 @@
 
 use dacapo_graph::{Offload, Split};
 
-use super::{GIB, Layout, Planner, SessionOptions, Sizes};
+use super::{GIB, Layout, MIB, Planner, SessionOptions, Sizes};
 use crate::{Error, Result};
 
 /// An automatic context shrinks to this before any weight moves, and a split model gets no more unasked.
@@ -63,12 +63,14 @@ impl Placer<'_> {
     fn place(&self, whole: &Planner<'_>, options: &SessionOptions) -> Result<Layout> {
         if self.wishes != Wishes::default() {
             let wished = Planner { offload: self.wished(), ..whole.clone() };
-            return wished.plan(options).map_err(|error| match error {
-                Error::OutOfMemory(message) => {
-                    Error::OutOfMemory(format!("{message}, or let weights move by dropping -ngl and -ncmoe"))
-                }
-                error => error,
-            });
+            return wished.plan(options).and_then(|layout| self.counted_once(layout, whole)).map_err(
+                |error| match error {
+                    Error::OutOfMemory(message) => Error::OutOfMemory(format!(
+                        "{message}, or let weights move by dropping -ngl and -ncmoe"
+                    )),
+                    error => error,
+                },
+            );
         }
         let (modest, needs) = whole.modest(options)?;
         if needs.weights > whole.free() {
@@ -97,7 +99,9 @@ impl Placer<'_> {
         let streams = self.placed.and_then(|placed| placed.offload).map(|offload| offload.streams);
         let has_room = || {
             let split = Split::new(self.planner.graph, offload);
-            (self.host_memory)().is_none_or(|free| 2 * split.bytes(&split.matrices) + HOST_HEADROOM <= free)
+            let devices = if self.planner.backend.shares_host_memory() { self.planner.free() } else { 0 };
+            let needed = devices.saturating_add(2 * split.bytes(&split.matrices) + HOST_HEADROOM);
+            (self.host_memory)().is_none_or(|free| needed <= free)
         };
         Offload { streams: streams.unwrap_or_else(has_room), ..offload }
     }
@@ -129,7 +133,23 @@ impl Placer<'_> {
         if !planner.streams(options) && options.micro_batch.is_none() {
             sizes.micro_batch = sizes.micro_batch.min(super::micro_batch::DEFAULT);
         }
-        planner.layout(sizes, modest, options)
+        self.counted_once(planner.layout(sizes, modest, options)?, whole)
+    }
+
+    /// Where the device's memory is the host's, both sides of a split must fit into it together.
+    fn counted_once(&self, layout: Layout, whole: &Planner<'_>) -> Result<Layout> {
+        let needed = layout.weight_bytes + layout.cache_bytes + layout.scratch_bytes + layout.host_bytes;
+        let shared = whole.backend.shares_host_memory().then(self.host_memory).flatten();
+        match shared.map(|free| free + whole.reclaimed) {
+            Some(free) if free < needed => Err(Error::OutOfMemory(format!(
+                "not enough memory: {} and the CPU share {} free MiB but need {} together; use a smaller model, \
+                 quantization or context (-c)",
+                whole.backend.device().name,
+                free / MIB,
+                needed.div_ceil(MIB)
+            ))),
+            _ => Ok(layout),
+        }
     }
 }
 
@@ -175,7 +195,7 @@ impl Planner<'_> {
             }
             _ => String::new(),
         };
-        let (mib, device) = ((tables + matrices).div_ceil(super::MIB), self.backend.device().name);
+        let (mib, device) = ((tables + matrices).div_ceil(MIB), self.backend.device().name);
         let line =
             format!("the CPU has {held} ({mib} MiB); {device} has the other weights and the cache{prompts}");
         (tables + matrices * (1 + u64::from(streams)), line)

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use dacapo_graph::{Device, Node, Op, Profile, Resident, Rows, Shape, Window};
+use dacapo_graph::{Device, Node, Op, Profile, Reference, Resident, Rows, Shape, Window};
 
 use super::*;
 
@@ -147,4 +147,73 @@ fn fewer_sequences_run_if_their_state_does_not_fit() {
     let layout = plan_with(vec![64 << 20], false, 12 * GIB, SessionOptions::new().sequences(64)).unwrap();
     assert!((4..64).contains(&layout.sequences) && layout.context >= 8192, "{layout:?}");
     assert!(layout.notes.iter().any(|note| note.contains("requests run at once")));
+}
+
+/// The reference with so much memory, which may be the host's.
+struct Limited {
+    free: u64,
+    is_integrated: bool,
+}
+
+impl Backend for Limited {
+    fn device(&self) -> Device {
+        Reference.device()
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        Some(self.free)
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        self.is_integrated
+    }
+
+    fn preferred_micro_batch(&self, _: Profile) -> Option<usize> {
+        None
+    }
+
+    fn memory_needs(&self, graph: &Graph, limits: &Limits) -> dacapo_graph::Result<MemoryNeeds> {
+        Reference.memory_needs(graph, limits)
+    }
+
+    fn split_needs(&self, split: Split, limits: &Limits) -> dacapo_graph::Result<MemoryNeeds> {
+        Reference.split_needs(split, limits)
+    }
+
+    fn load(&self, _: Arc<Graph>) -> dacapo_graph::Result<Arc<dyn Resident>> {
+        unreachable!("a dry run loads nothing")
+    }
+}
+
+#[test]
+fn a_split_counts_memory_that_the_device_shares_with_the_host_once() {
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures/qwen35moe.gguf");
+    let graph = &dacapo_models::build(&dacapo_gguf::Gguf::open(file).unwrap()).unwrap().graph;
+    let place = |free, is_integrated, host: u64| {
+        let planner = Planner {
+            graph,
+            trained_context: 64,
+            backend: &Limited { free, is_integrated },
+            is_gpu: true,
+            weights_loaded: false,
+            reclaimed: 0,
+            allowed: None,
+            offload: None,
+            tuned: Ok(None),
+        };
+        let placer = Placer { planner, wishes: Wishes::default(), placed: None, host_memory: &|| Some(host) };
+        placer.plan(&SessionOptions::new().context(64).micro_batch(4))
+    };
+    let whole = place(GIB, true, GIB).unwrap();
+    let free = whole.weight_bytes * 9 / 10 + whole.cache_bytes + whole.scratch_bytes;
+
+    assert!(place(free, false, free).unwrap().host_bytes > 0);
+    assert!(place(free, true, 2 * free).unwrap().host_bytes > 0);
+    let refusal = place(free, true, free).unwrap_err().to_string();
+    assert!(refusal.contains("and the CPU share"), "{refusal}");
+
+    // Room for the CPU's weights twice, but only if the device's part is not among it.
+    let host = 2 * GIB + 2 * place(free, false, free).unwrap().host_bytes + free / 2;
+    let streams = |is_integrated| place(free, is_integrated, host).unwrap().offload.unwrap().streams;
+    assert_eq!([false, true].map(streams), [true, false]);
 }

@@ -26,6 +26,9 @@ pub struct Cublas {
     handle: Handle,
 }
 
+// SAFETY: a handle may be used from any thread on which its context is current.
+unsafe impl Send for Cublas {}
+
 impl Cublas {
     /// `None` if the library is not installed.
     pub fn open(stream: *mut c_void) -> Result<Option<Self>> {

@@ -3,20 +3,18 @@
 
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting, CUresult};
 use dacapo_graph::{Device, Error, Result};
 
-use super::cuda_queue::CudaQueue;
-use super::nvrtc::Compiler;
-use super::{Driver, Function, Queue};
+use super::compiler::Compiler;
+use super::cuda_streams::CudaStreams;
+use super::stream_queue::{StreamQueue, Streams, alone};
+use super::{Driver, Function, Queue, RESERVED_BYTES};
 use crate::Target;
 use crate::kernel::Kernel;
-
-/// What a session leaves free for kernels, graphs and the staging of weights.
-const RESERVED_BYTES: u64 = 256 << 20;
 
 pub struct Cuda {
     context: Arc<CudaContext>,
@@ -64,8 +62,12 @@ impl Cuda {
         let target = if portable { target.portable() } else { target };
         let compiler = Compiler::open(target.clone())?;
         let kernels = if portable { ", portable kernels" } else { "" };
-        let description = format!("{name} ({}, NVRTC {}{kernels})", target.architecture, compiler.version);
+        let description = format!("{name} ({}, {}{kernels})", target.architecture, compiler.version());
         Ok(Self { context, description, target, compiler })
+    }
+
+    fn streams(&self) -> CudaStreams {
+        CudaStreams::new(self.context.clone(), self.target.hopper)
     }
 }
 
@@ -102,22 +104,15 @@ impl Driver for Cuda {
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<u64> {
-        let _alone = enter_alone(&self.context)?;
-        let mut start = null_mut();
-        // SAFETY: the context is current, and the pointer is to a live pointer.
-        check(unsafe { sys::cuMemHostAlloc(&mut start, bytes, 0) })?;
-        Ok(start as u64)
+        self.streams().allocate_pinned(bytes)
     }
 
     fn free_pinned(&self, address: u64) {
-        if let Ok(_alone) = enter_alone(&self.context) {
-            // SAFETY: a `PinnedAllocation` frees its address once, after the queues that copy from it.
-            unsafe { sys::cuMemFreeHost(address as *mut _) };
-        }
+        self.streams().free_pinned(address);
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Function> {
-        let cubin = self.compiler.compile(kernel)?.cubin;
+        let cubin = self.compiler.compile(kernel)?.code;
         let name = CString::new(kernel.name).expect("kernel names hold no zero byte");
         let _alone = enter_alone(&self.context)?;
         let (mut module, mut function) = (null_mut(), null_mut());
@@ -142,7 +137,7 @@ impl Driver for Cuda {
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(CudaQueue::new(self.context.clone(), self.target.hopper)?))
+        Ok(Box::new(StreamQueue::new(self.streams())?))
     }
 }
 
@@ -151,11 +146,8 @@ pub(super) fn enter(context: &CudaContext) -> Result<()> {
     context.bind_to_thread().map_err(|error| failure(error.0))
 }
 
-/// For recording a graph, and for the calls that would spoil another thread's recording by waiting for the device.
 pub(super) fn enter_alone(context: &CudaContext) -> Result<MutexGuard<'static, ()>> {
-    static ALONE: Mutex<()> = Mutex::new(());
-    enter(context)?;
-    Ok(ALONE.lock().unwrap_or_else(PoisonError::into_inner))
+    enter(context).map(|()| alone())
 }
 
 pub(super) fn check(result: CUresult) -> Result<()> {

@@ -1,12 +1,15 @@
 //! The little that a device has to do: hold memory, load kernels, and run lists of calls.
 
+pub mod compiler;
 mod cublas;
 pub mod cuda;
-mod cuda_queue;
+mod cuda_streams;
 mod disk_cache;
 #[cfg(feature = "emulation")]
 pub mod emulator;
-pub mod nvrtc;
+pub mod hip;
+mod nvrtc;
+mod stream_queue;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -18,6 +21,9 @@ use rayon::prelude::*;
 use crate::Target;
 use crate::kernel::Kernel;
 use crate::launch::{Launch, Place, Word};
+
+/// What a session leaves free for kernels, graphs and the staging of weights.
+const RESERVED_BYTES: u64 = 256 << 20;
 
 /// A driver's handle of a loaded kernel. It stays valid for as long as the driver.
 #[derive(Clone, Copy, Debug)]
@@ -85,6 +91,9 @@ pub trait Driver: Send + Sync {
     fn device(&self) -> Device;
     fn target(&self) -> &Target;
     fn free_memory(&self) -> Option<u64>;
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
     fn allocate(&self, bytes: usize) -> Result<u64>;
     fn free(&self, address: u64);
     /// Page-locked memory of the host, for [`Queue::copy_aside`].

@@ -9,28 +9,18 @@ use std::sync::OnceLock;
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 use dacapo_graph::{Error, Result};
 
-use super::disk_cache;
-use crate::Target;
-use crate::kernel::Kernel;
-use crate::progress;
+use super::compiler::{Compiled, Toolchain, Usage};
 
 const REMEDY: &str = "install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc` in an active virtual environment, \
     or set DACAPO_NVRTC to the folder of libnvrtc; --device cpu needs none of this";
 
-pub struct Compiled {
-    pub cubin: Vec<u8>,
-    /// What the assembler says of registers and spills.
-    pub log: String,
+pub struct Nvrtc {
+    major: i32,
+    minor: i32,
 }
 
-pub struct Compiler {
-    target: Target,
-    pub version: String,
-    cache: Option<PathBuf>,
-}
-
-impl Compiler {
-    pub fn open(target: Target) -> Result<Self> {
+impl Nvrtc {
+    pub fn open() -> Result<Self> {
         static FOUND: OnceLock<bool> = OnceLock::new();
         if !FOUND.get_or_init(find_library) {
             return Err(Error::Device(format!(
@@ -43,70 +33,67 @@ impl Compiler {
         if (major, minor) < (12, 4) {
             return Err(Error::Device(format!("NVRTC {major}.{minor} is older than 12.4; {REMEDY}")));
         }
-        Ok(Self { target, version: format!("{major}.{minor}"), cache: disk_cache::kernel_folder() })
+        Ok(Self { major, minor })
+    }
+}
+
+impl Toolchain for Nvrtc {
+    fn version(&self) -> String {
+        format!("NVRTC {}.{}", self.major, self.minor)
     }
 
-    pub fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
-        let source = kernel.source(&self.target, "ptx.cuh");
-        let architecture = format!("-arch={}", self.target.architecture);
+    fn instructions(&self) -> &'static str {
+        "ptx.cuh"
+    }
+
+    fn options(&self, architecture: &str) -> Vec<String> {
         let options = [
-            &architecture,
+            &format!("-arch={architecture}"),
             "-std=c++17",
             "-default-device",
             "--minimal",
             "--diag-suppress=177,550",
             "--ptxas-options=-v",
         ];
-        let name = disk_cache::name_for(&[&source, &options.join(" "), &self.version]);
-        let path = self.cache.as_ref().map(|folder| folder.join(name));
-        // An entry is the log, a zero byte and the cubin.
-        let entry = match path.as_deref().and_then(disk_cache::read) {
-            Some(entry) => entry,
-            None => {
-                let _watched = progress::Compilation::start();
-                let entry = Program::new(source)?.compile(&options).map_err(|log| {
-                    Error::Device(format!(
-                        "NVRTC {} could not compile the {} kernel for {}; a newer NVRTC may, and --device cpu needs none:\n{log}",
-                        self.version, kernel.name, self.target.architecture
-                    ))
-                })?;
-                path.inspect(|path| drop(disk_cache::write(path, &entry)));
-                entry
-            }
+        options.map(String::from).into()
+    }
+
+    fn compile(&self, source: &CStr, options: &[CString]) -> Result<Compiled, String> {
+        let program = Program::new(source).map_err(|error| error.to_string())?;
+        let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        // SAFETY: the program is live, and `pointers` holds that many strings, which outlive the call.
+        let outcome =
+            unsafe { sys::nvrtcCompileProgram(program.0, pointers.len() as i32, pointers.as_ptr()) };
+        let log = program.fetch(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog);
+        Compiled::new(check(outcome).is_ok(), program.fetch(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN), &log)
+    }
+
+    fn usage(&self, compiled: &Compiled, _: &str) -> Result<Usage> {
+        let log = compiled.log.to_string_lossy();
+        let number_before = |words: &str| {
+            let numbers =
+                log.match_indices(words).filter_map(|(at, _)| log[..at].rsplit(' ').next()?.parse().ok());
+            numbers.max().unwrap_or(0)
         };
-        let log = CStr::from_bytes_until_nul(&entry).unwrap_or_default();
-        Ok(Compiled { cubin: entry[log.count_bytes() + 1..].to_vec(), log: log.to_string_lossy().into() })
+        Ok(Usage {
+            registers: number_before(" registers"),
+            spilled_bytes: number_before(" bytes spill stores"),
+            serialized: log.contains("instructions are serialized"),
+            ..Usage::default()
+        })
     }
 }
 
 struct Program(nvrtcProgram);
 
 impl Program {
-    fn new(source: String) -> Result<Self> {
-        let source = CString::new(source).expect("kernel sources hold no zero byte");
+    fn new(source: &CStr) -> Result<Self> {
         let mut program = null_mut();
         // SAFETY: both strings end in a zero byte and are copied by the call, and there are no headers.
         check(unsafe {
             sys::nvrtcCreateProgram(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null())
         })?;
         Ok(Self(program))
-    }
-
-    /// The log with its zero byte and the cubin, or else the log.
-    fn compile(&self, options: &[&str]) -> Result<Vec<u8>, String> {
-        let options: Vec<_> =
-            options.iter().map(|option| CString::new(*option).expect("options hold no zero byte")).collect();
-        let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        // SAFETY: the program is live, and `pointers` holds that many strings, which outlive the call.
-        let outcome = unsafe { sys::nvrtcCompileProgram(self.0, pointers.len() as i32, pointers.as_ptr()) };
-        let log = self.fetch(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog);
-        let cubin = self.fetch(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN);
-        // NVRTC may end the log with more than one zero byte.
-        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
-        if check(outcome).is_err() || cubin.is_empty() {
-            return Err(log.to_string_lossy().into());
-        }
-        Ok([log.to_bytes_with_nul(), &cubin].concat())
     }
 
     fn fetch(

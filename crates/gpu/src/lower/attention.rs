@@ -1,4 +1,4 @@
-//! Chooses and sizes one of `attend_rows.cu`, `attend_groups.cu` and `attend_spans.cu`.
+//! Chooses and sizes one of `attend_rows.cu`, `attend_groups.cu`, `attend_wmma.cu` and `attend_spans.cu`.
 
 use dacapo_gguf::BlockType;
 use dacapo_graph::{CacheId, Error, KvCache, NodeId, Result, Rows, Shape, Window};
@@ -45,7 +45,8 @@ impl Lowering<'_> {
             hosted.map_or(launch, |(host, _)| host).constant("HAS_PROLOGUE", has_prologue)
         } else {
             self.supply(rows, needs);
-            let launch = self.attend_groups(rows, cache, group);
+            let launch =
+                self.attend_groups(rows, cache, group).or_else(|| self.attend_wmma(rows, cache, group));
             (launch.unwrap_or_else(|| self.attend_spans(rows, cache, group)))
                 .pointer("const SpanInfo* spans", self.step.spans(rows))
                 .argument("span_count", self.spans)
@@ -163,6 +164,22 @@ impl Lowering<'_> {
             .grid([items.min(self.target.multiprocessors), 1, 1])
             .shared(2 * queries * key_dim + stage_bytes + BARRIER_BYTES);
         Some(launch)
+    }
+
+    /// Only on AMD's GPUs.
+    fn attend_wmma(&self, rows: Rows, cache: KvCache, group: usize) -> Option<Launch> {
+        const WARPS: usize = 8;
+        // A lane keeps half of the columns and of the keys in registers.
+        let blocks = cache.value_dim.div_ceil(256);
+        let columns = cache.value_dim.div_ceil(blocks).next_multiple_of(16);
+        let keys = if columns.max(cache.key_dim) <= 128 { 64 } else { 32 };
+        self.target.is_amd().then(|| {
+            Launch::new("attend_wmma", 32 * WARPS)
+                .constant("COLUMNS", columns)
+                .constant("KEYS", keys)
+                .grid([cache.kv_heads * blocks, self.query_tiles(rows, group, 16 * WARPS), 1])
+                .shared(2 * keys * (cache.key_dim + 8) + 2 * columns * (keys + 8))
+        })
     }
 
     fn attend_spans(&self, rows: Rows, cache: KvCache, group: usize) -> Launch {

@@ -46,9 +46,11 @@ impl Lowering<'_> {
             2 * (own + 2 * streamed) * (padded[0] + padded[1]) + 2 * NOTE_BYTES * streamed
         };
         // Hopper's products take a warpgroup, which the third shape still has for heads of 576.
+        // RDNA lacks the registers for the first.
         let shapes = [(64, 64), (64, 32), (64, 16), (32, 16), (16, 16)];
+        let mut shapes = shapes.into_iter().skip(usize::from(self.target.is_amd()));
         let shape @ (own, streamed) =
-            shapes.into_iter().find(|&shape| shared(shape) <= self.target.shared_bytes).unwrap_or((16, 16));
+            shapes.find(|&shape| shared(shape) <= self.target.shared_bytes).unwrap_or((16, 16));
 
         let (notes, out, drifts) =
             (self.buffer(NOTE_BYTES * capacity * heads), self.store(id), self.in_memory(drifts));

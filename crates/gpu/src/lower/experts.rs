@@ -35,7 +35,7 @@ impl Lowering<'_> {
             return Method::Few(1);
         }
         // A quarter above the mean keeps most experts within one tile.
-        Method::Sorted((pairs * 5).div_ceil(experts * 4).next_power_of_two().clamp(8, 128))
+        Method::Sorted((pairs * 5).div_ceil(experts * 4).next_power_of_two().clamp(self.smallest_tile(), 128))
     }
 
     pub(super) fn slots(&self, product: &Product, tile: usize) -> usize {

@@ -25,6 +25,11 @@ impl Lowering<'_> {
         if self.target.hopper { 256 } else { 128 }
     }
 
+    /// The columns of one matrix instruction.
+    pub(super) fn smallest_tile(&self) -> usize {
+        if self.target.is_amd() { 16 } else { 8 }
+    }
+
     fn matmul_room(&self) -> usize {
         self.target.shared_bytes - BARRIER_BYTES
     }
@@ -41,17 +46,21 @@ impl Lowering<'_> {
     pub(super) fn tiling(&self, product: &Product) -> Tiling {
         let (capacity, chunks, blocks) =
             (self.bucket.rows(product.rows), self.chunks(product), self.target.multiprocessors);
-        let largest = capacity.next_power_of_two().clamp(8, self.largest_tile());
+        let largest = capacity.next_power_of_two().clamp(self.smallest_tile(), self.largest_tile());
         let chunk_bytes = self.matrices(product).map(|matrix| matrix.chunk_bytes()).max().unwrap_or(0);
         let dealt = self.steps_and_tiles(product);
-        // In clock cycles of an H100.
+        // In clock cycles: measured on an H100, and for AMD reckoned from WMMA's 32 and gfx1151's bus.
+        let (per_token, per_chunk, bytes_per_cycle) =
+            if self.target.is_amd() { (32, 400, 2) } else { (4, 60, 13) };
         let estimate = |&Tiling { tokens, most_cuts }: &Tiling| {
             let tiles = capacity.div_ceil(tokens)
                 * self.heads(product)
                 * dealt.iter().map(|(_, tiles)| tiles).sum::<usize>();
             let busy = blocks.min(tiles * most_cuts);
-            let fetching = WARPS * chunk_bytes * busy / (13 * blocks * capacity.div_ceil(tokens));
-            let (chunk, ending) = ((4 * tokens + 60).max(260).max(fetching), 600 + 12 * tokens);
+            let fetching =
+                WARPS * chunk_bytes * busy / (bytes_per_cycle * blocks * capacity.div_ceil(tokens));
+            let (chunk, ending) =
+                ((per_token * tokens + per_chunk).max(260).max(fetching), 600 + 12 * tokens);
             let whole = tiles.div_ceil(blocks) * (chunks * chunk + ending);
             let joining = (1500 + 12 * tokens) + busy.div_ceil(tiles) * (500 + 8 * tokens);
             let cut = (tiles * chunks).div_ceil(busy) * chunk + tiles.div_ceil(busy) * ending + joining;
@@ -81,7 +90,7 @@ impl Lowering<'_> {
         let (dealt, room) = (self.steps_and_tiles(product), self.matmul_room());
         let step_bytes =
             self.matrices(product).zip(&dealt).map(|(matrix, (step, _))| step * matrix.chunk_bytes());
-        let weight_stage = WARPS * step_bytes.max().unwrap_or(0);
+        let weight_stage = if self.has_rings() { WARPS * step_bytes.max().unwrap_or(0) } else { 0 };
         let step_input = dealt.iter().map(|&(step, _)| step).max().unwrap_or(1) * 2 * CHUNK * tokens;
         // Both rings reach about equally far ahead. The input's stages are whole steps while three of those fit.
         let input_stage = if step_input <= 16 << 10 && 2 * weight_stage + 3 * step_input <= room {
@@ -97,7 +106,7 @@ impl Lowering<'_> {
         let tiles = rows.div_ceil(tokens) * heads * dealt.iter().map(|(_, tiles)| tiles).sum::<usize>();
         let blocks = self.target.multiprocessors.min(tiles * most_cuts);
         let cut_sums = (most_cuts > 1).then(|| self.buffer(4 * blocks * WARPS * STRIP * tokens));
-        let feeders = if self.target.hopper && tokens >= 128 { 4 } else { 2 };
+        let feeders = if self.target.hopper && tokens >= 128 { 4 } else { 1 + usize::from(self.has_rings()) };
         let launch = Launch::new("matmul", 32 * WARPS)
             .helper_warps(feeders)
             .constant("TOKENS", tokens)

@@ -27,7 +27,7 @@ struct Deal {
     sum_sets: usize,
     /// The shared memory that is neither ring, input nor a prologue's scratch.
     other_bytes: usize,
-    /// A step for each warp.
+    /// A step for each warp, or none where there is no ring.
     round_bytes: usize,
 }
 
@@ -52,7 +52,7 @@ impl Lowering<'_> {
     pub(super) fn matvec(&mut self, product: &Product, tile: usize) -> Launch {
         let (rows, input_heads) = (product.rows, self.graph[product.input].shape.heads);
         let (deal, head_bytes) = (self.deal(product, tile), self.head_bytes(product, tile));
-        let host = self.launch("matvec", 32 * WARPS, rows).helper_warps(1);
+        let host = self.launch("matvec", 32 * WARPS, rows).helper_warps(usize::from(self.has_rings()));
 
         // Every block repeats the prologue for each of its rows, which pays for very few only.
         let most_hosted = if product.experts.is_some() { 8 } else { 2 };
@@ -65,7 +65,8 @@ impl Lowering<'_> {
             None => (host, Some(self.input(product, tile)), 0),
         };
         let taken = deal.other_bytes + scratch + head_bytes * if input.is_none() { input_heads } else { 1 };
-        let ring = (self.target.half_shared_bytes().saturating_sub(taken) / 128 * 128).max(deal.round_bytes);
+        let spare = if self.has_rings() { self.target.half_shared_bytes().saturating_sub(taken) } else { 0 };
+        let ring = (spare / 128 * 128).max(deal.round_bytes);
         let busy = deal.grid.iter().product::<usize>().min(self.target.multiprocessors);
 
         let launch = self
@@ -107,13 +108,14 @@ impl Lowering<'_> {
         let strips = strips.max().unwrap_or(1);
         let group = strips.min(WARPS).min(16 / tile);
         let sum_sets = strips.div_ceil(group).min(2);
+        let step_bytes = largest(|matrix| step_chunks(matrix) * matrix.chunk_bytes());
         Deal {
             parts: matrices.clone().map(step_chunks).zip(blocks(high)).collect(),
             grid: [blocks(high).sum(), heads, tiles],
             group,
             sum_sets,
             other_bytes: FIXED_BYTES + sum_sets * group * WARPS * tile * 4 * STRIP,
-            round_bytes: WARPS * largest(|matrix| step_chunks(matrix) * matrix.chunk_bytes()),
+            round_bytes: if self.has_rings() { WARPS * step_bytes } else { 0 },
         }
     }
 }

@@ -54,6 +54,11 @@ impl<'a> Lowering<'a> {
         }
     }
 
+    /// Whether weights pass through shared memory. On AMD's GPUs they go straight to registers.
+    pub(super) fn has_rings(&self) -> bool {
+        !self.target.is_amd()
+    }
+
     pub(super) fn matrices<'p>(
         &self,
         product: &'p Product,

@@ -67,10 +67,12 @@ impl Lowering<'_> {
 
     fn recurrent_delta_net(&self, keys: Shape, values: Shape) -> Launch {
         const COLUMNS: usize = THREADS / 8;
-        const STAGE_TOKENS: usize = 16;
+        let bytes_for = |tokens: usize| 2 * tokens * 4 * (2 * keys.dim + COLUMNS + 4);
+        let tokens =
+            [16, 8].into_iter().find(|&tokens| bytes_for(tokens) <= self.target.shared_bytes).unwrap_or(4);
         self.in_relay(Launch::new("delta_net", THREADS), [values.dim / COLUMNS, values.heads, self.spans])
-            .constant("STAGE_TOKENS", STAGE_TOKENS)
-            .shared(2 * STAGE_TOKENS * 4 * (2 * keys.dim + COLUMNS + 4))
+            .constant("STAGE_TOKENS", tokens)
+            .shared(bytes_for(tokens))
     }
 
     /// Launches the preparation, and returns the scan.

@@ -11,31 +11,32 @@ use dacapo_models::fixtures::{self, Fixture, LIMIT};
 /// So few that small cases need several waves and cut tiles.
 const MULTIPROCESSORS: usize = 5;
 
-fn emulated(target: &str) -> Gpu {
+pub fn emulated(target: &str) -> Gpu {
     let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulated");
     Gpu::emulated(Target::named(target).unwrap(), MULTIPROCESSORS, &cache)
 }
 
-fn check_fixture(target: &str, name: &str, schedules: &[&str]) {
+pub fn check_fixture(target: &str, name: &str, schedules: &[&str]) {
     check_on(&emulated(target), name, schedules);
 }
 
-fn check_on(backend: &dyn Backend, name: &str, schedules: &[&str]) {
+pub fn check_on(backend: &dyn Backend, name: &str, schedules: &[&str]) {
     let fixture = Fixture::load(name);
     let mut chosen = fixture.schedules();
     chosen.retain(|(schedule, _)| schedules.contains(schedule));
     assert_eq!(chosen.len(), schedules.len());
     for (schedule, error) in fixture.measure(backend, &chosen) {
+        println!("{name}, {}, {schedule}: NMSE {error:.1e}", backend.device().description);
         assert!(error < LIMIT, "{name}, {schedule}: NMSE {error:.1e}");
     }
 }
 
 /// The small cases whose names hold one of `marks`.
-fn check_cases(target: &str, marks: &[&str]) {
+pub fn check_cases(target: &str, marks: &[&str]) {
     check_among(&ops::all_tests(), target, marks);
 }
 
-fn check_among(cases: &[Box<dyn Check>], target: &str, marks: &[&str]) {
+pub fn check_among(cases: &[Box<dyn Check>], target: &str, marks: &[&str]) {
     let gpu = emulated(target);
     for mark in marks {
         let chosen: Vec<_> =

@@ -1,5 +1,7 @@
 //! The kernels against the reference and the fixtures: emulated on the host, and on a card.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod amd;
 mod card;
 mod draws;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]

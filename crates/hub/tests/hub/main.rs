@@ -3,6 +3,5 @@
 mod checkpoints;
 mod choosing;
 mod downloading;
-mod interrupted;
 mod mock;
 mod settings;

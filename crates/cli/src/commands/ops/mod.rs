@@ -24,7 +24,7 @@ pub struct Args {
     /// Only these operations, such as ADD,MUL_MAT, or whole cases as they are printed
     #[arg(short = 'o', value_name = "OP,...")]
     ops: Option<String>,
-    /// CPU or CUDA0
+    /// CPU, CUDA0 or HIP0
     #[arg(short = 'b', long = "device", value_name = "DEVICE", default_value = "auto")]
     device: Device,
     /// Only cases whose parameters match

@@ -1,0 +1,232 @@
+//! A queue on a CUDA or HIP stream, with its graphs and its page-locked host memory.
+#![allow(unsafe_code)]
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use dacapo_graph::Result;
+use rayon::prelude::*;
+
+use super::{Call, Gemm, Queue, Recording};
+
+/// Uploads wait for the device once this much is under way.
+const MOST_STAGED_BYTES: usize = 64 << 20;
+/// What one thread copies. A single one cannot keep up with the bus while it also faults the file in.
+const COPY_BYTES: usize = 256 << 10;
+
+/// A driver's handles of a stream and of an event that belongs to it.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    pub handle: usize,
+    pub event: usize,
+}
+
+/// A driver's handle of a graph that is ready to be launched.
+#[derive(Clone, Copy)]
+pub struct Executable(pub usize);
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    ToDevice,
+    ToHost,
+    /// The addresses tell.
+    Either,
+}
+
+/// The calls in which CUDA and HIP differ by little more than their names. Only a [`StreamQueue`] makes them,
+/// with handles that are live and addresses in allocations that outlive the work.
+pub trait Streams: Send {
+    fn allocate_pinned(&self, bytes: usize) -> Result<u64>;
+    fn free_pinned(&self, address: u64);
+    fn create(&self) -> Result<Stream>;
+    /// The stream is idle, and none of these is used again.
+    fn destroy(&self, stream: Stream, graphs: &[Executable]);
+    fn copy(&self, stream: Stream, direction: Direction, to: u64, from: u64, bytes: usize) -> Result<()>;
+    fn launch(&self, stream: Stream, calls: &[Call]) -> Result<()>;
+    fn capture(&self, stream: Stream, calls: &[Call]) -> Result<Executable>;
+    /// As [`Queue::record_gemms`], and always for the same stream.
+    fn capture_gemms(&mut self, _stream: Stream, _gemms: &[Gemm]) -> Result<Option<Executable>> {
+        Ok(None)
+    }
+    fn replay(&self, stream: Stream, graph: Executable) -> Result<()>;
+    /// The event passes once all that the stream holds now is done.
+    fn mark(&self, stream: Stream, event: usize) -> Result<()>;
+    /// Later work waits for the event's last mark, and ignores marks to come.
+    fn follow(&self, stream: Stream, event: usize) -> Result<()>;
+    fn await_event(&self, event: usize) -> Result<()>;
+    fn finish(&self, stream: Stream) -> Result<()>;
+}
+
+/// For recording a graph, and for the calls that would spoil another thread's recording by waiting for the device.
+pub fn alone() -> MutexGuard<'static, ()> {
+    static ALONE: Mutex<()> = Mutex::new(());
+    ALONE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Page-locked memory, which the device copies to and from without the host's help.
+#[derive(Default)]
+struct Pinned {
+    address: u64,
+    len: usize,
+}
+
+impl Pinned {
+    /// No copy may be under way.
+    fn resize(&mut self, streams: &impl Streams, len: usize) -> Result<()> {
+        if self.len > 0 {
+            streams.free_pinned(std::mem::take(self).address);
+        }
+        if len > 0 {
+            *self = Self { address: streams.allocate_pinned(len)?, len };
+            // SAFETY: the memory is new and of this size, and nothing can borrow it yet.
+            unsafe { (self.address as *mut u8).write_bytes(0, len) };
+        }
+        Ok(())
+    }
+}
+
+pub struct StreamQueue<S: Streams> {
+    streams: S,
+    /// Its event marks the end of a download that other work follows.
+    main: Stream,
+    /// Made for the first copy that runs beside other work. By its event the two wait for each other.
+    aside: Option<Stream>,
+    graphs: Vec<Executable>,
+    outgoing: Pinned,
+    /// The bytes of `outgoing` that the device may still be reading.
+    staged: usize,
+    incoming: Pinned,
+}
+
+impl<S: Streams> StreamQueue<S> {
+    pub fn new(streams: S) -> Result<Self> {
+        Ok(Self {
+            main: streams.create()?,
+            streams,
+            aside: None,
+            graphs: Vec::new(),
+            outgoing: Pinned::default(),
+            staged: 0,
+            incoming: Pinned::default(),
+        })
+    }
+
+    fn keep(&mut self, graph: Executable) -> Recording {
+        self.graphs.push(graph);
+        Recording(self.graphs.len() - 1)
+    }
+
+    /// Makes `follower` wait for what `leader` holds now.
+    fn order(&self, leader: Stream, follower: Stream, event: usize) -> Result<()> {
+        self.streams.mark(leader, event)?;
+        self.streams.follow(follower, event)
+    }
+
+    fn start_download(&mut self, from: u64, bytes: usize) -> Result<()> {
+        if bytes.max(8) > self.incoming.len {
+            self.incoming.resize(&self.streams, bytes.max(8))?;
+        }
+        if bytes > 0 {
+            self.streams.copy(self.main, Direction::ToHost, self.incoming.address, from, bytes)?;
+        }
+        Ok(())
+    }
+
+    /// The download must have finished.
+    fn downloaded(&self, bytes: usize) -> &[u8] {
+        // SAFETY: `incoming` is large enough and initialised, and the borrow of `self` keeps the next copy away.
+        unsafe { std::slice::from_raw_parts(self.incoming.address as *const u8, bytes) }
+    }
+}
+
+impl<S: Streams> Queue for StreamQueue<S> {
+    fn upload(&mut self, mut to: u64, bytes: &[u8]) -> Result<()> {
+        for piece in bytes.chunks(MOST_STAGED_BYTES / 8) {
+            let wanted = self.staged + piece.len();
+            if wanted > self.outgoing.len {
+                self.finish()?;
+                if self.outgoing.len < MOST_STAGED_BYTES {
+                    self.outgoing.resize(&self.streams, (4 * wanted).min(MOST_STAGED_BYTES))?;
+                }
+            }
+            let from = self.outgoing.address + self.staged as u64;
+            // SAFETY: the range lies within `outgoing`, past all that the device may be reading.
+            let room = unsafe { std::slice::from_raw_parts_mut(from as *mut u8, piece.len()) };
+            if piece.len() <= COPY_BYTES {
+                room.copy_from_slice(piece);
+            } else {
+                room.par_chunks_mut(COPY_BYTES)
+                    .zip(piece.par_chunks(COPY_BYTES))
+                    .for_each(|(to, from)| to.copy_from_slice(from));
+            }
+            self.streams.copy(self.main, Direction::ToDevice, to, from, piece.len())?;
+            self.staged += piece.len();
+            to += piece.len() as u64;
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, calls: &[Call]) -> Result<()> {
+        self.streams.launch(self.main, calls)
+    }
+
+    fn record(&mut self, calls: &[Call]) -> Result<Recording> {
+        self.streams.capture(self.main, calls).map(|graph| self.keep(graph))
+    }
+
+    fn record_gemms(&mut self, gemms: &[Gemm]) -> Result<Option<Recording>> {
+        Ok(self.streams.capture_gemms(self.main, gemms)?.map(|graph| self.keep(graph)))
+    }
+
+    fn replay(&mut self, recording: Recording) -> Result<()> {
+        self.streams.replay(self.main, self.graphs[recording.0])
+    }
+
+    fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]> {
+        self.start_download(from, bytes)?;
+        self.finish()?;
+        Ok(self.downloaded(bytes))
+    }
+
+    fn download_before(&mut self, from: u64, bytes: usize, next: Recording) -> Result<&[u8]> {
+        self.start_download(from, bytes)?;
+        self.streams.mark(self.main, self.main.event)?;
+        self.replay(next)?;
+        self.streams.await_event(self.main.event)?;
+        // All uploads came before it.
+        self.staged = 0;
+        Ok(self.downloaded(bytes))
+    }
+
+    fn copy_aside(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        let aside = match self.aside {
+            Some(aside) => aside,
+            None => *self.aside.insert(self.streams.create()?),
+        };
+        self.order(self.main, aside, aside.event)?;
+        self.streams.copy(aside, Direction::Either, to, from, bytes)
+    }
+
+    fn join(&mut self) -> Result<()> {
+        self.aside.map_or(Ok(()), |aside| self.order(aside, self.main, aside.event))
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.streams.finish(self.main)?;
+        self.staged = 0;
+        Ok(())
+    }
+}
+
+impl<S: Streams> Drop for StreamQueue<S> {
+    fn drop(&mut self) {
+        // After a failure the context is lost, and with it all that would be freed here.
+        if self.join().and_then(|()| self.finish()).is_err() {
+            return;
+        }
+        for pinned in [&mut self.outgoing, &mut self.incoming] {
+            drop(pinned.resize(&self.streams, 0));
+        }
+        self.streams.destroy(self.main, &self.graphs);
+        self.aside.inspect(|&aside| self.streams.destroy(aside, &[]));
+    }
+}
