@@ -64,7 +64,17 @@ const SHALLOW: Tile =
 const NARROW: Tile =
     Tile { m: 64, n: 16, terms: 256, depth: 2, buffers: 1, warps: 16, warps_m: 1, warps_n: 1 };
 const WIDE: Tile =
-    Tile { m: 128, n: 128, terms: 32, depth: 3, buffers: 2, warps: 16, warps_m: 4, warps_n: 4 };
+    Tile { m: 128, n: 128, terms: 64, depth: 2, buffers: 2, warps: 16, warps_m: 4, warps_n: 4 };
+
+impl Tile {
+    fn shared_bytes(self) -> usize {
+        let staged = 256 + self.buffers * self.terms * (2 * (self.m + self.n) + 32);
+        match self.warps / (self.warps_m * self.warps_n) {
+            1 => staged,
+            warps_along_terms => staged.max(4 * warps_along_terms * self.m * self.n),
+        }
+    }
+}
 
 impl Side<'_> {
     /// Its type in the kernel, and its words.
@@ -126,9 +136,6 @@ impl Contraction<'_> {
         }
         let [(a, a_words), (b, b_words)] =
             [self.a.describe(tile.terms, tile.m), self.b.describe(tile.terms, tile.n)];
-        let staged = 256 + tile.buffers * tile.terms * (2 * (tile.m + tile.n) + 32);
-        let warps_along_terms = tile.warps / (tile.warps_m * tile.warps_n);
-        let joined = if warps_along_terms > 1 { 4 * warps_along_terms * tile.m * tile.n } else { 0 };
         Ok(Launch::new("out_prod", 32 * tile.warps)
             .constant("TILE_M", tile.m)
             .constant("TILE_N", tile.n)
@@ -143,7 +150,7 @@ impl Contraction<'_> {
             .alias("A", a)
             .alias("B", b)
             .grid([blocks, 1, 1])
-            .shared(staged.max(joined))
+            .shared(tile.shared_bytes())
             .field("Side a", a_words)
             .field("Side b", b_words)
             .field("alignas(8) u32 inner_entries", self.entries[0].words())
@@ -166,6 +173,7 @@ impl Contraction<'_> {
                 Tile { m: 32, ..NARROW }
             }
             (_, ..=64) => NARROW,
+            _ if WIDE.shared_bytes() > target.shared_bytes => Tile { terms: 32, ..WIDE },
             _ => WIDE,
         }
     }
