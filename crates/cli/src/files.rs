@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
-use tempfile::NamedTempFile;
+use anyhow::{Result, anyhow, ensure};
+use dacapo_gguf::{StagedFile, decode_text, with_unix_line_ends};
 
 const MAX_INPUT_BYTES: u64 = 256 << 20;
 
@@ -41,30 +41,15 @@ pub fn check_apart<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a PathB
 }
 
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    let text = match bytes {
-        // Text has no NULs, so one beside the first character gives away UTF-16 without a mark.
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => str::from_utf8(bytes).map(String::from).map_err(|error| {
-            let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-            anyhow!("line {line} is neither UTF-8 nor UTF-16")
-        })?,
-    };
-    ensure!(!text.contains('\0'), "it has NUL characters, as binary files and UTF-32 do");
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
-    let (units, []) = bytes.as_chunks() else { bail!("it starts as UTF-16 but ends within a character") };
-    let text: Result<String, _> = char::decode_utf16(units.iter().copied().map(unit)).collect();
-    text.map_err(|_| anyhow!("it starts as UTF-16 but has a broken character"))
+    let mut text = with_unix_line_ends(&decode_text(bytes).map_err(anyhow::Error::msg)?);
+    text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
+    Ok(text)
 }
 
 /// A file that appears under its name only once it is complete.
 pub struct Output {
     path: PathBuf,
-    file: BufWriter<NamedTempFile>,
+    file: BufWriter<StagedFile>,
 }
 
 impl Output {
@@ -72,9 +57,8 @@ impl Output {
         // Renaming over a device such as /dev/null would replace it.
         let replaceable = path.metadata().map_or(true, |found| found.is_file());
         ensure!(replaceable, "cannot write {}: it is not a regular file; name one", path.display());
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path));
-        Ok(Self { path: path.into(), file: BufWriter::new(file.map_err(|error| failure(path, error))?) })
+        let file = StagedFile::create(path).map_err(|error| failure(path, error))?;
+        Ok(Self { path: path.into(), file: BufWriter::new(file) })
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
@@ -83,7 +67,7 @@ impl Output {
 
     pub fn finish(self) -> Result<()> {
         let file = self.file.into_inner().map_err(|error| failure(&self.path, error.into_error()))?;
-        file.persist(&self.path).map(drop).map_err(|error| failure(&self.path, error.error))
+        file.persist(&self.path).map_err(|error| failure(&self.path, error))
     }
 }
 

@@ -1,5 +1,6 @@
 //! `config.json`, as the text model sees it.
 
+use dacapo_gguf::limits;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -8,7 +9,6 @@ use crate::{Error, Result};
 
 /// The limit on a width or a count, which keeps products of three from overflowing.
 const MAX_SIZE: usize = 1 << 20;
-const MAX_BLOCKS: usize = 4096;
 
 #[derive(Clone, Default)]
 pub struct Config(Map<String, Value>);
@@ -68,7 +68,7 @@ impl Config {
     }
 
     pub fn blocks(&self) -> Result<usize> {
-        self.count("num_hidden_layers", MAX_BLOCKS)
+        self.count("num_hidden_layers", limits::BLOCKS)
     }
 
     pub fn heads(&self) -> Result<usize> {

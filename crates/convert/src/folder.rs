@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use dacapo_gguf::Bytes;
+use dacapo_gguf::{Bytes, decode_text, with_unix_line_ends};
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
@@ -65,17 +65,19 @@ impl Folder {
     /// Reads a file other than weights, if it is there.
     pub fn parse<T>(&self, name: &str, parse: impl FnOnce(&[u8]) -> Result<T, String>) -> Result<Option<T>> {
         let parse = |bytes: Bytes| match bytes.len() {
-            0..=SMALL_FILE_BYTES => parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)),
+            0..=SMALL_FILE_BYTES => parse(&bytes),
             _ => Err(format!("it is larger than the limit of {} MiB", SMALL_FILE_BYTES >> 20)),
         };
         self.map(name)?.map(parse).transpose().map_err(|cause| Error::unreadable(&self.path(name), cause))
     }
 
     pub fn text(&self, name: &str) -> Result<Option<String>> {
-        self.parse(name, |bytes| str::from_utf8(bytes).map(String::from).map_err(|cause| cause.to_string()))
+        self.parse(name, |bytes| Ok(with_unix_line_ends(&decode_text(bytes)?)))
     }
 
     pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        self.parse(name, |bytes| serde_json::from_slice(bytes).map_err(|cause| cause.to_string()))
+        self.parse(name, |bytes| {
+            serde_json::from_str(&decode_text(bytes)?).map_err(|cause| cause.to_string())
+        })
     }
 }

@@ -23,17 +23,26 @@ impl Gguf {
         if first.count > 1 {
             first.gather(path)?;
         }
-        let model = Self::new(first.metadata, first.tensors);
-        match model.tensors.iter().enumerate().find(|(index, tensor)| model.by_name[&tensor.name] != *index) {
-            Some((_, twin)) => Err(Problem::Damaged(format!("tensor {} appears twice", twin.name)).at(path)),
-            None => Ok(model),
-        }
+        Self::new(first.metadata, first.tensors).without_twins().map_err(|problem| problem.at(path))
+    }
+
+    /// Reads one whole file that is already in memory.
+    pub fn parse(bytes: &Bytes) -> Result<Self, Problem> {
+        let (metadata, tensors) = header::parse(bytes)?;
+        Self::new(metadata, tensors).without_twins()
     }
 
     /// A model that lives in memory.
     pub fn new(metadata: Metadata, tensors: Vec<Tensor>) -> Self {
         let by_name = tensors.iter().map(|tensor| tensor.name.clone()).zip(0..).collect();
         Self { metadata, tensors, by_name }
+    }
+
+    fn without_twins(self) -> Result<Self, Problem> {
+        match self.tensors.iter().enumerate().find(|(index, tensor)| self.by_name[&tensor.name] != *index) {
+            Some((_, twin)) => Err(Problem::Damaged(format!("tensor {} appears twice", twin.name))),
+            None => Ok(self),
+        }
     }
 
     pub fn metadata(&self) -> &Metadata {

@@ -45,7 +45,12 @@ pub fn parse(bytes: &Bytes) -> Result<(Metadata, Vec<Tensor>), Problem> {
         }
         Ok(Tensor { name, shape, block_type, data: bytes.slice(start..end) })
     };
-    Ok((metadata, table.into_iter().map(locate).collect::<Result<_, _>>()?))
+    let tensors: Vec<_> = table.into_iter().map(locate).collect::<Result<_, _>>()?;
+    // Tensors that shared their data would let a small file take any amount of memory.
+    if tensors.iter().try_fold(bytes.len(), |left, tensor| left.checked_sub(tensor.data.len())).is_none() {
+        return Err(Problem::Damaged("its tensors overlap".into()));
+    }
+    Ok((metadata, tensors))
 }
 
 fn read_keys(reader: &mut Reader, count: usize) -> Result<Metadata, Problem> {

@@ -15,6 +15,7 @@ mod reader;
 mod split;
 mod staged;
 mod tensor;
+mod text;
 mod value;
 mod writer;
 
@@ -26,5 +27,6 @@ pub use metadata::{FromValue, Metadata};
 pub use split::SplitName;
 pub use staged::StagedFile;
 pub use tensor::{Tensor, TensorInfo};
+pub use text::{decode_text, with_unix_line_ends};
 pub use value::{Array, Value, ValueType};
 pub use writer::{Writer, write};

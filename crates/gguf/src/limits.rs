@@ -18,5 +18,11 @@ pub const DIMENSIONS: u64 = 4;
 pub const TENSOR_LEN: u64 = 1 << 40;
 /// Bytes to which tensor data is aligned.
 pub const ALIGNMENT: u64 = 1 << 24;
+/// Blocks (layers) of a model.
+pub const BLOCKS: usize = 1 << 12;
+/// Tokens in a vocabulary.
+pub const TOKENS: usize = 1 << 22;
+/// Bytes in one token, which bounds how far the tokenizer looks ahead.
+pub const TOKEN_BYTES: usize = 1 << 14;
 /// Files that one model is split into.
 pub const PARTS: u64 = 1 << 12;

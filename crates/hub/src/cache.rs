@@ -8,10 +8,11 @@
 //! ```
 
 use std::fs::{self, File, TryLockError};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use dacapo_convert::OutType;
+use dacapo_gguf::StagedFile;
 
 use crate::client::{Listing, is_hash};
 use crate::{Error, Repo, Result};
@@ -75,21 +76,17 @@ impl Cache {
         files
     }
 
-    /// Notes where the main branch is and what it holds.
+    /// Notes what a commit holds.
     pub fn record(&self, listing: &Listing) -> Result<()> {
-        let _lock = self.lock("refs", || ())?;
         let snapshot = self.snapshot(&listing.commit);
         fs::create_dir_all(&snapshot).map_err(Error::cache(&snapshot))?;
         let paths: Vec<_> = listing.files.iter().map(|file| file.path.as_str()).collect();
-        let staging = self.own(&listing.commit).join("incomplete");
-        for (path, content) in [
-            (self.own(&listing.commit).join(LISTING), &paths.join("\n")),
-            (self.folder.join("refs/main"), &listing.commit),
-        ] {
-            let written = create_parent(&path).and_then(|()| fs::write(&staging, content));
-            written.and_then(|()| fs::rename(&staging, &path)).map_err(Error::cache(&path))?;
-        }
-        Ok(())
+        replace(&self.own(&listing.commit).join(LISTING), &paths.join("\n"))
+    }
+
+    /// Moves the main branch. Until a commit's model is whole, other tools must still find the earlier one.
+    pub fn advance(&self, commit: &str) -> Result<()> {
+        replace(&self.folder.join("refs/main"), commit)
     }
 
     /// Makes a whole blob appear in a snapshot.
@@ -122,6 +119,16 @@ impl Cache {
         };
         acquire().map_err(Error::cache(&path))
     }
+}
+
+fn replace(path: &Path, content: &str) -> Result<()> {
+    let write = || {
+        create_parent(path)?;
+        let mut file = StagedFile::create(path)?;
+        file.write_all(content.as_bytes())?;
+        file.persist(path)
+    };
+    write().map_err(Error::cache(path))
 }
 
 pub fn create_parent(path: &Path) -> io::Result<()> {

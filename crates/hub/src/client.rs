@@ -23,6 +23,8 @@ const MAX_PAGES: usize = 100;
 /// The pauses before each new attempt at something that failed.
 pub const PAUSES: [Duration; 4] =
     [Duration::from_millis(100), Duration::from_millis(500), Duration::from_secs(2), Duration::from_secs(5)];
+/// Seconds that all the pauses together do not reach.
+const LONG_WAIT: u64 = 8;
 
 /// The files of a repository's main branch.
 pub struct Listing {
@@ -145,6 +147,13 @@ impl<'a> Client<'a> {
                 401 | 403 if header(&response, "x-error-code") == Some("GatedRepo") => {
                     return Err(self.gated());
                 }
+                429 if let Some(seconds @ LONG_WAIT..) = seconds_to_reset(&response) => {
+                    return Err(Error::RateLimited { endpoint: self.hub.endpoint.clone(), seconds });
+                }
+                // A disabled repository, a spent allowance, or a token without the right.
+                403 if let Some(reason) = header(&response, "x-error-message") => {
+                    return Err(Error::Refused { repo: self.repo.clone(), reason: format!("{reason:.300}") });
+                }
                 401 | 403 | 404 => return Err(Error::NotFound(self.repo.clone())),
                 408 | 429 | 500.. => sleep(pauses.next().ok_or_else(|| self.unreachable(status))?),
                 _ => return Err(self.nonsense(status)),
@@ -161,6 +170,11 @@ impl<'a> Client<'a> {
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// From a header such as `RateLimit: "api";r=0;t=55`.
+fn seconds_to_reset(response: &Response<Body>) -> Option<u64> {
+    header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t=")?.parse().ok())
 }
 
 /// Only the query of the next page's address is used, so that a mirror is never left for its source.

@@ -136,7 +136,11 @@ impl<'a> Partial<'a> {
             if count == 0 {
                 return Err(client.unreachable("the download ended early"));
             }
-            self.file.write_all(&buffer[..count]).map_err(Error::cache(self.path))?;
+            if let Err(cause) = self.file.write_all(&buffer[..count]) {
+                // Kept, the part would leave the disk full for every other program.
+                let _ = fs::remove_file(self.path);
+                return Err(Error::cache(self.path)(cause));
+            }
             self.count(&buffer[..count]);
             report(self.len);
         }

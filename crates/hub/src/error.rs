@@ -27,6 +27,12 @@ pub enum Error {
         "access to {repo} is restricted; accept its terms at {endpoint}/{repo} and set HF_TOKEN to an access token"
     )]
     Gated { repo: Repo, endpoint: String },
+    #[error("access to {repo} is refused with {reason:?}; check the model's page and HF_TOKEN")]
+    Refused { repo: Repo, reason: String },
+    #[error(
+        "{endpoint} has had too many requests; run again in {seconds} s, or set HF_TOKEN for a higher limit"
+    )]
+    RateLimited { endpoint: String, seconds: u64 },
     #[error("{0} has neither GGUF files nor a safetensors checkpoint; choose a repository that has")]
     NoModel(Repo),
     #[error("{0} has no safetensors checkpoint to convert; if it has GGUF files, use them with -hf")]

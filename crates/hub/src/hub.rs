@@ -60,6 +60,7 @@ impl Hub {
             Choice::Gguf(parts) => job.download(&listing, |path| parts.iter().any(|part| part == path))?,
             Choice::Convert(_) => job.download_checkpoint(&listing)?,
         }
+        job.cache.advance(&listing.commit)?;
         job.finish(&listing.commit, &choice)
     }
 
@@ -70,7 +71,11 @@ impl Hub {
             Ok(listing) if !has_checkpoint(&paths(&listing)) => {
                 return Err(Error::NoCheckpoint(repo.clone()));
             }
-            Ok(listing) => job.download_checkpoint(&listing).map(|()| listing.commit)?,
+            Ok(listing) => {
+                job.download_checkpoint(&listing)?;
+                job.cache.advance(&listing.commit)?;
+                listing.commit
+            }
             Err(error) => job
                 .cache
                 .commits()

@@ -38,15 +38,19 @@ impl<'g> Keys<'g> {
 
     /// A whole number above zero.
     pub fn size(self, key: &str) -> Result<usize> {
-        self.optional_size(key)?.ok_or_else(|| self.missing(key))
+        self.size_up_to(key, LARGEST)
+    }
+
+    pub fn size_up_to(self, key: &str, limit: usize) -> Result<usize> {
+        self.optional_size(key, limit)?.ok_or_else(|| self.missing(key))
     }
 
     pub fn size_or(self, key: &str, default: usize) -> Result<usize> {
-        Ok(self.optional_size(key)?.unwrap_or(default))
+        Ok(self.optional_size(key, LARGEST)?.unwrap_or(default))
     }
 
-    fn optional_size(self, key: &str) -> Result<Option<usize>> {
-        self.checked(key, |size| (1..=LARGEST).contains(size), &format!("an integer from 1 to {LARGEST}"))
+    fn optional_size(self, key: &str, limit: usize) -> Result<Option<usize>> {
+        self.checked(key, |size| (1..=limit).contains(size), &format!("an integer from 1 to {limit}"))
     }
 
     /// A whole number that may be zero.

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use dacapo_gguf::Gguf;
+use dacapo_gguf::{Gguf, limits};
 use dacapo_graph::{Builder, Graph, Rope, Tensor, Weight};
 
 use crate::{Error, Keys, Result};
@@ -27,7 +27,7 @@ impl<'f> Source<'f> {
     pub fn new(file: &'f Gguf, keys: Keys<'f>) -> Result<Self> {
         const EXTRA: &str = "nextn_predict_layers";
         const EPSILON: &str = "attention.layer_norm_rms_epsilon";
-        let stored = keys.size("block_count")?;
+        let stored = keys.size_up_to("block_count", limits::BLOCKS)?;
         let extra_blocks = keys.checked(EXTRA, |&extra| extra < stored, "below block_count")?.unwrap_or(0);
         let epsilon =
             keys.checked(EPSILON, |epsilon| (0.0..1.0).contains(epsilon), "a number from 0 to 1")?;

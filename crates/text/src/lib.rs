@@ -6,6 +6,7 @@
 mod chat;
 mod error;
 mod grammar;
+mod stack;
 mod template;
 mod tokenizer;
 

@@ -106,10 +106,19 @@ impl Chat<'_> {
     }
 
     fn answer_lines(&mut self) -> Result<()> {
-        for line in std::io::stdin().lock().split(b'\n') {
-            if !self
-                .take(files::decode(&line?).context("cannot read standard input, which must be UTF-8")?)?
-            {
+        let mut input = std::io::stdin().lock();
+        // UTF-16 comes from a file, and cannot be cut into lines before it is decoded.
+        let is_utf16 =
+            matches!(input.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]);
+        let lines: Box<dyn Iterator<Item = Result<String>>> = if is_utf16 {
+            drop(input);
+            let lines: Vec<_> = files::read_text("-".as_ref())?.lines().map(|line| Ok(line.into())).collect();
+            Box::new(lines.into_iter())
+        } else {
+            Box::new(input.split(b'\n').map(|line| files::decode(&line?)))
+        };
+        for line in lines {
+            if !self.take(line.context("cannot read standard input; save it as UTF-8 text")?)? {
                 break;
             }
         }

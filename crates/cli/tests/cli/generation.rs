@@ -45,7 +45,7 @@ fn a_closed_pipe_ends_a_command_quietly() {
     }
 }
 
-fn chat(lines: &str, flags: &str) -> (String, String) {
+fn chat(lines: impl AsRef<[u8]>, flags: &str) -> (String, String) {
     let folder = Folder::new();
     folder.edit("chat.gguf", |metadata, _| drop(metadata.insert("tokenizer.chat_template", TEMPLATE)));
     folder.write("lines.txt", lines);
@@ -71,6 +71,12 @@ fn chat_reuses_its_cache_between_turns_and_ends_with_its_input() {
 }
 
 #[test]
+fn chat_reads_turns_that_were_saved_as_utf16() {
+    let saved: Vec<_> = "\u{feff}one\r\ntwo\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(chat(saved, "-sys be").0, chat("one\ntwo\n", "-sys be").0);
+}
+
+#[test]
 fn speculation_gives_the_same_text_and_reports_its_drafts() {
     let folder = Folder::new();
     let run = |flags| folder.run(&format!("run -m m.gguf -p hello -n 300 --ignore-eos --temp 0{flags}"));
@@ -92,6 +98,6 @@ fn speculation_gives_the_same_text_and_reports_its_drafts() {
 
 #[test]
 fn a_long_chat_forgets_its_oldest_turns() {
-    let (_, notes) = chat(&"hello\n".repeat(8), "-c 200");
+    let (_, notes) = chat("hello\n".repeat(8), "-c 200");
     assert!(notes.contains("are forgotten") && notes.matches("generated: 20 tokens").count() == 8, "{notes}");
 }

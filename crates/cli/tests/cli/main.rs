@@ -6,6 +6,7 @@ mod bad_input;
 mod bench;
 mod finetune;
 mod generation;
+mod interrupted;
 mod measures;
 mod quantize;
 mod sources;

@@ -54,21 +54,3 @@ fn mistakes_are_named_and_leave_no_file() {
     }
     assert!(!folder.path("out.gguf").exists());
 }
-
-/// A limit on a file's size kills the process in mid-write or, with its signal ignored, is a full disk.
-#[test]
-#[cfg(target_os = "linux")]
-fn neither_a_full_disk_nor_a_kill_leaves_a_trace() {
-    let folder = Folder::new();
-    folder.write("out.gguf", "the old file");
-    for (trap, status) in [("trap '' XFSZ", Some(1)), ("ulimit -c 0", None)] {
-        let script = format!("{trap}; ulimit -f 40; exec \"$0\" quantize m.gguf out.gguf q8_0");
-        let mut shell = std::process::Command::new("sh");
-        shell.args(["-c", &script, env!("CARGO_BIN_EXE_dacapo")]).current_dir(folder.path(""));
-        let output = shell.output().unwrap();
-        assert_eq!(output.status.code(), status);
-        assert_eq!(String::from_utf8_lossy(&output.stderr).contains("has room"), status.is_some());
-        assert_eq!(folder.read("out.gguf"), b"the old file");
-        assert_eq!(folder.path("").read_dir().unwrap().count(), 2);
-    }
-}

@@ -6,7 +6,7 @@ use crate::{Folder, succeeded, testdata};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
-fn copy_checkpoint(folder: &Folder, to: &str) {
+pub fn copy_checkpoint(folder: &Folder, to: &str) {
     fs::create_dir_all(folder.path(to)).unwrap();
     for file in fs::read_dir(testdata("checkpoint")).unwrap() {
         let name = file.unwrap().file_name().into_string().unwrap();

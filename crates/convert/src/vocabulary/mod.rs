@@ -7,12 +7,13 @@ mod tokenizer_json;
 
 use std::collections::BTreeMap;
 
+use dacapo_gguf::limits::TOKENS;
+
 use crate::converter::Converter;
 use crate::{Error, Result};
 use settings::Settings;
 use tokenizer_json::{AddedToken, TokenizerJson};
 
-const MAX_TOKENS: usize = 1 << 22;
 /// What SentencePiece writes for a space.
 const SPACE_MARK: char = '▁';
 const NO_SCORE: f32 = -1000.0;
@@ -91,9 +92,9 @@ impl Vocabulary {
         json: Option<&TokenizerJson>,
     ) -> Result<Self> {
         let size = model.vocabulary_size;
-        if size > MAX_TOKENS {
+        if size > TOKENS {
             return Err(Error::unsupported(format!(
-                "a vocabulary of {size} tokens, the limit being {MAX_TOKENS}"
+                "a vocabulary of {size} tokens, the limit being {TOKENS}"
             )));
         }
         let padding = |id| Token { text: format!("[PAD{id}]"), score: NO_SCORE, kind: Kind::Unused };

@@ -1,5 +1,7 @@
 //! `tokenizer.model`: the few fields of SentencePiece's protocol buffer that a GGUF file needs.
 
+use dacapo_gguf::limits::TOKENS;
+
 use super::{Kind, Token};
 
 // Field numbers, from sentencepiece_model.proto.
@@ -12,13 +14,15 @@ const NORMALIZER_SPACE_PREFIX: u64 = 3;
 
 /// The tokens with their ids, and whether a space is put before each text.
 pub fn parse(bytes: &[u8]) -> Result<(Vec<(usize, Token)>, bool), String> {
-    let parsed = model(bytes).filter(|(tokens, _)| !tokens.is_empty());
-    parsed.ok_or_else(|| "it is truncated or not a SentencePiece model".into())
+    match model(bytes).filter(|(tokens, _)| !tokens.is_empty()) {
+        Some((tokens, _)) if tokens.len() > TOKENS => Err(format!("it has more than {TOKENS} tokens")),
+        parsed => parsed.ok_or_else(|| "it is truncated or not a SentencePiece model".into()),
+    }
 }
 
 fn model(mut bytes: &[u8]) -> Option<(Vec<(usize, Token)>, bool)> {
     let (mut tokens, mut space_prefix) = (Vec::new(), true);
-    while !bytes.is_empty() {
+    while !bytes.is_empty() && tokens.len() <= TOKENS {
         match field(&mut bytes)? {
             (MODEL_PIECE, Field::Bytes(message)) => tokens.push((tokens.len(), piece(message)?)),
             (MODEL_NORMALIZER, Field::Bytes(mut message)) => {

@@ -97,3 +97,14 @@ fn a_weight_that_would_not_be_finite_is_refused() {
     with_weight(-1e5).assert_refused("too large for f16; use --outtype bf16");
     assert!(with_weight(-1e5).convert_to(OutType::BF16).is_ok());
 }
+
+#[test]
+fn files_past_a_limit_are_refused() {
+    let checkpoint = Checkpoint::new();
+    checkpoint.remove("tokenizer.json").write("tokenizer.model", b"\n\0".repeat((1 << 22) + 1));
+    checkpoint.assert_refused("more than 4194304 tokens");
+    checkpoint.write(SHARDS[0], u64::MAX.to_le_bytes()).assert_refused("header too large");
+    checkpoint.write("config.json", "{\"a\":".repeat(200)).assert_refused("recursion limit");
+    fs::File::create(checkpoint.path("config.json")).unwrap().set_len(300 << 20).unwrap();
+    checkpoint.assert_refused("limit of 256 MiB");
+}

@@ -90,3 +90,13 @@ fn merges_of_characters_become_scores() {
     assert_eq!([token(&model, 0), token(&model, 5)], [("<0x0A>", 6), ("  ", 4)]);
     assert!(key::<bool>(&model, "ggml.add_space_prefix"));
 }
+
+#[test]
+fn files_saved_on_windows_convert_the_same() {
+    let utf16 =
+        |text: &str| Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes));
+    let checkpoint = Checkpoint::new();
+    checkpoint.write("config.json", utf16(&checkpoint.json("config.json").to_string()));
+    let model = checkpoint.write("chat_template.jinja", utf16("é\r\nb")).convert();
+    assert_eq!(model.metadata().get("tokenizer.chat_template").unwrap(), Some("é\nb"));
+}

@@ -1,4 +1,4 @@
-use dacapo_gguf::{Gguf, Metadata, Value};
+use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor, Value};
 use tempfile::TempDir;
 
 use crate::{assert_says, encoded, open_bytes, sample};
@@ -107,4 +107,13 @@ fn whatever_opens_after_random_damage_can_be_used() {
         opened += 1;
     }
     assert!((200..1800).contains(&opened), "{opened}");
+}
+
+#[test]
+fn tensors_cannot_share_their_data() {
+    let tensor = |name, len| Tensor::from_f32(name, [len], BlockType::F32, &vec![0.0; len]);
+    let mut bytes = encoded(&Metadata::new(), &[tensor("first", 256), tensor("twin", 256)]);
+    let offset = bytes.windows(4).position(|window| window == b"twin").unwrap() + 4 + 4 + 8 + 4;
+    bytes[offset..][..8].fill(0);
+    assert_says(open_bytes(&bytes[..bytes.len() - 1024]), "overlap");
 }

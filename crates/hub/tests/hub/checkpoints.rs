@@ -49,3 +49,11 @@ fn an_unknown_family_is_refused_before_its_weights_are_downloaded() {
     assert!(mock.error("").contains("zebrafinch"));
     assert!(!mock.downloaded().iter().any(|path| path.ends_with(".safetensors")));
 }
+
+#[test]
+fn the_token_reaches_a_gated_checkpoints_small_files() {
+    let mut mock = repository();
+    (mock.state().gate, mock.hub.token) = (Some("made-up"), Some("made-up".into()));
+    mock.model("").unwrap();
+    assert!(!mock.state().storage_saw_token);
+}

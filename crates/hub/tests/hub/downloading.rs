@@ -141,6 +141,8 @@ fn a_gated_model_needs_the_token_which_storage_never_sees() {
     let mut mock = Mock::new(&[FILE]);
     mock.state().gate = Some("made-up");
     assert!(mock.error("").contains("accept its terms"));
+    mock.hub.token = Some("another".into());
+    assert!(mock.error("").contains("accept its terms"));
     mock.hub.token = Some("made-up".into());
     assert_whole(&mock);
     assert!(!mock.state().storage_saw_token);
@@ -151,4 +153,32 @@ fn simultaneous_runs_download_once() {
     let mock = Mock::new(&[FILE]);
     thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| assert_whole(&mock)))));
     assert_eq!(mock.downloaded(), [FILE]);
+}
+
+#[test]
+fn a_refusal_gives_the_hubs_reason() {
+    let mock = Mock::new(&[FILE]);
+    for (refusal, words) in [
+        ((429, "ratelimit: \"api\";r=0;t=55"), "run again in 55 s"),
+        ((403, "x-error-message: Access to this resource is disabled."), "is disabled"),
+        ((404, "x-error-code: RepoNotFound"), "was not found"),
+    ] {
+        mock.state().refusal = Some(refusal);
+        assert!(mock.error("").contains(words), "{}", mock.error(""));
+    }
+}
+
+#[test]
+fn each_part_of_a_split_model_is_resumed_and_none_is_offered_alone() {
+    let parts = ["m-Q4_K_M-00001-of-00002.gguf", "m-Q4_K_M-00002-of-00002.gguf"];
+    let mut mock = Mock::new(&parts);
+    mock.state().cut_after = Some(600);
+    mock.state().vanish_at = Some(3);
+    mock.model("").unwrap_err();
+    mock.hub.offline = true;
+    mock.model("").unwrap_err();
+    (mock.hub.offline, mock.state().vanish_at) = (false, None);
+    let first = mock.model("").unwrap();
+    assert!(parts.iter().all(|part| fs::read(first.with_file_name(part)).unwrap() == content(part)));
+    assert_eq!(offsets(&mock), [0, 600, 0, 600]);
 }

@@ -3,5 +3,6 @@
 mod checkpoints;
 mod choosing;
 mod downloading;
+mod interrupted;
 mod mock;
 mod settings;

@@ -1,4 +1,7 @@
 //! A hub with one repository, which can be told to misbehave.
+//!
+//! The entries of a listing follow the documentation of huggingface.js (`ListFileEntry`), rate limits and the
+//! `resolve-cache` route that of the Hub (docs/hub/rate-limits), and error headers what `huggingface_hub` reads.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
@@ -30,6 +33,8 @@ pub struct State {
     pub vanish_at: Option<usize>,
     /// Answers 503 to this many requests.
     pub outages: usize,
+    /// Answers every request with this status and header.
+    pub refusal: Option<(u16, &'static str)>,
     pub ignores_ranges: bool,
     pub corrupts: bool,
     pub requests: usize,
@@ -104,10 +109,17 @@ fn is_large(path: &str) -> bool {
     path.ends_with(".gguf") || path.ends_with(".safetensors")
 }
 
+/// For a large file, Git holds only a pointer.
 fn entry((path, bytes): (&String, &Vec<u8>)) -> Value {
-    let git = Sha1::new_with_prefix(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize();
-    let lfs = is_large(path).then(|| json!({"oid": sha256(bytes), "size": bytes.len()}));
-    json!({"type": "file", "path": path, "size": bytes.len(), "oid": format!("{git:x}"), "lfs": lfs})
+    let pointer = format!("oid sha256:{}\nsize {}\n", sha256(bytes), bytes.len());
+    let stored = if is_large(path) { pointer.as_bytes() } else { bytes };
+    let git = Sha1::new_with_prefix(format!("blob {}\0", stored.len())).chain_update(stored).finalize();
+    let mut entry = json!({"type": "file", "path": path, "size": bytes.len(), "oid": format!("{git:x}")});
+    if is_large(path) {
+        entry["lfs"] = json!({"oid": sha256(bytes), "size": bytes.len(), "pointerSize": pointer.len()});
+        entry["xetHash"] = sha256(stored).into();
+    }
+    entry
 }
 
 fn serve(mut stream: TcpStream, port: u16, state: &mut State) {
@@ -125,31 +137,37 @@ fn serve(mut stream: TcpStream, port: u16, state: &mut State) {
 
     state.requests += 1;
     let (api, resolve) = (format!("/api/models/{REPO}"), format!("/{REPO}/resolve/{}/", state.commit));
+    let small = format!("/api/resolve-cache/models/{REPO}/{}/", state.commit);
+    let token = header("authorization: Bearer ");
     let path = if state.outages > 0 {
         state.outages -= 1;
         return reply(503, "", b"", 0);
+    } else if let Some((status, header)) = state.refusal {
+        return reply(status, &format!("{header}\r\n"), b"", 0);
     } else if target == format!("{api}/revision/main") {
         return reply(200, "", json!({"sha": state.commit}).to_string().as_bytes(), usize::MAX);
     } else if let Some(query) = target.strip_prefix(&format!("{api}/tree/{}?recursive=true", state.commit)) {
         let start = query.strip_prefix("&cursor=").map_or(0, |cursor| cursor.parse().unwrap());
-        let page: Value = state.files.iter().skip(start).take(PAGE_LEN).map(entry).collect();
+        let folder = json!({"type": "directory", "path": "old-Q4_K_M.gguf", "size": 0, "oid": state.commit});
+        let page: Value = state.files.iter().skip(start).take(PAGE_LEN).map(entry).chain([folder]).collect();
         let next = format!("{api}/tree/{}?recursive=true&cursor={}", state.commit, start + PAGE_LEN);
         let link = format!("link: <http://127.0.0.1:{port}{next}>; rel=\"next\"\r\n");
         let headers = if start + PAGE_LEN < state.files.len() { &link } else { "" };
         return reply(200, headers, page.to_string().as_bytes(), usize::MAX);
+    } else if state.gate.is_some() && token != state.gate && !target.starts_with("/storage/") {
+        return reply(if token.is_some() { 403 } else { 401 }, "x-error-code: GatedRepo\r\n", b"", 0);
     } else if let Some(path) = target.strip_prefix(&resolve) {
-        if state.gate.is_some() && header("authorization: Bearer ") != state.gate {
-            return reply(401, "x-error-code: GatedRepo\r\n", b"", 0);
-        } else if is_large(path) {
-            // The same listener under another name stands for the storage host.
-            return reply(302, &format!("location: http://localhost:{port}/storage/{path}\r\n"), b"", 0);
-        }
+        // The same listener under another name stands for the storage host.
+        let (status, place) =
+            if is_large(path) { (302, format!("http://localhost:{port}/storage/")) } else { (307, small) };
+        return reply(status, &format!("location: {place}{path}\r\n"), b"", 0);
+    } else if let Some(path) = target.strip_prefix(&small) {
         path
     } else if let Some(path) = target.strip_prefix("/storage/") {
         state.storage_saw_token |= header("authorization: ").is_some();
         path
     } else {
-        return reply(401, "", b"", 0);
+        return reply(401, "x-error-code: RepoNotFound\r\n", b"", 0);
     };
 
     if state.vanish_at.is_some_and(|count| state.downloads.len() >= count) {

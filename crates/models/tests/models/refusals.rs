@@ -28,6 +28,7 @@ fn what_is_unsupported_is_named() {
 #[test]
 fn sizes_that_disagree_are_named() {
     assert_refused(Edit::of("llama").set("block_count", 1_u32), "blk.1.");
+    assert_refused(Edit::of("llama").set("block_count", 1_u32 << 30), "from 1 to 4096");
     assert_refused(Edit::of("llama").set("block_count", 3_u32), "blk.2.");
     assert_refused(Edit::of("llama").set("attention.head_count_kv", 3_u32), "head_count_kv");
     assert_refused(Edit::of("llama").set("attention.head_count", vec![4_u32]), "head_count");

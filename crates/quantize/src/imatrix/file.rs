@@ -1,22 +1,19 @@
 //! llama.cpp's two formats: GGUF, and the older `.dat`, which is only read.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor};
+use dacapo_gguf::{BlockType, Bytes, Gguf, Metadata, Tensor, limits};
 
 use super::{Entry, Imatrix};
 use crate::{Error, Result};
 
 const SUMS: &str = ".in_sum2";
 const COUNTS: &str = ".counts";
-/// Several times the size of the largest models' files.
-const MOST_DAT_BYTES: u64 = 4 << 30;
 
 impl Imatrix {
     pub fn open(path: &Path) -> Result<Self> {
-        let read = match read_unless_gguf(path) {
+        let read = match map_unless_gguf(path) {
             Some(bytes) => {
                 Self::from_dat(&bytes).ok_or("it is neither a GGUF file nor a whole .dat file".into())
             }
@@ -65,7 +62,7 @@ impl Imatrix {
     /// A count of entries, each a name, a count of calls and its values; then maybe the chunks and the dataset.
     fn from_dat(bytes: &[u8]) -> Option<Self> {
         let (mut rest, mut imatrix) = (Rest(bytes), Self::default());
-        for _ in 0..rest.number()? {
+        for _ in 0..rest.number().filter(|&count| u64::from(count) <= limits::TENSORS)? {
             let (name, calls) = (rest.text()?, rest.number()?);
             let sums =
                 rest.list(4)?.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes).into()).collect();
@@ -83,7 +80,7 @@ impl Imatrix {
                 && sums.iter().all(|sum| (0.0..f64::INFINITY).contains(sum))
         };
         match self.entries.iter().find(|(_, entry)| !is_sound(entry)) {
-            Some((name, _)) => Err(format!("its entry for {name} is damaged")),
+            Some((name, _)) => Err(format!("its entry for {} is damaged", name.escape_debug())),
             None if self.entries.is_empty() => Err("it has no entries".into()),
             None => Ok(self),
         }
@@ -91,12 +88,9 @@ impl Imatrix {
 }
 
 /// `None` also for whatever [`Gguf::open`] explains better.
-fn read_unless_gguf(path: &Path) -> Option<Vec<u8>> {
-    path.metadata().ok().filter(|found| found.is_file() && found.len() <= MOST_DAT_BYTES)?;
-    let (mut file, mut bytes) = (File::open(path).ok()?, vec![0; 4]);
-    file.read_exact(&mut bytes).ok().filter(|()| bytes != b"GGUF")?;
-    file.read_to_end(&mut bytes).ok()?;
-    Some(bytes)
+fn map_unless_gguf(path: &Path) -> Option<Bytes> {
+    let file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
+    Bytes::map(&file).ok().filter(|bytes| bytes.get(..4).is_some_and(|magic| magic != b"GGUF"))
 }
 
 struct Rest<'a>(&'a [u8]);
@@ -112,6 +106,7 @@ impl<'a> Rest<'a> {
     }
 
     fn text(&mut self) -> Option<String> {
-        Some(String::from_utf8_lossy(self.list(1)?).into())
+        let bytes = self.list(1).filter(|bytes| bytes.len() as u64 <= limits::NAME_BYTES)?;
+        Some(String::from_utf8_lossy(bytes).into())
     }
 }

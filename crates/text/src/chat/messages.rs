@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use super::tools::MAX_NAME_BYTES;
 use crate::{Error, Result};
 
 /// Checks OpenAI-style messages. Afterwards `content` is a string, arguments are maps, no key is
@@ -69,9 +70,9 @@ fn joined_text(parts: &[Value]) -> Result<String, String> {
     Ok(parts.iter().enumerate().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 
-fn normalise_call(call: &mut Value) -> Result<(), &'static str> {
-    if !call["function"]["name"].is_string() {
-        return Err("name must be a string");
+fn normalise_call(call: &mut Value) -> Result<(), String> {
+    if call["function"]["name"].as_str().is_none_or(|name| name.len() > MAX_NAME_BYTES) {
+        return Err(format!("name must be a string of at most {MAX_NAME_BYTES} bytes"));
     }
     let arguments = match call["function"]["arguments"].take() {
         Value::Null => json!({}),
@@ -80,7 +81,7 @@ fn normalise_call(call: &mut Value) -> Result<(), &'static str> {
         other => other,
     };
     if !arguments.is_object() {
-        return Err("arguments must be a JSON object, or a string that holds one");
+        return Err("arguments must be a JSON object, or a string that holds one".into());
     }
     call["function"]["arguments"] = arguments;
     Ok(())

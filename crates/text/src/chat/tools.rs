@@ -6,6 +6,8 @@ use crate::{Error, Result};
 
 /// How far `$ref` and `anyOf` are followed to learn an argument's type. They can form cycles.
 const MAX_SCHEMAS_VISITED: usize = 256;
+/// Each result of a call gets a copy of its name.
+pub(super) const MAX_NAME_BYTES: usize = 512;
 
 #[derive(Debug)]
 pub(crate) struct Tool {
@@ -27,6 +29,9 @@ impl Tool {
         let is_plain = |c: char| c.is_alphanumeric() || "_-.:/".contains(c);
         let name = function["name"].as_str().filter(|name| !name.is_empty() && name.chars().all(is_plain));
         let name = name.ok_or_else(|| invalid("function.name must be made of letters, digits and _-.:/"))?;
+        if name.len() > MAX_NAME_BYTES {
+            return Err(invalid(&format!("function.name must have at most {MAX_NAME_BYTES} bytes")));
+        }
         let mut parameters = match &function["parameters"] {
             Value::Null => json!({"properties": {}}),
             schema @ Value::Object(_) if schema["type"].is_null() || schema["type"] == "object" => {

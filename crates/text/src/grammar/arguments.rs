@@ -13,6 +13,7 @@ use crate::{Error, Result};
 /// A rule's parameter has one bit for each property.
 const MAX_PROPERTIES: usize = 64;
 const MAX_DEPTH: usize = 128;
+const MAX_VISITED_BYTES: usize = 16 << 20;
 const ALL_TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 const UNENFORCED: [&str; 14] = [
     "not",
@@ -39,15 +40,18 @@ pub(super) struct ArgumentRules<'a> {
     /// Rules by their schema's text, which is how recursive schemas find themselves.
     known: HashMap<String, String>,
     depth: usize,
+    /// Bytes of schemas looked at, counting a part again for each reference to it.
+    visited: usize,
 }
 
 impl<'a> ArgumentRules<'a> {
     pub fn new(lark: &'a mut Lark, tool: &'a Tool, syntax: &'a Arguments, lenient: bool) -> Self {
-        Self { lark, tool, syntax, lenient, known: HashMap::new(), depth: 0 }
+        Self { lark, tool, syntax, lenient, known: HashMap::new(), depth: 0, visited: 0 }
     }
 
     pub fn arguments(&mut self) -> Result<String> {
         let schema = &self.tool.parameters;
+        super::check_size(schema.to_string().len())?;
         self.refuse_any(schema, &["$ref", "anyOf", "allOf", "enum", "const"])?;
         let body = self.object(schema)?;
         Ok(self.lark.rule(&body))
@@ -62,14 +66,24 @@ impl<'a> ArgumentRules<'a> {
         }
     }
 
+    /// The schema's text, unless the work so far has reached a limit.
+    fn visit(&mut self, schema: &Value) -> Result<String> {
+        let text = schema.to_string();
+        self.visited += text.len();
+        if self.depth > MAX_DEPTH
+            || self.visited > MAX_VISITED_BYTES
+            || self.lark.len() > super::MAX_SOURCE_BYTES
+        {
+            return Err(Error::Grammar("its schema is too large or too deep".into()));
+        }
+        Ok(text)
+    }
+
     /// A rule for one value, with the closing tag if the syntax has one.
     fn value(&mut self, schema: &Value) -> Result<String> {
-        let text = schema.to_string();
+        let text = self.visit(schema)?;
         if let Some(name) = self.known.get(&text) {
             return Ok(name.clone());
-        }
-        if self.depth == MAX_DEPTH || self.lark.len() > super::MAX_SOURCE_BYTES {
-            return Err(Error::Grammar("its schema is too large or too deep".into()));
         }
         let name = self.lark.name("r");
         self.known.insert(text, name.clone());
@@ -109,6 +123,7 @@ impl<'a> ArgumentRules<'a> {
     }
 
     fn typed(&mut self, schema: &Value, name: &str) -> Result<String> {
+        self.visit(schema)?;
         let mut narrowed = schema.as_object().cloned().unwrap_or_default();
         narrowed.insert("type".into(), name.into());
         match (self.syntax, name) {

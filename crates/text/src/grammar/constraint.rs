@@ -7,10 +7,11 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 
 use super::Grammar;
+use crate::stack::on_large_stack;
 use crate::{Error, ReplyParser, Result, StreamDecoder, Tokenizer};
 
-/// llguidance compiles by recursion, as deep as a chain of `$ref`s. Only what is touched costs memory.
-const COMPILER_STACK_BYTES: usize = 256 << 20;
+/// llguidance cannot index a longer token, so a grammar allows none.
+const MAX_TOKEN_BYTES: usize = 1000;
 
 struct Vocabulary {
     tokenizer: Arc<Tokenizer>,
@@ -25,7 +26,7 @@ impl TokenizerEnv for Vocabulary {
     /// Text that a grammar forces is cut as the model is used to, unless that would change its bytes.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
         let ids = self.tokenizer.encode_bytes(bytes, false, false);
-        let exact = ids.iter().flat_map(|&id| self.tokenizer.piece(id)).eq(bytes);
+        let exact = ids.iter().flat_map(|&id| self.trie.token(id)).eq(bytes);
         if exact { ids } else { self.trie.greedy_tokenize(bytes) }
     }
 }
@@ -44,7 +45,9 @@ impl GrammarCompiler {
             .ok_or_else(|| Error::Grammar("the model has no end token, which a grammar needs".into()))?;
         let word = |id| {
             let hidden = tokenizer.is_control(id) || ends.contains(&id);
-            [if hidden { &[TokTrie::SPECIAL_TOKEN_MARKER][..] } else { &[] }, tokenizer.piece(id)].concat()
+            let piece = Some(tokenizer.piece(id)).filter(|piece| piece.len() <= MAX_TOKEN_BYTES);
+            [if hidden { &[TokTrie::SPECIAL_TOKEN_MARKER][..] } else { &[] }, piece.unwrap_or_default()]
+                .concat()
         };
         let words: Vec<Vec<u8>> = (0..tokenizer.len() as u32).map(word).collect();
         let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words).with_eos_tokens(ends);
@@ -61,16 +64,12 @@ impl GrammarCompiler {
             // The first mask finds the grammars that compile but match nothing.
             matcher.compute_mask_or_eos().map(|_| matcher).map_err(explain)
         };
-        let matcher = std::thread::scope(|scope| {
-            let thread =
-                std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
-            thread.map_err(explain)?.join().unwrap_or_else(|_| Err(explain("the grammar compiler failed")))
-        });
+        let matcher = on_large_stack(compile).map_err(explain)??;
         let watch =
             |parser| Watch { parser, decoder: StreamDecoder::new(), text: String::new(), tried: None };
         Ok(Constraint {
             tokenizer: self.tokenizer.clone(),
-            matcher: matcher?,
+            matcher,
             watch: grammar.trigger.clone().map(watch),
         })
     }

@@ -10,12 +10,13 @@ const WHITESPACE: &str = r" |\n{1,2}[ \t]{0,20}";
 /// The body of a rule for JSON that matches `schema`. If `lenient`, keywords that cannot be enforced
 /// are ignored, and otherwise they fail the compilation.
 pub(super) fn json_rule(schema: &Value, lenient: bool) -> Result<String> {
+    let text = schema.to_string();
+    super::check_size(text.len())?;
     let mut schema = match schema {
         Value::Object(_) => schema.clone(),
         Value::Bool(true) => json!({}),
         _ => return Err(Error::Grammar("a JSON schema must be an object".into())),
     };
-    let text = schema.to_string();
     if !text.contains("\"allOf\"") && !text.contains("\"oneOf\"") {
         close_objects(&mut schema);
     }

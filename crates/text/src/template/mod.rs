@@ -6,16 +6,19 @@ use std::fmt::Write;
 use std::io;
 
 use chrono::{Local, NaiveDateTime};
-use dacapo_gguf::Gguf;
+use dacapo_gguf::{Gguf, with_unix_line_ends};
 use minijinja::value::{Rest, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 use serde_json::Map;
 
+use crate::stack::on_large_stack;
 use crate::{Error, Result, Tokenizer};
 
 /// Instructions for one rendering. Some templates are quadratic; this allows them 2,000 messages.
 const FUEL: u64 = 20_000_000;
 const MAX_PROMPT_BYTES: usize = 64 << 20;
+/// Eight times the largest published template. A chain of operators this long still fits the stack.
+const MAX_SOURCE_BYTES: usize = 128 << 10;
 const NAME: &str = "template";
 
 /// Marks the errors that a template raises on purpose.
@@ -31,6 +34,10 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     pub fn new(source: &str) -> Result<Self> {
+        if source.len() > MAX_SOURCE_BYTES {
+            let limit = MAX_SOURCE_BYTES >> 10;
+            return Err(Error::Template(format!("it is longer than {limit} KiB; give a shorter one")));
+        }
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
@@ -49,7 +56,10 @@ impl ChatTemplate {
         });
         environment.add_global("tools", ());
         environment.add_global("documents", ());
-        environment.add_template_owned(NAME, without_generation_tags(source)).map_err(explain)?;
+        // Python's Jinja reads any line end as `\n`, and so must a template that was saved on Windows be read.
+        let plain = without_generation_tags(&with_unix_line_ends(source.trim_start_matches('\u{feff}')));
+        let compiled = on_large_stack(|| environment.add_template_owned(NAME, plain));
+        compiled.map_err(Error::Template)?.map_err(explain)?;
         Ok(Self { environment, source: source.to_owned() }.with_clock(|| Local::now().naive_local()))
     }
 

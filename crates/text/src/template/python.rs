@@ -62,6 +62,7 @@ impl Style {
             _ if depth > MAX_DEPTH => {
                 return Err(Error::new(ErrorKind::InvalidOperation, "a value nests too deeply"));
             }
+            _ if out.len() > super::MAX_PROMPT_BYTES => return Err(ErrorKind::WriteFailure.into()),
             ValueKind::None | ValueKind::Undefined => out.push_str(word("null", "None")),
             ValueKind::Bool if value.is_true() => out.push_str(word("true", "True")),
             ValueKind::Bool => out.push_str(word("false", "False")),

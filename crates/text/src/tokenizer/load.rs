@@ -1,7 +1,8 @@
 //! Reading a tokenizer from GGUF metadata.
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
-use dacapo_gguf::{Gguf, Metadata};
+use dacapo_gguf::limits::{TOKEN_BYTES, TOKENS};
+use dacapo_gguf::{Gguf, Metadata, Value};
 
 use super::merge::Order;
 use super::split::{PreTokenizer, Seams};
@@ -41,10 +42,7 @@ impl Tokenizer {
                 )));
             }
         };
-        let tokens: Vec<&str> = metadata.require("tokenizer.ggml.tokens")?;
-        if tokens.is_empty() {
-            return Err(damaged("tokenizer.ggml.tokens is empty"));
-        }
+        let tokens = tokens(metadata)?;
         let codes =
             per_token("tokenizer.ggml.token_type", metadata.get("tokenizer.ggml.token_type")?, tokens.len())?;
         let mut kinds: Vec<Kind> = codes.into_iter().map(Kind::from_code).collect();
@@ -56,11 +54,12 @@ impl Tokenizer {
         let bos = id("bos")?.or(conventional(1));
         let eos = id("eos")?.or(conventional(2));
         let mut end_of_generation: Vec<u32> = [eos, id("eot")?, id("eom")?].into_iter().flatten().collect();
+        let named = end_of_generation.len();
         for (id, _) in
             (0..).zip(&tokens).filter(|(_, token)| token.ends_with('>') && TURN_ENDS.contains(token))
         {
             kinds[id as usize] = Kind::Control;
-            if !end_of_generation.contains(&id) {
+            if !end_of_generation[..named].contains(&id) {
                 end_of_generation.push(id);
             }
         }
@@ -117,6 +116,23 @@ impl Tokenizer {
 
 fn damaged(cause: &str) -> Error {
     Error::Vocabulary(format!("{cause}; the file's tokenizer is damaged, so download or convert it again"))
+}
+
+fn tokens(metadata: &Metadata) -> Result<Vec<&str>> {
+    const KEY: &str = "tokenizer.ggml.tokens";
+    if let Some(Value::Array(array)) = metadata.value(KEY)
+        && !(1..=TOKENS).contains(&array.len())
+    {
+        return Err(damaged(&format!(
+            "{KEY} has {} entries, and the limits are 1 and {TOKENS}",
+            array.len()
+        )));
+    }
+    let tokens: Vec<&str> = metadata.require(KEY)?;
+    match tokens.iter().position(|token| token.len() > TOKEN_BYTES) {
+        Some(id) => Err(damaged(&format!("token {id} is longer than the limit of {TOKEN_BYTES} bytes"))),
+        None => Ok(tokens),
+    }
 }
 
 /// An optional list with one entry for each token.

@@ -296,3 +296,22 @@ fn published_templates_own_calls_are_parsed_and_allowed() {
         assert!(prepare(&source, &history()).unwrap().prompt.contains("<tool_response>\nE"), "{name}");
     }
 }
+
+#[test]
+fn small_requests_cannot_multiply_into_large_ones() {
+    let refusal =
+        |conversation| prepare(&template_with("<arg_key>"), &conversation).err().unwrap().to_string();
+    let with_tool = |function: Value| Conversation {
+        tools: vec![json!({"type": "function", "function": function})],
+        tool_choice: ToolChoice::Required,
+        ..asking()
+    };
+    let many_types =
+        json!({"$defs": {"a": "b".repeat(400_000)}, "properties": {"c": {"type": vec!["null"; 50_000]}}});
+    assert!(refusal(with_tool(json!({"name": "go", "parameters": many_types}))).contains("too large"));
+
+    let name = "a".repeat(513);
+    assert!(refusal(with_tool(json!({"name": name}))).contains("512 bytes"));
+    let messages = vec![json!({"role": "assistant", "tool_calls": [{"function": {"name": name}}]})];
+    assert!(refusal(Conversation { messages, ..asking() }).contains("512 bytes"));
+}

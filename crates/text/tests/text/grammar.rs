@@ -150,3 +150,13 @@ fn a_long_chain_of_references_does_not_overflow_the_stack() {
             .is_err()
     );
 }
+
+#[test]
+fn a_token_too_long_to_index_is_never_allowed() {
+    let (mut metadata, long) = (crate::tokenizer::classic_sentencepiece(), "a".repeat(5000));
+    metadata
+        .insert("tokenizer.ggml.tokens", vec!["<unk>", "<s>", "</s>", "<0x21>", "▁", "a", "b", "aa", &long]);
+    let tokenizer = Arc::new(Tokenizer::from_metadata(&metadata).unwrap());
+    let writer = Writer { compiler: GrammarCompiler::new(tokenizer.clone()).unwrap(), tokenizer };
+    assert_eq!(writer.allowed(&mut writer.compile(Shape::Gbnf("root ::= [ab]+".into())).unwrap()), [5, 6, 7]);
+}

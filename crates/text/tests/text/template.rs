@@ -72,9 +72,27 @@ fn failures_say_why() {
         ("{% for a in range(99999) %}{% for b in range(99999) %}{{ '' }}{% endfor %}{% endfor %}", "steps"),
         ("{% set s = 'a' * 999999 %}{% for a in range(99999) %}{{ s }}{% endfor %}", "64 MiB"),
         ("{% set n = namespace() %}{% set n.n = n %}{{ n | tojson }}", "nests too deeply"),
+        (&"a".repeat(200_000), "128 KiB"),
+        ("{% set a = ['a' * 999999] * 9 %}{{ [[a] * 9] * 9999 }}", "64 MiB"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ] {
         let message = render(source, &json!({})).unwrap_err().to_string();
         assert!(message.contains(expected), "{source}: {message}");
+    }
+}
+
+#[test]
+fn a_template_saved_on_windows_renders_the_same() {
+    assert_eq!(render("\u{feff}{% if 1 %}\r\na\r\n{% endif %}\r\nb\r\n", &json!({})).unwrap(), "a\nb");
+}
+
+#[test]
+fn the_longest_chains_do_not_overflow_the_stack() {
+    for source in [
+        format!("{{{{ {}1 }}}}", "-".repeat(131_000)),
+        format!("{{{{ 1{} }}}}", "|abs".repeat(32_000)),
+        format!("{{%if 0%}}{}{{%else%}}1{{%endif%}}", "{%elif 0%}".repeat(13_000)),
+    ] {
+        assert_eq!(render(&source, &json!({})).unwrap(), "1");
     }
 }

@@ -55,7 +55,7 @@ fn any_bytes_come_back_whole_and_streamed() {
 fn long_runs_come_back() {
     for kind in ["qwen2", "smollm", "gemma4"] {
         let tokenizer = vocabulary(kind);
-        for unit in ["e", " ", "\n", " \n", "7", "<eos><|im_end|>"] {
+        for unit in ["e", " ", "\n", " \n", "7", "長", "!", "<|im_", "<eos><|im_end|>"] {
             let text = unit.repeat(200_000 / unit.len()) + "x";
             assert!(tokenizer.decode(&tokenizer.encode(&text, false, true)) == text, "{kind}: {unit:?}");
         }
@@ -72,7 +72,7 @@ fn control_tokens_are_parsed_only_on_request() {
     assert_eq!(tokenizer.piece(u32::MAX), b"");
 }
 
-fn classic_sentencepiece() -> Metadata {
+pub fn classic_sentencepiece() -> Metadata {
     let mut metadata = Metadata::new();
     metadata.insert("tokenizer.ggml.model", "llama");
     metadata
@@ -100,6 +100,8 @@ fn unusable_vocabularies_name_the_cause() {
     };
     assert!(message(vec![("model", "heron".into())]).contains("heron"));
     assert!(message(vec![("scores", vec![0f32].into())]).contains("1 entries for 9 tokens"));
+    assert!(message(vec![("tokens", vec!["a".repeat(20_000)].into())]).contains("limit of 16384 bytes"));
+    assert!(message(vec![("tokens", vec![""; (1 << 22) + 1].into())]).contains("limits are 1 and 4194304"));
     let unknown_pre = vec![("model", "gpt2".into()), ("merges", vec!["a b"].into()), ("pre", "heron".into())];
     assert!(message(unknown_pre).contains("heron"));
 }
