@@ -3,12 +3,12 @@
 //! Each group first gets its best line through the levels, from several starts. Where a block has many groups,
 //! those lines are then rounded to the integers nearby that serve best, and the units are fitted to the result.
 
-use std::array::from_fn;
+use std::ops::RangeInclusive;
 
 use dacapo_gguf::{BlockType, MOST_GROUPS, Parts, Scheme};
 use half::f16;
 
-const LANES: usize = 8;
+const LANES: usize = 4;
 
 /// Encodes one row. `importance` says for each column how much an error there costs.
 pub fn encode(block_type: BlockType, values: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
@@ -89,26 +89,21 @@ struct Group<'a, const N: usize> {
 impl<'a, const N: usize> Group<'a, N> {
     fn new(scheme: &Scheme, values: &'a [f32; N], weights: &'a [f32; N]) -> Self {
         let x = values.iter().zip(weights).map(|(value, weight)| value * weight).sum();
-        let levels = (f32::from(*scheme.levels.start()), f32::from(*scheme.levels.end()));
+        let levels = ends(&scheme.levels);
         Self { values, weights, levels, fixed: Sums { one: weights.iter().sum(), x, ..Sums::default() } }
     }
 
-    #[inline(always)]
-    fn nearest_levels(&self, line: Line) -> [f32; N] {
-        let inverse = ratio(1.0, line.scale);
-        from_fn(|i| nearest((self.values[i] + line.offset) * inverse, self.levels))
-    }
-
-    #[inline(never)]
     fn sums(&self, line: Line) -> Sums {
-        let levels = self.nearest_levels(line);
-        let weighted: [_; N] = from_fn(|i| self.weights[i] * levels[i]);
-        let (ll, lx) = (from_fn(|i| weighted[i] * levels[i]), from_fn(|i| weighted[i] * self.values[i]));
-        Sums { l: total(weighted), ll: total::<N>(ll), lx: total::<N>(lx), ..self.fixed }
+        let lanes = lane_sums(self.values, self.weights, line.offset, ratio(1.0, line.scale), self.levels);
+        let [l, ll, lx] = lanes.map(|[a, b, c, d]| (a + c) + (b + d));
+        Sums { l, ll, lx, ..self.fixed }
     }
 
     fn range(&self) -> (f32, f32) {
-        self.values.iter().fold((f32::MAX, f32::MIN), |(low, high), &value| (low.min(value), high.max(value)))
+        let widen = |(low, high): (f32, f32), &x: &f32| {
+            (if x < low { x } else { low }, if x > high { x } else { high })
+        };
+        self.values.iter().fold((f32::MAX, f32::MIN), widen)
     }
 
     /// Puts the largest value at and around either end of the levels.
@@ -116,8 +111,9 @@ impl<'a, const N: usize> Group<'a, N> {
         let ((low, high), (bottom, top)) = (self.range(), self.levels);
         let extreme = if -low > high { low } else { high };
         let step = 0.15 - bottom / 160.0;
-        let ends = (-7..=7).map(|i| bottom + step * i as f32).chain((-3..=4).map(|i| top + step * i as f32));
-        self.best(ends.map(|end| Line { scale: extreme / end, offset: 0.0 }), |sums| sums.line_at(0.0))
+        let places =
+            (-7..=7).map(|i| bottom + step * i as f32).chain((-3..=4).map(|i| top + step * i as f32));
+        self.best(places.map(|end| Line { scale: extreme / end, offset: 0.0 }), |sums| sums.line_at(0.0))
     }
 
     /// Puts the least and the greatest value at and around the ends of the levels.
@@ -162,17 +158,19 @@ fn search<const N: usize>(scheme: &Scheme, values: &[f32], weights: &[f32]) -> P
         let groups: Vec<_> = (0..values.len()).map(group).collect();
         share_units(scheme, &groups, &groups.iter().map(best).collect::<Vec<_>>())
     };
-    for index in 0..values.len() {
+    for (index, values) in values.iter().enumerate() {
         let (scale, offset) = parts.of_group(index);
-        let levels = group(index).nearest_levels(Line { scale, offset });
-        parts.levels[index * N..][..N].copy_from_slice(&levels.map(|level| level as i8));
+        let (inverse, range) = (ratio(1.0, scale), ends(&scheme.levels));
+        for (level, value) in parts.levels[index * N..].iter_mut().zip(values) {
+            *level = nearest((value + offset) * inverse, range) as i8;
+        }
     }
     parts
 }
 
 /// Expresses the groups' lines as small integers times the block's two units.
 fn share_units<const N: usize>(scheme: &Scheme, groups: &[Group<N>], lines: &[Line]) -> Parts {
-    let range = (f32::from(*scheme.scales.start()), f32::from(*scheme.scales.end()));
+    let range = ends(&scheme.scales);
     let unit_of = |part: fn(&Line) -> f32| {
         let extreme = lines
             .iter()
@@ -227,21 +225,37 @@ fn least<T>(tried: impl Iterator<Item = (f32, T)>) -> (f32, T) {
     tried.reduce(|best, next| if next.0 < best.0 { next } else { best }).expect("something was tried")
 }
 
+/// The sums of `l`, `ll` and `lx`, lane by lane. Once inlined and unrolled, the loop loses its vectors.
+#[inline(never)]
+fn lane_sums(
+    values: &[f32],
+    weights: &[f32],
+    offset: f32,
+    inverse: f32,
+    levels: (f32, f32),
+) -> [[f32; LANES]; 3] {
+    let [mut l, mut ll, mut lx] = [[0.0; LANES]; 3];
+    for (x, weights) in values.as_chunks::<LANES>().0.iter().zip(weights.as_chunks::<LANES>().0) {
+        for i in 0..LANES {
+            let level = nearest((x[i] + offset) * inverse, levels);
+            let weighted = weights[i] * level;
+            l[i] += weighted;
+            ll[i] += weighted * level;
+            lx[i] += weighted * x[i];
+        }
+    }
+    [l, ll, lx]
+}
+
 /// Rounds without the instruction for it, which not every processor has.
-#[inline(always)]
 fn nearest(value: f32, (low, high): (f32, f32)) -> f32 {
     const NO_FRACTION: f32 = 12_582_912.0;
     let above = if value > low { value } else { low };
     (if above < high { above } else { high }) + NO_FRACTION - NO_FRACTION
 }
 
-/// Sums lane by lane, so that the compiler can use vectors.
-#[inline(always)]
-fn total<const N: usize>(values: [f32; N]) -> f32 {
-    let lanes = values.as_chunks::<LANES>().0.iter().copied().reduce(|a, b| from_fn(|i| a[i] + b[i]));
-    lanes.map_or(0.0, |lanes| {
-        ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) + ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]))
-    })
+fn ends(range: &RangeInclusive<i8>) -> (f32, f32) {
+    (f32::from(*range.start()), f32::from(*range.end()))
 }
 
 /// Zero where the divisor is next to nothing.
