@@ -49,6 +49,24 @@ impl std::fmt::Debug for Grammar {
 impl Model {
     /// Compiles a form that holds from the first generated token. What cannot be enforced in full is
     /// an [`Error::Constraint`]. For a chat, use [`Chat::format`](crate::Chat::format).
+    ///
+    /// ```
+    /// use dacapo::{Event, Format, Request, SessionOptions};
+    ///
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+    /// # let model = dacapo::Model::open("llama.gguf", &dacapo::ModelOptions::new())?;
+    /// let grammar = model.grammar(&Format::Gbnf(r#"root ::= "yes" | "no""#.into()))?;
+    /// let mut session = model.session(&SessionOptions::new())?;
+    /// session.submit(Request::new(model.tokenizer()?.encode("is it a fugue?")).constraint(grammar))?;
+    /// let mut answer = String::new();
+    /// for event in session.events() {
+    ///     if let Event::Token { text, .. } = event {
+    ///         answer += &text;
+    ///     }
+    /// }
+    /// assert!(answer == "yes" || answer == "no");
+    /// # Ok::<(), dacapo::Error>(())
+    /// ```
     pub fn grammar(&self, format: &Format) -> Result<Grammar> {
         let grammar = dacapo_text::Grammar::new(&format.clone().into_shape()).map_err(Error::text)?;
         self.grammars()?.compile(&grammar).map(Grammar).map_err(Error::text)

@@ -3,11 +3,14 @@
 //! A [`Model`] is a file opened for a device. It makes [`Session`]s, each of which owns a cache.
 //! [`Request`]s are submitted to a session, which batches them and reports [`Event`]s.
 //!
-//! ```no_run
+//! ```
 //! use dacapo::{Event, Message, Model, ModelOptions, Request, SessionOptions};
 //!
 //! # fn main() -> dacapo::Result<()> {
-//! let model = Model::open("model.gguf", &ModelOptions::new())?;
+//! # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+//! let options = ModelOptions::new();
+//! # let options = options.chat_template("{{ messages[0].content }}");
+//! let model = Model::open("llama.gguf", &options)?;
 //! let prompt = model.chat_prompt(&[Message::new("user", "What is the capital of France?")])?;
 //!
 //! let mut session = model.session(&SessionOptions::new())?;
@@ -26,6 +29,9 @@
 //! To serve many users, ask for [`SessionOptions::serving`] and several [`SessionOptions::sequences`],
 //! give the session a thread, and call [`Session::submit`] and [`Session::cancel`] between calls of
 //! [`Session::step`].
+//!
+//! The CPU's kernels are far too slow without optimisation. Build with `--release`, or set `opt-level = 3` and
+//! `debug-assertions = false` under `[profile.dev.package."*"]`.
 //!
 //! This crate is dacapo's only public interface; the other `dacapo-*` crates are internal.
 

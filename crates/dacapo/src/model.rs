@@ -153,6 +153,16 @@ pub struct ModelInfo {
 }
 
 /// A GGUF model on a device. Clones share it, also between threads.
+///
+/// ```
+/// use dacapo::{Device, Model, ModelOptions};
+///
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+/// let model = Model::open("llama.gguf", &ModelOptions::new().device(Device::Cpu).threads(2))?;
+/// assert_eq!(model.info().architecture, "llama");
+/// assert_eq!(model.device().threads, 2);
+/// # Ok::<(), dacapo::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Model(Arc<Shared>);
 

@@ -18,6 +18,23 @@ pub enum Part {
 }
 
 /// Separates a reply's text into [`Part`]s as it arrives. Each reply needs its own clone.
+///
+/// ```
+/// use dacapo::{Chat, Part};
+/// use serde_json::json;
+///
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+/// # let options = dacapo::ModelOptions::new().chat_template("{{ messages[0].content }}");
+/// # let model = dacapo::Model::open("llama.gguf", &options)?;
+/// let chat = Chat::new(vec![json!({"role": "user", "content": "What time is it?"})])
+///     .tools(vec![json!({"type": "function", "function": {"name": "clock"}})]);
+/// let mut parser = model.turn(&chat)?.parser;
+///
+/// assert_eq!(parser.push("Let me see.<tool_"), [Part::Content("Let me see.".into())]);
+/// let parts = parser.push(r#"call>{"name": "clock", "arguments": {}}</tool_call>"#);
+/// assert_eq!(parts, [Part::Call("clock".into()), Part::Arguments("{}".into())]);
+/// # Ok::<(), dacapo::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct ReplyParser(pub(crate) dacapo_text::ReplyParser);
 

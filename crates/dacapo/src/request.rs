@@ -7,6 +7,32 @@ const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 
 /// Restricts what a request generates, as a grammar does. An `Err` fails the request with its text.
+///
+/// ```
+/// use dacapo::{Constraint, Event, Request, SessionOptions};
+///
+/// struct EvenTokens;
+///
+/// impl Constraint for EvenTokens {
+///     fn mask(&mut self, allowed: &mut [u32]) -> Result<(), String> {
+///         allowed.iter_mut().for_each(|bits| *bits &= 0x5555_5555);
+///         Ok(())
+///     }
+///
+///     fn accept(&mut self, _: u32) -> Result<(), String> {
+///         Ok(())
+///     }
+/// }
+///
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+/// # let model = dacapo::Model::open("llama.gguf", &dacapo::ModelOptions::new())?;
+/// let mut session = model.session(&SessionOptions::new())?;
+/// session.submit(Request::new([1]).max_tokens(8).constraint(EvenTokens))?;
+/// let token = |event| if let Event::Token { id, .. } = event { Some(id) } else { None };
+/// let tokens: Vec<u32> = session.events().filter_map(token).collect();
+/// assert!(!tokens.is_empty() && tokens.iter().all(|id| id % 2 == 0));
+/// # Ok::<(), dacapo::Error>(())
+/// ```
 pub trait Constraint: Send {
     /// Is called before each token is sampled, with all bits set, and clears those of the tokens that
     /// must not come next. Token `t` is bit `t % 32` of `allowed[t / 32]`.
@@ -108,6 +134,23 @@ impl Request {
     /// Reports [`Event::PromptToken`](crate::Event::PromptToken) for the prompt's tokens from this
     /// position on, with as many alternatives as [`logprobs`](Self::logprobs) asks. The first token
     /// has no probability. See also [`SessionOptions::all_logits`](crate::SessionOptions::all_logits).
+    ///
+    /// ```
+    /// use dacapo::{Event, Request, SessionOptions};
+    ///
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+    /// # let model = dacapo::Model::open("llama.gguf", &dacapo::ModelOptions::new())?;
+    /// let mut session = model.session(&SessionOptions::new().all_logits(true))?;
+    /// session.submit(Request::new(model.tokenizer()?.encode("a fugue")).max_tokens(0).prompt_logprobs(1))?;
+    /// let mut loss = 0.0;
+    /// for event in session.events() {
+    ///     if let Event::PromptToken { logprobs, .. } = event {
+    ///         loss -= logprobs.chosen;
+    ///     }
+    /// }
+    /// assert!(loss > 0.0);
+    /// # Ok::<(), dacapo::Error>(())
+    /// ```
     pub fn prompt_logprobs(self, from: usize) -> Self {
         Self { prompt_logprobs: Some(from.max(1)), ..self }
     }

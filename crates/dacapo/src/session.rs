@@ -22,6 +22,23 @@ const SPLIT_STEP_TOKENS: usize = 64;
 ///
 /// Nothing happens in the background: the owner calls [`step`](Self::step), or reads
 /// [`events`](Self::events), and may submit and cancel requests between any two steps.
+///
+/// ```
+/// use dacapo::{Event, Request, SessionOptions};
+///
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+/// # let model = dacapo::Model::open("llama.gguf", &dacapo::ModelOptions::new())?;
+/// let mut session = model.session(&SessionOptions::new().sequences(2))?;
+/// let kept = session.submit(Request::new(model.tokenizer()?.encode("a fugue")).max_tokens(8))?;
+/// let dropped = session.submit(Request::new(model.tokenizer()?.encode("a canon")))?;
+/// let mut events = session.step();
+/// session.cancel(dropped);
+/// while !session.is_idle() {
+///     events.extend(session.step());
+/// }
+/// assert!(matches!(events.last(), Some(Event::Finished { request, .. }) if *request == kept));
+/// # Ok::<(), dacapo::Error>(())
+/// ```
 pub struct Session {
     model: Model,
     layout: Layout,

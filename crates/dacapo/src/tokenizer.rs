@@ -6,6 +6,15 @@ use dacapo_gguf::Gguf;
 use crate::{Error, Result};
 
 /// A model's vocabulary. Clones share it.
+///
+/// ```
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+/// let tokenizer = dacapo::Tokenizer::open("llama.gguf")?;
+/// let tokens = tokenizer.encode("a fugue");
+/// assert_eq!(Some(tokens[0]), tokenizer.bos());
+/// assert_eq!(tokenizer.decode(&tokens[1..]).trim_start(), "a fugue");
+/// # Ok::<(), dacapo::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Tokenizer(pub(crate) Arc<dacapo_text::Tokenizer>);
 

@@ -5,6 +5,15 @@ pub(super) const MAX_CONTEXT: usize = 1 << 24;
 const MAX_SEQUENCES: usize = 1024;
 
 /// What a [`Session`](crate::Session) is to hold. Whatever is left unset is chosen to fit the device.
+///
+/// ```
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+/// # let model = dacapo::Model::open("llama.gguf", &dacapo::ModelOptions::new())?;
+/// let layout = model.layout(&dacapo::SessionOptions::new().context(1024).sequences(4))?;
+/// assert_eq!((layout.context, layout.sequences), (1024, 4));
+/// println!("keys and values will take {} bytes", layout.cache_bytes);
+/// # Ok::<(), dacapo::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct SessionOptions {
