@@ -9,6 +9,7 @@ mod generation;
 mod interrupted;
 mod measures;
 mod quantize;
+mod snapshots;
 mod sources;
 mod tune;
 
