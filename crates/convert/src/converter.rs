@@ -37,7 +37,7 @@ impl<'a> Converter<'a> {
         self.metadata.insert("general.architecture", self.architecture);
         self.metadata.insert("general.type", "model");
         self.metadata.insert("general.name", name);
-        self.metadata.insert("general.file_type", out_type.file_type());
+        self.metadata.set_mix(out_type.name());
         self.metadata.insert("general.quantization_version", 2_u32);
 
         let generation: serde_json::Value = self.folder.json("generation_config.json")?.unwrap_or_default();

@@ -42,16 +42,6 @@ impl OutType {
         }
     }
 
-    /// The value of `general.file_type`.
-    pub(crate) fn file_type(self) -> u32 {
-        match self {
-            Self::F32 => 0,
-            Self::F16 => 1,
-            Self::BF16 => 32,
-            Self::Q8_0 => 7,
-        }
-    }
-
     fn for_weight(self, weight: &Weight) -> BlockType {
         let wanted = self.block_type();
         match weight.shape() {

@@ -202,7 +202,7 @@ impl Model {
             vocabulary: built.graph.vocabulary(),
             parameters: file.tensors().iter().map(|tensor| tensor.weight_count() as u64).sum(),
             bytes: file.tensors().iter().map(|tensor| tensor.data.len() as u64).sum(),
-            quantization: quantization(&file).to_uppercase(),
+            quantization: file.mix(),
         };
         let [keys, values] = options.cache_types.map(CacheType::block_type);
         let graph =
@@ -387,27 +387,4 @@ fn without_head(mut graph: Graph) -> Graph {
         graph.nodes.truncate(head.inputs[0].0 + 1);
     }
     graph
-}
-
-/// The name of the mix that the file states, or else of the block type that holds most weights.
-fn quantization(file: &Gguf) -> &'static str {
-    let weights = |block_type: &BlockType| -> usize {
-        let tensors = file.tensors().iter().filter(|tensor| tensor.block_type == *block_type);
-        tensors.map(|tensor| tensor.weight_count()).sum()
-    };
-    match file.metadata().get::<u32>("general.file_type") {
-        Ok(Some(10)) => "Q2_K",
-        Ok(Some(11)) => "Q3_K_S",
-        Ok(Some(12)) => "Q3_K_M",
-        Ok(Some(13)) => "Q3_K_L",
-        Ok(Some(14)) => "Q4_K_S",
-        Ok(Some(15)) => "Q4_K_M",
-        Ok(Some(16)) => "Q5_K_S",
-        Ok(Some(17)) => "Q5_K_M",
-        Ok(Some(21)) => "Q2_K_S",
-        Ok(Some(22)) => "IQ3_XS",
-        Ok(Some(27)) => "IQ3_M",
-        Ok(Some(29)) => "IQ2_M",
-        _ => BlockType::ALL.into_iter().max_by_key(weights).map_or("", BlockType::name),
-    }
 }

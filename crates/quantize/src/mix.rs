@@ -17,21 +17,19 @@ use Size::{Large, Medium, Small};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mix {
-    name: &'static str,
-    /// Its number in `general.file_type`.
-    pub(crate) id: u32,
+    pub(crate) name: &'static str,
     pub(crate) base: BlockType,
     size: Size,
 }
 
 #[rustfmt::skip]
-const MIXES: [(&str, u32, BlockType, Size); 18] = [
-    ("Q2_K_S", 21, Q2K, Small), ("Q2_K", 10, Q2K, Medium),
-    ("Q3_K_S", 11, Q3K, Small), ("Q3_K_M", 12, Q3K, Medium), ("Q3_K_L", 13, Q3K, Large),
-    ("Q4_K_S", 14, Q4K, Small), ("Q4_K_M", 15, Q4K, Medium),
-    ("Q5_K_S", 16, Q5K, Small), ("Q5_K_M", 17, Q5K, Medium), ("Q6_K", 18, Q6K, Medium),
-    ("Q4_0", 2, Q4_0, Medium), ("Q4_1", 3, Q4_1, Medium), ("Q5_0", 8, Q5_0, Medium), ("Q5_1", 9, Q5_1, Medium),
-    ("Q8_0", 7, Q8_0, Medium), ("F16", 1, F16, Medium), ("BF16", 32, BF16, Medium), ("F32", 0, F32, Medium),
+const MIXES: [(&str, BlockType, Size); 18] = [
+    ("Q2_K_S", Q2K, Small), ("Q2_K", Q2K, Medium),
+    ("Q3_K_S", Q3K, Small), ("Q3_K_M", Q3K, Medium), ("Q3_K_L", Q3K, Large),
+    ("Q4_K_S", Q4K, Small), ("Q4_K_M", Q4K, Medium),
+    ("Q5_K_S", Q5K, Small), ("Q5_K_M", Q5K, Medium), ("Q6_K", Q6K, Medium),
+    ("Q4_0", Q4_0, Medium), ("Q4_1", Q4_1, Medium), ("Q5_0", Q5_0, Medium), ("Q5_1", Q5_1, Medium),
+    ("Q8_0", Q8_0, Medium), ("F16", F16, Medium), ("BF16", BF16, Medium), ("F32", F32, Medium),
 ];
 
 /// What the mixes ask of a model.
@@ -100,7 +98,7 @@ pub fn fitting(wanted: BlockType, columns: usize) -> BlockType {
 
 /// Reads the name of a block type that a model can be quantized to.
 pub fn writable_type(name: &str) -> Result<BlockType, String> {
-    let mut types = MIXES.map(|(_, _, base, _)| base).to_vec();
+    let mut types = MIXES.map(|(_, base, _)| base).to_vec();
     types.dedup();
     types.iter().copied().find(|stored| stored.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
         let names: Vec<_> = types.iter().map(|stored| stored.name()).collect();
@@ -113,12 +111,10 @@ impl FromStr for Mix {
 
     /// A name in any case, or its number. `Q4_K` stands for `Q4_K_M`.
     fn from_str(text: &str) -> Result<Self, String> {
-        let upper = text.to_uppercase();
-        let is_named = |name: &str, id: u32| {
-            name == upper || name.strip_suffix("_M") == Some(&upper) || text.parse() == Ok(id)
-        };
-        let found = MIXES.into_iter().find(|&(name, id, ..)| is_named(name, id));
-        found.map(|(name, id, base, size)| Self { name, id, base, size }).ok_or_else(|| {
+        let upper = text.parse().ok().and_then(dacapo_gguf::mix_name).unwrap_or(text).to_uppercase();
+        let is_named = |name: &str| name == upper || name.strip_suffix("_M") == Some(&upper);
+        let found = MIXES.into_iter().find(|(name, ..)| is_named(name));
+        found.map(|(name, base, size)| Self { name, base, size }).ok_or_else(|| {
             format!(
                 "dacapo cannot quantize to {text}; choose one of {}",
                 MIXES.map(|(name, ..)| name).join(", ")

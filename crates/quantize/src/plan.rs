@@ -82,7 +82,7 @@ impl<'a> Plan<'a> {
             metadata.remove(key);
         }
         metadata.insert("general.quantization_version", 2_u32);
-        metadata.insert("general.file_type", mix.id);
+        metadata.set_mix(mix.name);
         if let Some(imatrix) = &options.imatrix {
             imatrix.check_against(file)?;
             imatrix.describe(&mut metadata);

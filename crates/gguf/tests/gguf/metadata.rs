@@ -1,4 +1,4 @@
-use dacapo_gguf::{Metadata, Value};
+use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor, Value};
 
 use crate::{assert_says, sample};
 
@@ -40,4 +40,18 @@ fn values_print_on_one_short_line() {
     assert_eq!(shown.join(" "), r#""Zoë, 第二版\n" 7 -7 0.5 true ["a", "", "ไทย"] [] [[1, -2], [1, -2]]"#);
     assert_eq!(Value::from(vec![0_u8; 9]).to_string(), "[0, 0, 0, 0, 0, 0, 0, 0, …] (9 elements)");
     assert_eq!(Value::from("é".repeat(61)).to_string(), format!("\"{}\"… (122 bytes)", "é".repeat(60)));
+}
+
+#[test]
+fn a_mix_is_the_stated_one_or_else_the_commonest_block_type() {
+    let tensor = |block_type: BlockType, rows| {
+        Tensor::from_f32(block_type.name(), [rows, 32], block_type, &vec![0.0; rows * 32])
+    };
+    let mix = |metadata: &Metadata| {
+        Gguf::new(metadata.clone(), vec![tensor(BlockType::F32, 1), tensor(BlockType::Q8_0, 2)]).mix()
+    };
+    let mut metadata = Metadata::new();
+    assert_eq!(mix(&metadata), "Q8_0");
+    metadata.set_mix("q4_k_m");
+    assert_eq!((metadata.require::<u32>("general.file_type").unwrap(), &*mix(&metadata)), (15, "Q4_K_M"));
 }
