@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail};
 use dacapo::{Event, Finish, Format, Grammar, Request, RequestId, Session, Usage};
 
 use crate::files;
-use crate::options::{Auto, SamplingArgs};
+use crate::options::Auto;
+use crate::sampling::SamplingArgs;
 use crate::speculation::SpeculationArgs;
 
 /// No screen shows text more often, and a write for each token would hold a GPU back.

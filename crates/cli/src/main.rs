@@ -16,8 +16,10 @@ mod generate;
 mod options;
 mod progress;
 mod prompt;
+mod sampling;
 mod speculation;
 mod table;
+mod tasks;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;

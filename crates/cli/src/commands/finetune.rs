@@ -6,9 +6,9 @@ use anyhow::{Result, bail, ensure};
 use dacapo::{Finetune, FinetuneOptions, ModelOptions, TrainingData};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::inspect::print_tasks;
 use crate::files::{self, Output};
 use crate::options::{self, Auto, ModelArgs};
+use crate::tasks::print_tasks;
 
 #[derive(clap::Args)]
 pub struct Args {

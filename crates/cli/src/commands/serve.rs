@@ -6,7 +6,8 @@ use dacapo::{Model, ModelOptions, Session};
 use dacapo_server::{Options, Pooling, Server};
 
 use crate::files;
-use crate::options::{self, Auto, ModelArgs, SamplingArgs, SessionArgs};
+use crate::options::{self, Auto, ModelArgs, SessionArgs};
+use crate::sampling::SamplingArgs;
 
 const DEFAULT_PARALLEL: usize = 64;
 
