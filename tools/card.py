@@ -6,13 +6,11 @@ import tempfile
 import threading
 import time
 
+from commands import Failure
+
 MIB = 1 << 20
 POLL_SECONDS = 0.01
 SECONDS_PER_COMMAND = 300
-
-
-class Failure(Exception):
-    """A command failed."""
 
 
 class Card:

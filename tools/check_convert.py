@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from commands import Failure, run
 from numpy.typing import NDArray
 from tiny_checkpoints import CASES, TEXT, Case, model_class, write
 
@@ -27,17 +27,6 @@ POSITIONS = 150
 PROMPT_CHARACTERS = 200
 
 Logits = NDArray[np.float32]
-
-
-class Failure(Exception):
-    pass
-
-
-def run(*command: str | Path) -> str:
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode != 0:
-        raise Failure(f"{Path(command[0]).name} exited with {result.returncode}: {result.stderr[-800:]}")
-    return result.stdout
 
 
 def compare(case: Case, folder: Path, tokens: list[int], got: Logits) -> float:
@@ -53,7 +42,7 @@ def check(case: Case, folder: Path, args: argparse.Namespace) -> dict[str, float
     run(args.dacapo, "convert", folder, "-o", model, "--outtype", "f32")
 
     text.write_text(TEXT, encoding="utf-8")
-    printed = run(args.dacapo, "tokenize", "-m", model, "-f", text, "--ids", "--no-bos", "--no-escape")
+    printed = run(args.dacapo, "tokenize", "-m", model, "-f", text, "--ids", "--no-bos", "--no-escape").stdout
     if json.loads(printed) != ids:
         raise Failure("the token ids differ")
 

@@ -13,7 +13,6 @@ Needs torch, transformers and gguf.
 
 import argparse
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +21,7 @@ from pathlib import Path
 import gguf
 import torch
 import transformers
+from commands import run
 
 TEXT = (Path(__file__).parent.parent / "testdata/perplexity.txt").read_text()
 STEPS, TOKENS, RANK, RATE = 20, 32, 8, 1e-3
@@ -37,9 +37,7 @@ PROJECTIONS = {
 
 
 def output(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{command[0]} failed: {done.stderr[-600:]}")
+    done = run(*command)
     return done.stdout + done.stderr
 
 

@@ -25,7 +25,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from card import MIB, Card, Failure
+from card import MIB, Card
+from commands import Failure
 from spec_files import PEER, files, rough_size
 
 PROMPT, SIZES = 8192, [512, 1024, 2048, 4096, 8192]

@@ -28,7 +28,6 @@ import json
 import math
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -39,6 +38,7 @@ from pathlib import Path
 
 import numpy as np
 import synth_gguf as synth
+from commands import Failure, run
 
 HERE = Path(__file__).resolve().parent
 SPECS = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("models/*.json"))}
@@ -52,10 +52,6 @@ DECODED, SHORT_PROMPT, LONG_PROMPT = 1024, 5, 608
 SECONDS_PER_COMMAND = 600
 ROOM_FOR_ALL_FILES = 24 << 30
 ROOM_FOR_UNCUT_FILE = 20 << 30
-
-
-class Failure(Exception):
-    """A check did not hold, or a command failed."""
 
 
 @dataclass(frozen=True)
@@ -141,18 +137,8 @@ class Subject:
             synth.write(spec, (uncut if "full" in job.checks else cut)(spec), "q4_k_m", self.file)
 
     def run(self, command: str, device: str, *flags: str) -> str:
-        line = [str(self.binary), command, "-m", str(self.file), "--device", device, *flags]
-        try:
-            done = subprocess.run(
-                line, capture_output=True, text=True, timeout=SECONDS_PER_COMMAND, check=False
-            )
-        except subprocess.TimeoutExpired as error:
-            raise Failure(str(error)) from error
-        if done.returncode:
-            raise Failure(
-                f"`{' '.join(line[1:])}` exited with {done.returncode}: {done.stderr.strip()[-600:]}"
-            )
-        return done.stdout
+        line = [self.binary, command, "-m", self.file, "--device", device, *flags]
+        return run(*line, timeout=SECONDS_PER_COMMAND).stdout
 
     def logits(self, device: str, micro_batch: int, *more: str) -> np.ndarray:
         key, out = (device, "-ub", str(micro_batch), *more), self.folder / "logits.npy"

@@ -20,7 +20,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from card import Card, Failure
+from card import Card
+from commands import Failure
 from spec_files import files, spec
 
 STEPS, WARM_UP = 12, 2
