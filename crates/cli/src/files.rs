@@ -1,11 +1,11 @@
-//! Reading text as editors save it, and writing files whole or not at all.
+//! Reading text as editors save it.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Read};
+use std::path::Path;
 
-use anyhow::{Result, anyhow, ensure};
-use dacapo_gguf::{StagedFile, decode_text, with_unix_line_ends};
+use anyhow::{Result, anyhow};
+use dacapo_gguf::{decode_text, with_unix_line_ends};
 
 const MAX_INPUT_BYTES: u64 = 256 << 20;
 
@@ -32,51 +32,10 @@ pub fn read_text(path: &Path) -> Result<String> {
         .map_err(|error| anyhow!("cannot read {}: {error}; save it as UTF-8 text", path.display()))
 }
 
-/// Refuses to write over a file that the command reads.
-pub fn check_apart<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
-    let Ok(place) = output.canonicalize() else { return Ok(()) };
-    let is_input = inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == place));
-    ensure!(!is_input, "{} is both read and written; give the output another name", output.display());
-    Ok(())
-}
-
 pub fn decode(bytes: &[u8]) -> Result<String> {
     let mut text = with_unix_line_ends(&decode_text(bytes).map_err(anyhow::Error::msg)?);
     text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
     Ok(text)
-}
-
-/// A file that appears under its name only once it is complete.
-pub struct Output {
-    path: PathBuf,
-    file: BufWriter<StagedFile>,
-}
-
-impl Output {
-    pub fn create(path: &Path) -> Result<Self> {
-        // Renaming over a device such as /dev/null would replace it.
-        let replaceable = path.metadata().map_or(true, |found| found.is_file());
-        ensure!(replaceable, "cannot write {}: it is not a regular file; name one", path.display());
-        let file = StagedFile::create(path).map_err(|error| failure(path, error))?;
-        Ok(Self { path: path.into(), file: BufWriter::new(file) })
-    }
-
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(|error| failure(&self.path, error))
-    }
-
-    pub fn finish(self) -> Result<()> {
-        let file = self.file.into_inner().map_err(|error| failure(&self.path, error.into_error()))?;
-        file.persist(&self.path).map_err(|error| failure(&self.path, error))
-    }
-}
-
-fn failure(path: &Path, error: io::Error) -> anyhow::Error {
-    anyhow!(
-        "cannot write {}: {}; check that its folder exists, is writable and has room",
-        path.display(),
-        error.kind()
-    )
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ mod files;
 mod flags;
 mod generate;
 mod options;
+mod output;
 mod progress;
 mod prompt;
 mod sampling;

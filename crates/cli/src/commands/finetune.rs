@@ -6,8 +6,9 @@ use anyhow::{Result, bail, ensure};
 use dacapo::{Finetune, FinetuneOptions, ModelOptions, TrainingData};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::files::{self, Output};
+use crate::files;
 use crate::options::{self, Auto, ModelArgs};
+use crate::output::Output;
 use crate::tasks::print_tasks;
 
 #[derive(clap::Args)]
@@ -64,7 +65,8 @@ pub fn run(args: Args) -> Result<()> {
     };
     let (text, path) = (files::read_text(&args.file)?, args.model.source.path()?);
     let output = args.output.as_deref().filter(|_| !args.profile);
-    output.map(|output| check_output(output, [&path, &args.file])).transpose()?;
+    // This fails now, and not after hours of training.
+    drop(output.map(|output| Output::create(output, [&path, &args.file])).transpose()?);
 
     let model = args.model.open_unadapted(&path, ModelOptions::new())?;
     let data =
@@ -89,18 +91,6 @@ pub fn run(args: Args) -> Result<()> {
     let _ = std::fs::remove_file(&checkpoint);
     report!("wrote {}; use it with --lora", output.display());
     Ok(())
-}
-
-/// Fails now, and not after hours of training.
-fn check_output(output: &Path, inputs: [&Path; 2]) -> Result<()> {
-    let is_output =
-        |input: &Path| input.canonicalize().is_ok_and(|input| output.canonicalize().ok() == Some(input));
-    ensure!(
-        !inputs.into_iter().any(is_output),
-        "{} is an input; choose another name for -o",
-        output.display()
-    );
-    Output::create(output).map(drop)
 }
 
 /// By its name, or else by how it starts.

@@ -7,6 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::files;
 use crate::options::{Auto, ModelArgs};
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,9 +32,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let path = args.model.source.path()?;
-    files::check_apart(&args.output, [&path, &args.file])?;
     // A place that cannot be written to shows before the work.
-    drop(files::Output::create(&args.output)?);
+    drop(Output::create(&args.output, [&path, &args.file])?);
     let model = args.model.open_at(&path, dacapo::ModelOptions::new())?;
     let (tokenizer, chunk_len) = (model.tokenizer()?, args.ctx_size as usize);
     let mut tokens =

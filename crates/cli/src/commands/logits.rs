@@ -1,10 +1,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use dacapo::{Event, Request};
+use dacapo::{Event, ModelOptions, Request};
 
-use crate::files::{self, Output};
+use crate::files;
 use crate::options::{self, ModelArgs, SessionArgs};
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,9 +32,10 @@ pub fn run(args: Args) -> Result<()> {
         anyhow!(r#"cannot read {name}: {error}; it should look like {{"tokens": [1, 2, 3]}}"#)
     })?;
     ensure!(!tokens.is_empty(), "{name} has no tokens; list at least one");
-    let mut output = Output::create(&args.output)?;
+    let path = args.model.source.path()?;
+    let mut output = Output::create(&args.output, [&path, &args.tokens])?;
 
-    let (model, rows) = (args.model.open()?, tokens.len());
+    let (model, rows) = (args.model.open_at(&path, ModelOptions::new())?, tokens.len());
     let sizes = args.session.options().context(args.session.context().unwrap_or(rows));
     let mut session = options::start(&model, &sizes.all_logits(true).prefix_cache(false))?;
     session.submit(Request::new(tokens).max_tokens(0).logits(0))?;

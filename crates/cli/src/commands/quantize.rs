@@ -7,7 +7,7 @@ use dacapo_hub::{Progress, Stage};
 use dacapo_quantize::{Choice, Imatrix, Mix, Options, Override, Plan, writable_type};
 use indicatif::HumanBytes;
 
-use crate::files;
+use crate::output::check_apart;
 use crate::progress::Meter;
 
 const MOST_THREADS: usize = 1024;
@@ -61,7 +61,7 @@ pub fn run(args: Args) -> Result<()> {
     if args.dry_run {
         return list(&plan);
     }
-    files::check_apart(&output, [&args.input].into_iter().chain(&args.imatrix))?;
+    check_apart(&output, [&args.input].into_iter().chain(&args.imatrix))?;
     let (mut meter, name) = (Meter::default(), format!("the weights to {mix}"));
     plan.write(&output, threads, &mut |done, total| {
         meter.show(Progress { stage: Stage::Convert, name: &name, done, total })

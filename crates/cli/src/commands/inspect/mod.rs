@@ -8,8 +8,8 @@ use dacapo::{Model, ModelOptions};
 use dacapo_gguf::Gguf;
 
 use super::bench::Workload;
-use crate::files::Output;
 use crate::options::{self, ModelArgs, SessionArgs};
+use crate::output::Output;
 use crate::tasks::print_tasks;
 
 #[derive(clap::Args)]
@@ -47,7 +47,8 @@ pub fn run(args: Args) -> Result<()> {
     let open = || args.model.open_at(&path, ModelOptions::new());
     let mut out = BufWriter::new(std::io::stdout().lock());
     if let Some(tokens) = args.plan.or(args.profile.then_some(1)) {
-        print_plan(&mut out, &args, &open()?, tokens)?;
+        let trace_file = args.trace.as_deref().map(|trace| Output::create(trace, [&path])).transpose()?;
+        print_plan(&mut out, &args, &open()?, tokens, trace_file)?;
     } else {
         ensure!(args.depth == 0, "--depth describes a step; add --plan TOKENS or --profile");
         let file = Gguf::open(&path)?;
@@ -121,7 +122,13 @@ fn print_memory(out: &mut impl Write, args: &Args, model: &Model) -> Result<()> 
     Ok(())
 }
 
-fn print_plan(out: &mut impl Write, args: &Args, model: &Model, tokens: usize) -> Result<()> {
+fn print_plan(
+    out: &mut impl Write,
+    args: &Args,
+    model: &Model,
+    tokens: usize,
+    trace_file: Option<Output>,
+) -> Result<()> {
     let (depth, sequences) = (args.depth, args.parallel);
     let total = tokens.saturating_mul(sequences);
     ensure!(total > 0, "a step needs a token; raise --plan or -np");
@@ -135,7 +142,6 @@ fn print_plan(out: &mut impl Write, args: &Args, model: &Model, tokens: usize) -
         "a step of {total} tokens is past the micro-batch; raise -ub, -b or -c"
     );
 
-    let trace_file = args.trace.as_deref().map(Output::create).transpose()?;
     let mut workload = Workload::new(model, options::start(model, &sizes)?, depth, sequences);
     workload.fill()?;
     workload.feed(tokens)?;

@@ -11,7 +11,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 
 use super::{Corpus, MIN_CHUNK, first_scored};
-use crate::files::Output;
+use crate::output::Output;
 
 const MAGIC: &[u8; 8] = b"_logits_";
 /// Log-probabilities further than this below the best one are not told apart.
@@ -20,8 +20,7 @@ pub const RANGE: f32 = 16.0;
 pub struct Writer(Output);
 
 impl Writer {
-    pub fn create(path: &Path, corpus: &Corpus, vocabulary: usize) -> Result<Self> {
-        let mut file = Output::create(path)?;
+    pub fn start(mut file: Output, corpus: &Corpus, vocabulary: usize) -> Result<Self> {
         let counts = [corpus.chunk_len, vocabulary, corpus.tokens.len() / corpus.chunk_len].map(|n| n as u32);
         file.write(MAGIC)?;
         counts.iter().chain(&corpus.tokens).try_for_each(|number| file.write(&number.to_le_bytes()))?;

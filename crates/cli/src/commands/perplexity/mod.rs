@@ -5,12 +5,13 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use dacapo::{Event, Model, Request};
+use dacapo::{Event, Model, ModelOptions, Request};
 
 use statistics::{Divergence, Mean, log_softmax};
 
 use crate::files;
 use crate::options::{self, Auto, ModelArgs, SessionArgs};
+use crate::output::Output;
 
 const DEFAULT_CHUNK: usize = 512;
 /// The shortest chunk that has a token to score.
@@ -54,8 +55,9 @@ fn first_scored(chunk_len: usize) -> usize {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let model = args.model.open()?;
-    let (Corpus { tokens, chunk_len }, mut base) = prepare(&args, &model)?;
+    let path = args.model.source.path()?;
+    let model = args.model.open_at(&path, ModelOptions::new())?;
+    let (Corpus { tokens, chunk_len }, mut base) = prepare(&args, &model, &path)?;
     let sizes = args.session.options().context(chunk_len).all_logits(true).prefix_cache(false);
     let mut session = options::start(&model, &sizes)?;
     report!("scoring {} chunks of {chunk_len} tokens on {}", tokens.len() / chunk_len, model.device().name);
@@ -97,7 +99,7 @@ pub fn run(args: Args) -> Result<()> {
     }
 }
 
-fn prepare(args: &Args, model: &Model) -> Result<(Corpus, Base)> {
+fn prepare(args: &Args, model: &Model, model_path: &PathBuf) -> Result<(Corpus, Base)> {
     let vocabulary = model.info().vocabulary;
     let cut = |Corpus { mut tokens, chunk_len }| {
         let chunks = (tokens.len() / chunk_len).min(args.chunks.nonzero().unwrap_or(usize::MAX));
@@ -114,9 +116,10 @@ fn prepare(args: &Args, model: &Model) -> Result<(Corpus, Base)> {
         }
         path => {
             let corpus = cut(read_corpus(args, model)?);
-            let file =
-                path.as_ref().map(|path| base::Writer::create(path, &corpus, vocabulary)).transpose()?;
-            Ok((corpus, file.map_or(Base::Unused, Base::Save)))
+            let Some(path) = path else { return Ok((corpus, Base::Unused)) };
+            let file = Output::create(path, args.file.iter().chain([model_path]))?;
+            let file = base::Writer::start(file, &corpus, vocabulary)?;
+            Ok((corpus, Base::Save(file)))
         }
     }
 }
