@@ -21,6 +21,7 @@ mod sampling;
 mod speculation;
 mod table;
 mod tasks;
+mod template;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
-use dacapo::{Error, Format, Grammar, Message, Model, ModelOptions, Session};
+use dacapo::{Error, Format, Grammar, Message, Model, Session};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
@@ -12,6 +12,7 @@ use crate::files;
 use crate::generate::{self, GenerateArgs};
 use crate::options::{self, ModelArgs, SessionArgs};
 use crate::prompt::PromptArgs;
+use crate::template::TemplateArgs;
 
 /// Old turns are dropped until this share of the context is left for the answer.
 const ANSWER_SHARE: usize = 8;
@@ -27,9 +28,8 @@ pub struct Args {
     /// Exit after the first answer
     #[arg(long, alias = "st")]
     single_turn: bool,
-    /// A Jinja template to use instead of the model's
-    #[arg(long, value_name = "FILE", env = "LLAMA_ARG_CHAT_TEMPLATE_FILE")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateArgs,
     /// llama-cli needs this to do what `chat` always does.
     #[arg(long, alias = "jinja", hide = true)]
     no_display_prompt: bool,
@@ -63,8 +63,7 @@ pub fn run(args: Args) -> Result<()> {
         (_, file) => file.as_deref().map(files::read_text).transpose()?,
     };
     let system = system.map(|text| Message::new("system", text));
-    let template = args.chat_template_file.as_deref().map(files::read_text).transpose()?;
-    let options = template.into_iter().fold(ModelOptions::new(), ModelOptions::chat_template);
+    let options = args.template.options()?;
     let model = args.model.open_at(&args.model.source.path()?, options)?;
     // A template or format that cannot work is reported before the weights load, and before anyone types.
     let trial: dacapo::Chat = system.iter().chain([&Message::new("user", "Hello")]).collect();

@@ -1,13 +1,13 @@
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dacapo::{Model, ModelOptions, Session};
+use dacapo::{Model, Session};
 use dacapo_server::{Options, Pooling, Server};
 
-use crate::files;
 use crate::options::{self, Auto, ModelArgs, SessionArgs};
 use crate::sampling::SamplingArgs;
+use crate::template::TemplateArgs;
 
 const DEFAULT_PARALLEL: usize = 64;
 
@@ -46,9 +46,8 @@ pub struct Args {
     /// Whether models that can reason do, unless a request says; `auto` leaves it to the template
     #[arg(long, value_parser = ["on", "off", "auto"], default_value = "auto", env = "LLAMA_ARG_REASONING")]
     reasoning: String,
-    /// A Jinja template to use instead of the model's
-    #[arg(long, value_name = "FILE", env = "LLAMA_ARG_CHAT_TEMPLATE_FILE")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateArgs,
     /// The most tokens to generate for a request that sets no limit
     #[arg(
         short,
@@ -121,11 +120,10 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn load(args: &Args, path: &Path) -> Result<(Model, Session)> {
-    let template = args.chat_template_file.as_deref().map(files::read_text).transpose()?;
-    let options = template.into_iter().fold(ModelOptions::new(), ModelOptions::chat_template);
+    let options = args.template.options()?;
     let model = args.model.open_at(path, options.embeddings(args.embeddings))?;
     match model.chat_template() {
-        Err(error) if args.chat_template_file.is_some() => return Err(error.into()),
+        Err(error) if args.template.chat_template_file.is_some() => return Err(error.into()),
         Err(error) if !args.embeddings => report!("note: the chat routes will not work: {error}"),
         _ => {}
     }

@@ -1,0 +1,22 @@
+//! The flag that replaces a model's chat template.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use dacapo::ModelOptions;
+
+use crate::files;
+
+#[derive(clap::Args)]
+pub struct TemplateArgs {
+    /// A Jinja template to use instead of the model's
+    #[arg(long, value_name = "FILE", env = "LLAMA_ARG_CHAT_TEMPLATE_FILE")]
+    pub chat_template_file: Option<PathBuf>,
+}
+
+impl TemplateArgs {
+    pub fn options(&self) -> Result<ModelOptions> {
+        let source = self.chat_template_file.as_deref().map(files::read_text).transpose()?;
+        Ok(source.into_iter().fold(ModelOptions::new(), ModelOptions::chat_template))
+    }
+}
