@@ -26,22 +26,37 @@ const TURN_ENDS: [&str; 11] = [
     "<|tool_response>",
 ];
 
+/// What a value of `tokenizer.ggml.model` stands for.
+struct Flavour {
+    spelling: Spelling,
+    /// Scores order the merges, and SentencePiece's defaults hold.
+    is_sentencepiece: bool,
+    /// No such model works without BOS, though early files say that it does.
+    needs_bos: bool,
+}
+
+impl Flavour {
+    fn named(name: &str) -> Result<Self> {
+        let plain = |spelling| Self { spelling, is_sentencepiece: false, needs_bos: false };
+        match name {
+            "gpt2" => Ok(plain(Spelling::ByteLevel)),
+            "llama" => Ok(Self { is_sentencepiece: true, ..plain(Spelling::SpaceMarks) }),
+            "gemma4" => Ok(Self { needs_bos: true, ..plain(Spelling::SpaceMarks) }),
+            _ => Err(Error::Vocabulary(format!(
+                "tokenizer.ggml.model is {name:?}; use a file whose tokenizer is gpt2, llama or gemma4"
+            ))),
+        }
+    }
+}
+
 impl Tokenizer {
     pub fn from_gguf(file: &Gguf) -> Result<Self> {
         Self::from_metadata(file.metadata())
     }
 
     pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
-        let model: &str = metadata.require("tokenizer.ggml.model")?;
-        let spelling = match model {
-            "gpt2" => Spelling::ByteLevel,
-            "llama" | "gemma4" => Spelling::SpaceMarks,
-            _ => {
-                return Err(Error::Vocabulary(format!(
-                    "tokenizer.ggml.model is {model:?}; use a file whose tokenizer is gpt2, llama or gemma4"
-                )));
-            }
-        };
+        let Flavour { spelling, is_sentencepiece, needs_bos } =
+            Flavour::named(metadata.require("tokenizer.ggml.model")?)?;
         let tokens = tokens(metadata)?;
         let codes =
             per_token("tokenizer.ggml.token_type", metadata.get("tokenizer.ggml.token_type")?, tokens.len())?;
@@ -49,7 +64,7 @@ impl Tokenizer {
 
         let id = |name: &str| token_id(metadata, name, tokens.len());
         // SentencePiece numbers these three alike unless it is told otherwise.
-        let conventional = |id: u32| Some(id).filter(|_| model == "llama" && tokens.len() > 2);
+        let conventional = |id: u32| Some(id).filter(|_| is_sentencepiece && tokens.len() > 2);
         let unknown = id("unknown")?.or(conventional(0));
         let bos = id("bos")?.or(conventional(1));
         let eos = id("eos")?.or(conventional(2));
@@ -72,7 +87,7 @@ impl Tokenizer {
         }
 
         let vocab = Vocab::new(&tokens, kinds, spelling);
-        let order = if model == "llama" {
+        let order = if is_sentencepiece {
             Order::Scores(per_token(
                 "tokenizer.ggml.scores",
                 metadata.get("tokenizer.ggml.scores")?,
@@ -90,13 +105,11 @@ impl Tokenizer {
             }
             Spelling::SpaceMarks => {
                 let space_prefix =
-                    metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(model == "llama");
+                    metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(is_sentencepiece);
                 (Scheme::Characters { seams: Seams::new(&vocab), space_prefix }, true)
             }
         };
-        // Early files of the `gemma4` kind say false, though no such model works without BOS.
-        let adds_bos =
-            metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos) || model == "gemma4";
+        let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos) || needs_bos;
 
         Ok(Self {
             user_defined: literals(&vocab, &[Kind::UserDefined])?,
