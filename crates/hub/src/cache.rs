@@ -92,7 +92,7 @@ impl Cache {
     /// Makes a whole blob appear in a snapshot.
     pub fn link(&self, commit: &str, path: &str, hash: &str) -> Result<()> {
         let (link, blob) = (self.snapshot(commit).join(path), self.blob(hash));
-        let target = Path::new(&"../".repeat(path.split('/').count() + 1)).join("blobs").join(hash);
+        let target = PathBuf::from_iter(path.split('/').map(|_| "..").chain(["..", "blobs", hash]));
         let create = || {
             create_parent(&link)?;
             if link.symlink_metadata().is_ok() {

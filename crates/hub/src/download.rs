@@ -1,7 +1,7 @@
 //! Brings one file into the cache: resumed, verified, and named only when whole.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 use std::thread::sleep;
 
@@ -71,7 +71,8 @@ struct Partial<'a> {
 impl<'a> Partial<'a> {
     fn open(path: &'a Path, size: u64, expected: &'a str) -> io::Result<Self> {
         create_parent(path)?;
-        let file = File::options().read(true).append(true).create(true).open(path)?;
+        // Windows cannot empty a file that is opened for appending.
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         let mut partial = Self { path, file, len: 0, size, hasher: hasher(expected, size), expected };
         let mut buffer = vec![0; BUFFER_BYTES];
         while let count @ 1.. = partial.file.read(&mut buffer)? {
@@ -87,7 +88,7 @@ impl<'a> Partial<'a> {
 
     fn restart(&mut self) -> io::Result<()> {
         (self.len, self.hasher) = (0, hasher(self.expected, self.size));
-        self.file.set_len(0)
+        self.file.set_len(0).and_then(|()| self.file.rewind())
     }
 
     fn is_intact(&self) -> bool {
