@@ -29,14 +29,18 @@ impl Cuda {
         unsafe { sys::is_culib_present() }
     }
 
-    pub fn open(portable: bool) -> Result<Self> {
-        let unusable = |cause: &str| Error::Device(format!("{cause}, or use --device cpu"));
-        if !Self::is_installed() {
-            return Err(unusable("no NVIDIA driver (libcuda) was found; install one"));
-        }
+    /// Such as 12040 for CUDA 12.4.
+    pub fn driver_version() -> Option<i32> {
         let mut version = 0;
         // SAFETY: the library is present, and the pointer is to a live integer.
-        check(unsafe { sys::cuDriverGetVersion(&mut version) })?;
+        (Self::is_installed() && check(unsafe { sys::cuDriverGetVersion(&mut version) }).is_ok())
+            .then_some(version)
+    }
+
+    pub fn open(portable: bool) -> Result<Self> {
+        let unusable = |cause: &str| Error::Device(format!("{cause}, or use --device cpu"));
+        let version = Self::driver_version()
+            .ok_or_else(|| unusable("no NVIDIA driver (libcuda) was found; install one"))?;
         if version < 12_040 {
             return Err(unusable("the NVIDIA driver is older than CUDA 12.4; update it"));
         }
