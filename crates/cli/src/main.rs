@@ -13,6 +13,8 @@ mod commands;
 mod files;
 mod flags;
 mod generate;
+#[cfg(test)]
+mod manual;
 mod options;
 mod output;
 mod progress;
