@@ -1,8 +1,8 @@
 //! The CPU back end against llama.cpp's logits and the reference, for each instruction set here.
 
-mod caches;
 mod delta_net;
 mod models;
+mod ops;
 mod products;
 mod splits;
 mod training;
