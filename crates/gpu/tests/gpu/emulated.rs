@@ -154,3 +154,9 @@ fn gradients_pass_through_every_kind_of_kernel() {
 fn a_model_trains_on_hopper_kernels() {
     fixtures::check_training(&emulated("sm_90a"), "qwen3", 20);
 }
+
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn adapters_run_beside_experts() {
+    fixtures::check_adapted(&emulated("sm_90a"), "deepseek2");
+}
