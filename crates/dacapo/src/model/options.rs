@@ -1,0 +1,125 @@
+//! How a model is opened.
+
+use std::path::PathBuf;
+
+use dacapo_gguf::BlockType;
+
+use crate::Device;
+use crate::layout::Wishes;
+
+/// How cached keys or values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheType {
+    /// Half-precision floats.
+    #[default]
+    F16,
+    /// Blocks of 32 eight-bit integers with a scale, which take 53% of the room. The size of a head must be
+    /// a multiple of 32.
+    Q8_0,
+}
+
+impl CacheType {
+    pub(super) fn block_type(self) -> BlockType {
+        match self {
+            Self::F16 => BlockType::F16,
+            Self::Q8_0 => BlockType::Q8_0,
+        }
+    }
+}
+
+/// How a [`Model`](crate::Model) is opened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct ModelOptions {
+    pub(crate) device: Device,
+    pub(crate) threads: Option<usize>,
+    pub(crate) graphs: bool,
+    pub(super) chat_template: Option<String>,
+    pub(super) embeddings: bool,
+    /// Each with the bits of its strength.
+    pub(super) adapters: Vec<(PathBuf, u32)>,
+    pub(super) cache_types: [CacheType; 2],
+    pub(super) wishes: Wishes,
+    pub(super) gpu_memory: Option<u64>,
+}
+
+impl Default for ModelOptions {
+    fn default() -> Self {
+        Self {
+            device: Device::Auto,
+            threads: None,
+            graphs: true,
+            chat_template: None,
+            embeddings: false,
+            adapters: Vec::new(),
+            cache_types: Default::default(),
+            wishes: Wishes::default(),
+            gpu_memory: None,
+        }
+    }
+}
+
+impl ModelOptions {
+    /// The best device that the machine has.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Where the model runs. A device that is named and cannot be used is an error.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// The threads of the CPU back end, up to 1,024. Unset, it picks for the machine.
+    pub fn threads(self, threads: impl Into<Option<usize>>) -> Self {
+        Self { threads: threads.into(), ..self }
+    }
+
+    /// Keeps the weights of only this many last layers on the GPU, and leaves the others to the CPU.
+    ///
+    /// With neither this nor [`cpu_expert_layers`](Self::cpu_expert_layers) set, a model that does not fit
+    /// is split as needed: experts go to the CPU first, then whole layers. Caches always stay on the GPU.
+    pub fn gpu_layers(self, layers: impl Into<Option<usize>>) -> Self {
+        Self { wishes: Wishes { gpu_layers: layers.into(), ..self.wishes }, ..self }
+    }
+
+    /// Leaves the experts of this many first layers to the CPU.
+    pub fn cpu_expert_layers(self, layers: impl Into<Option<usize>>) -> Self {
+        Self { wishes: Wishes { cpu_expert_layers: layers.into(), ..self.wishes }, ..self }
+    }
+
+    /// The most bytes of the GPU's memory that the process may hold once a session of this model has
+    /// started. Its other models and the driver's share count too.
+    pub fn gpu_memory(self, bytes: impl Into<Option<u64>>) -> Self {
+        Self { gpu_memory: bytes.into(), ..self }
+    }
+
+    /// Whether a GPU replays each step as one graph, as it does by default, or launches kernel by
+    /// kernel. The results are the same.
+    pub fn graphs(self, graphs: bool) -> Self {
+        Self { graphs, ..self }
+    }
+
+    /// How every session stores keys and values. A model whose values are part of its keys uses `keys` alone.
+    pub fn cache_types(self, keys: CacheType, values: CacheType) -> Self {
+        Self { cache_types: [keys, values], ..self }
+    }
+
+    /// The source of a Jinja template to use instead of the file's.
+    pub fn chat_template(self, source: impl Into<String>) -> Self {
+        Self { chat_template: Some(source.into()), ..self }
+    }
+
+    /// Adds a LoRA adapter in llama.cpp's format, `strength` times; 1 is as it was trained.
+    pub fn lora(mut self, path: impl Into<PathBuf>, strength: f32) -> Self {
+        self.adapters.push((path.into(), strength.to_bits()));
+        self
+    }
+
+    /// Leaves out the output head. [`Event::Logits`](crate::Event::Logits) then carries a token's final
+    /// state, of [`ModelInfo::width`](crate::ModelInfo::width) values, and nothing can be generated or scored.
+    pub fn embeddings(self, embeddings: bool) -> Self {
+        Self { embeddings, ..self }
+    }
+}
