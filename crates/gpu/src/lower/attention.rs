@@ -169,8 +169,8 @@ impl Lowering<'_> {
     /// Only on AMD's GPUs.
     fn attend_wmma(&self, rows: Rows, cache: KvCache, group: usize) -> Option<Launch> {
         const WARPS: usize = 8;
-        // A lane keeps half of the columns and of the keys in registers.
-        let blocks = cache.value_dim.div_ceil(256);
+        // A lane keeps half of the columns and of the keys in registers. With 256 columns some of them spill.
+        let blocks = cache.value_dim.div_ceil(192);
         let columns = cache.value_dim.div_ceil(blocks).next_multiple_of(16);
         let keys = if columns.max(cache.key_dim) <= 128 { 64 } else { 32 };
         self.target.is_amd().then(|| {
