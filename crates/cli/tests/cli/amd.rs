@@ -69,7 +69,7 @@ fn without_a_card_the_reason_is_given_and_auto_takes_the_cpu() {
 #[test]
 #[ignore = "needs hipRTC"]
 fn kernels_lists_wmma_dots_and_no_spills_for_gfx1151() {
-    let output = with_the_real_runtime(&Folder::new(), "kernels -m m.gguf --target gfx1151 -ub 16");
+    let output = with_the_real_runtime(&Folder::new(), "kernels -m m.gguf --target gfx1151 -ub 32");
     let (table, _) = succeeded(output);
     assert!(table.starts_with("threads  registers  shared bytes  spilled bytes  WMMA  dots  kernel\n"));
     let rows: Vec<Vec<_>> = table.lines().skip(1).map(|line| line.split_whitespace().collect()).collect();
