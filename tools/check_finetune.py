@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
 """Check `dacapo finetune` on a real model against PyTorch, and its adapter against llama.cpp.
 
-    check_finetune.py BINARY REPOSITORY F16_FILE [--quantized FILE --llama-cpp FOLDER] [--device NAME]
+    check_finetune.py BINARY REPOSITORY F16_FILE [--quantized FILE] [--llama-cpp FOLDER] [--device NAME]
 
 losses   From the same adapter and text, the first 20 losses are within 1% of PyTorch's, which runs the
          repository's own weights in f32. F16_FILE is its conversion, of the llama architecture.
 learning With --quantized: 8 epochs over 3,000 characters at -c 128 cut their perplexity by 30% or more.
-adapter  And with --llama-cpp, the folder of its programs: it finds the same perplexity within 2%.
+adapter  With --llama-cpp, the folder of its programs: it finds each adapter's perplexity within 2%.
 
 Needs torch, transformers and gguf.
 """
@@ -93,28 +93,34 @@ def losses_match(args: argparse.Namespace, folder: Path) -> bool:
     got = [float(found) for found in re.findall(r": loss ([\d.]+)", log)]
     worst: float = max(abs(ours / theirs - 1) for ours, theirs in zip(got, want, strict=True))
     print(f"losses: from {got[0]} to {got[-1]}, at most {worst:.3%} from PyTorch's", flush=True)
-    return worst < 0.01
+    # Twice llama.cpp's allowance, so that it cannot agree while it ignores the adapter.
+    gains = adapter_gains(args, args.f16_file, folder / "short.txt", folder / "end.gguf", share=0.04)
+    return worst < 0.01 and gains
 
 
-def adapter_works(args: argparse.Namespace, folder: Path) -> bool:
-    (folder / "text.txt").write_text(TEXT[:3000])
-    common, lora = ["-m", args.quantized, "-f", folder / "text.txt", "-c", 128], ["--lora", folder / "a.gguf"]
+def perplexity(model: Path, text: Path, *command: object) -> float:
+    return float(re.findall(r"PPL = ([\d.]+)", output(*command, "-m", model, "-f", text, "-c", 128))[-1])
 
-    def perplexity(*command: object) -> float:
-        return float(re.findall(r"PPL = ([\d.]+)", output(*command, *common))[-1])
 
-    start = time.monotonic()
-    output(args.binary, "finetune", "--device", args.device, *common, "-epochs", 8, "-o", lora[1])
-    seconds = time.monotonic() - start
-    before, after = (
-        perplexity(args.binary, "perplexity", "--device", args.device, *flags) for flags in ([], lora)
-    )
-    print(f"learning: perplexity {before} before and {after} after {seconds:.0f} s", flush=True)
+def adapter_gains(args: argparse.Namespace, model: Path, text: Path, adapter: Path, share: float) -> bool:
+    """Whether it cuts the text's perplexity by that share, and llama.cpp agrees."""
+    ours = [args.binary, "perplexity", "--device", args.device]
+    before, after = perplexity(model, text, *ours), perplexity(model, text, *ours, "--lora", adapter)
+    print(f"perplexity: {before} before and {after} after", flush=True)
     theirs = after
     if args.llama_cpp:
-        theirs = perplexity(args.llama_cpp / "llama-perplexity", *lora)
-        print(f"adapter: llama.cpp finds {theirs}, {theirs / after - 1:+.2%}")
-    return after <= 0.7 * before and abs(theirs / after - 1) < 0.02
+        theirs = perplexity(model, text, args.llama_cpp / "llama-perplexity", "--lora", adapter)
+        print(f"adapter: llama.cpp finds {theirs}, {theirs / after - 1:+.2%}", flush=True)
+    return after <= (1 - share) * before and abs(theirs / after - 1) < 0.02
+
+
+def learns(args: argparse.Namespace, folder: Path) -> bool:
+    text, adapter = folder / "text.txt", folder / "learned.gguf"
+    text.write_text(TEXT[:3000])
+    files, start = ["-m", args.quantized, "-f", text, "-o", adapter], time.monotonic()
+    output(args.binary, "finetune", "--device", args.device, *files, "-c", 128, "-epochs", 8)
+    print(f"learning: {time.monotonic() - start:.0f} s", flush=True)
+    return adapter_gains(args, args.quantized, text, adapter, share=0.3)
 
 
 def main() -> None:
@@ -127,7 +133,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        checks = [losses_match, adapter_works] if args.quantized else [losses_match]
+        checks = [losses_match, learns] if args.quantized else [losses_match]
         results = [check(args, Path(folder)) for check in checks]
     sys.exit(0 if all(results) else 1)
 
