@@ -17,6 +17,8 @@ use crate::kernel::Kernel;
 type Entry = unsafe extern "C" fn(args: *const u64, grid: *const u32) -> *const c_char;
 
 const FLAGS: &str = "-std=c++17 -O1 -march=native -fno-strict-aliasing -fno-gnu-unique -fno-exceptions -fvisibility=hidden -w -shared -fPIC";
+/// Kernels need no C++ library, and linking against it takes longer than the rest of the link.
+const LIBRARIES: [&str; 3] = ["-nodefaultlibs", "-lm", "-lc"];
 
 #[derive(Clone, Copy)]
 #[repr(align(256))]
@@ -44,7 +46,9 @@ impl Emulator {
         let folder = tempfile::tempdir_in(&self.cache)?;
         let (input, output) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
         std::fs::write(&input, source)?;
-        let done = Command::new("g++").args(FLAGS.split(' ')).arg(&input).arg("-o").arg(&output).output()?;
+        let mut compiler = Command::new("g++");
+        compiler.args(FLAGS.split(' ')).arg(&input).arg("-o").arg(&output).args(LIBRARIES);
+        let done = compiler.output()?;
         if !done.status.success() {
             return Err(String::from_utf8_lossy(&done.stderr).into());
         }

@@ -4,15 +4,14 @@ use dacapo_cpu::Cpu;
 use dacapo_graph::check::ops;
 use dacapo_graph::{Offload, Pair};
 use dacapo_models::fixtures;
+use rayon::prelude::*;
 
 use crate::emulated::{check_among, check_cases, check_fixture, check_on, emulated};
 
 #[test]
 #[ignore = "needs g++, and minutes"]
 fn all_fixtures_run_on_rdna3() {
-    for name in fixtures::NAMES {
-        check_fixture("gfx1151", name, &["whole", "token by token"]);
-    }
+    fixtures::NAMES.par_iter().for_each(|name| check_fixture("gfx1151", name, &["whole", "token by token"]));
 }
 
 #[test]
