@@ -5,6 +5,7 @@
 
 losses   From the same adapter and text, the first 20 losses are within 1% of PyTorch's, which runs the
          repository's own weights in f32. F16_FILE is its conversion, of the llama architecture.
+         Those steps also cut the text's perplexity by 4% or more.
 learning With --quantized: 8 epochs over 3,000 characters at -c 128 cut their perplexity by 30% or more.
 adapter  With --llama-cpp, the folder of its programs: it finds each adapter's perplexity within 2%.
 
