@@ -65,10 +65,31 @@ impl<'a> Client<'a> {
     }
 
     pub fn list(&self) -> Result<Listing> {
+        let commit = self.main_commit()?;
+        if let Some(files) = self.files(&commit)? {
+            return Ok(Listing { commit, files });
+        }
+        // Some mirrors list only branches. The files are the commit's if the branch has stayed there.
+        let files = self.files("main")?.ok_or_else(|| self.not_found())?;
+        if self.main_commit()? != commit {
+            return Err(Error::Moved(self.repo.clone()));
+        }
+        Ok(Listing { commit, files })
+    }
+
+    fn main_commit(&self) -> Result<String> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
         }
+
+        let response = self.get(&self.api("revision/main"), 0)?.ok_or_else(|| self.not_found())?;
+        let commit = self.json::<Revision>(response)?.sha;
+        if is_hash(&commit) { Ok(commit) } else { Err(self.nonsense("the revision is not a commit")) }
+    }
+
+    /// `None` if the server has no list for `revision`.
+    fn files(&self, revision: &str) -> Result<Option<Vec<RemoteFile>>> {
         #[derive(Deserialize)]
         struct Entry {
             r#type: String,
@@ -83,14 +104,11 @@ impl<'a> Client<'a> {
             size: u64,
         }
 
-        let api = format!("{}/api/models/{}", self.hub.endpoint, self.repo);
-        let commit = self.json::<Revision>(self.get(&format!("{api}/revision/main"), 0)?)?.sha;
-        if !is_hash(&commit) {
-            return Err(self.nonsense("the revision is not a commit"));
-        }
         let (mut files, mut query) = (Vec::new(), "recursive=true".to_owned());
         for _ in 0..MAX_PAGES {
-            let response = self.get(&format!("{api}/tree/{commit}?{query}"), 0)?;
+            let Some(response) = self.get(&self.api(&format!("tree/{revision}?{query}")), 0)? else {
+                return Ok(None);
+            };
             let next = next_query(&response);
             let entries = self.json::<Vec<Entry>>(response)?.into_iter();
             files.extend(entries.filter(|entry| entry.r#type == "file" && is_plain(&entry.path)).map(
@@ -99,7 +117,7 @@ impl<'a> Client<'a> {
                     RemoteFile { path: entry.path, size, hash: is_hash(&oid).then_some(oid) }
                 },
             ));
-            let Some(next) = next else { return Ok(Listing { commit, files }) };
+            let Some(next) = next else { return Ok(Some(files)) };
             query = next;
         }
         Err(self.nonsense(format!("the list of files has more than {MAX_PAGES} pages")))
@@ -113,7 +131,7 @@ impl<'a> Client<'a> {
             self.repo,
             utf8_percent_encode(path, ESCAPED)
         );
-        let response = self.get(&url, offset)?;
+        let response = self.get(&url, offset)?.ok_or_else(|| self.not_found())?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { offset } else { 0 };
         Ok((response.into_body().into_reader(), start))
     }
@@ -130,7 +148,16 @@ impl<'a> Client<'a> {
         Error::Answer { endpoint: self.hub.endpoint.clone(), problem: problem.to_string() }
     }
 
-    fn get(&self, url: &str, offset: u64) -> Result<Response<Body>> {
+    fn not_found(&self) -> Error {
+        Error::NotFound(self.repo.clone())
+    }
+
+    fn api(&self, route: &str) -> String {
+        format!("{}/api/models/{}/{route}", self.hub.endpoint, self.repo)
+    }
+
+    /// `None` if the server has nothing at `url`. A refusal is an error.
+    fn get(&self, url: &str, offset: u64) -> Result<Option<Response<Body>>> {
         let mut pauses = PAUSES.into_iter();
         loop {
             let mut request = self.agent.get(url).header("Accept-Encoding", "identity");
@@ -143,7 +170,8 @@ impl<'a> Client<'a> {
             let response = request.call().map_err(|cause| self.unreachable(cause))?;
             let status = response.status();
             match status.as_u16() {
-                200 | 206 => return Ok(response),
+                200 | 206 => return Ok(Some(response)),
+                404 => return Ok(None),
                 401 | 403 if header(&response, "x-error-code") == Some("GatedRepo") => {
                     return Err(self.gated());
                 }
@@ -154,7 +182,7 @@ impl<'a> Client<'a> {
                 403 if let Some(reason) = header(&response, "x-error-message") => {
                     return Err(Error::Refused { repo: self.repo.clone(), reason: format!("{reason:.300}") });
                 }
-                401 | 403 | 404 => return Err(Error::NotFound(self.repo.clone())),
+                401 | 403 => return Err(self.not_found()),
                 408 | 429 | 500.. => sleep(pauses.next().ok_or_else(|| self.unreachable(status))?),
                 _ => return Err(self.nonsense(status)),
             }

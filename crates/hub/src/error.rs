@@ -23,6 +23,8 @@ pub enum Error {
         "{0} was not found; check the name, and if the model is private set HF_TOKEN to a valid access token"
     )]
     NotFound(Repo),
+    #[error("{0} was updated while its files were being listed; run again")]
+    Moved(Repo),
     #[error(
         "access to {repo} is restricted; accept its terms at {endpoint}/{repo} and set HF_TOKEN to an access token"
     )]

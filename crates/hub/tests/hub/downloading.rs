@@ -73,6 +73,18 @@ fn another_cached_quantization_stands_in_only_while_offline() {
 }
 
 #[test]
+fn a_mirror_may_list_only_branches() {
+    let mock = Mock::new(&["a.txt", "b.txt", "c.txt", FILE]);
+    mock.state().lists_only_branches = true;
+    mock.state().next_commit = Some("b".repeat(40));
+    assert!(mock.error("").contains("was updated"));
+    assert!(mock.downloaded().is_empty());
+
+    assert_eq!(mock.model("").unwrap(), mock.folder().join("snapshots").join("b".repeat(40)).join(FILE));
+    assert_whole(&mock);
+}
+
+#[test]
 fn a_dropped_connection_is_resumed() {
     let mock = Mock::new(&[FILE]);
     mock.state().cut_after = Some(150);

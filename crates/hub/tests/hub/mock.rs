@@ -35,6 +35,10 @@ pub struct State {
     pub outages: usize,
     /// Answers every request with this status and header.
     pub refusal: Option<(u16, &'static str)>,
+    /// Lists the files of `main`, and answers 404 for a commit's.
+    pub lists_only_branches: bool,
+    /// What `main` becomes once its files have been listed.
+    pub next_commit: Option<String>,
     pub ignores_ranges: bool,
     pub corrupts: bool,
     pub requests: usize,
@@ -138,6 +142,7 @@ fn serve(mut stream: TcpStream, port: u16, state: &mut State) {
     state.requests += 1;
     let (api, resolve) = (format!("/api/models/{REPO}"), format!("/{REPO}/resolve/{}/", state.commit));
     let small = format!("/api/resolve-cache/models/{REPO}/{}/", state.commit);
+    let tree = format!("{api}/tree/{}", if state.lists_only_branches { "main" } else { &state.commit });
     let token = header("authorization: Bearer ");
     let path = if state.outages > 0 {
         state.outages -= 1;
@@ -146,14 +151,19 @@ fn serve(mut stream: TcpStream, port: u16, state: &mut State) {
         return reply(status, &format!("{header}\r\n"), b"", 0);
     } else if target == format!("{api}/revision/main") {
         return reply(200, "", json!({"sha": state.commit}).to_string().as_bytes(), usize::MAX);
-    } else if let Some(query) = target.strip_prefix(&format!("{api}/tree/{}?recursive=true", state.commit)) {
+    } else if let Some(query) = target.strip_prefix(&format!("{tree}?recursive=true")) {
         let start = query.strip_prefix("&cursor=").map_or(0, |cursor| cursor.parse().unwrap());
         let folder = json!({"type": "directory", "path": "old-Q4_K_M.gguf", "size": 0, "oid": state.commit});
         let page: Value = state.files.iter().skip(start).take(PAGE_LEN).map(entry).chain([folder]).collect();
-        let next = format!("{api}/tree/{}?recursive=true&cursor={}", state.commit, start + PAGE_LEN);
+        let next = format!("{tree}?recursive=true&cursor={}", start + PAGE_LEN);
         let link = format!("link: <http://127.0.0.1:{port}{next}>; rel=\"next\"\r\n");
         let headers = if start + PAGE_LEN < state.files.len() { &link } else { "" };
+        if let Some(commit) = state.next_commit.take() {
+            state.commit = commit;
+        }
         return reply(200, headers, page.to_string().as_bytes(), usize::MAX);
+    } else if target.starts_with(&format!("{api}/tree/")) {
+        return reply(404, "", b"", 0);
     } else if state.gate.is_some() && token != state.gate && !target.starts_with("/storage/") {
         return reply(if token.is_some() { 403 } else { 401 }, "x-error-code: GatedRepo\r\n", b"", 0);
     } else if let Some(path) = target.strip_prefix(&resolve) {
