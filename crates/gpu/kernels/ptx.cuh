@@ -84,6 +84,11 @@ DEV u32 transposed(u32 matrix) {
 
 // ---- Global memory ----
 
+DEV float4 load_past_l1(const float4* from) {
+  float4 quad;
+  asm volatile("ld.global.L1::no_allocate.v4.f32 {%0,%1,%2,%3},[%4];" : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w) : "l"(from));
+  return quad;
+}
 DEV void prefetch(const void* line) { PTX("prefetch.global.L2 [%0];", "l"(line)); }
 DEV void raise_flag(u32* flag) { PTX("st.release.gpu.u32 [%0],1;", "l"(flag)); }
 DEV bool is_raised(const u32* flag) {
