@@ -106,7 +106,8 @@ impl Lowering<'_> {
         let strips =
             matrices.clone().zip(blocks(high)).map(|(matrix, blocks)| matrix.strips().div_ceil(blocks));
         let strips = strips.max().unwrap_or(1);
-        let group = strips.min(WARPS).min(16 / tile);
+        // Sums take room from the ring, but with fewer than four strips the warps meet too often.
+        let group = strips.min((16 / tile).clamp(4, WARPS));
         let sum_sets = strips.div_ceil(group).min(2);
         let step_bytes = largest(|matrix| step_chunks(matrix) * matrix.chunk_bytes());
         Deal {
