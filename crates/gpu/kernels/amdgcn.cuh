@@ -169,7 +169,7 @@ DEV void pause_while(const u32* word, u32 value) {
 // ---- Global memory. Acquiring empties the caches that are not coherent, so plain accesses do for the rest. ----
 
 template <class T> DEV T __ldcg(const T* from) { return *from; }
-DEV float4 load_past_l1(const float4* from) { return *from; }
+DEV float4 load_once(const float4* from) { return *from; }
 template <class T> DEV void __stcg(T* to, T value) { *to = value; }
 template <class T> DEV T atomicAdd(T* to, int amount) { return __hip_atomic_fetch_add(to, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 DEV void raise_flag(u32* flag) { __hip_atomic_store(flag, 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT); }

@@ -93,7 +93,7 @@ inline u32 blend(u32 mask, u32 where_set, u32 where_clear) { return (mask & wher
 
 // ---- Memory and copies ----
 
-inline float4 load_past_l1(const float4* from) { return *from; }
+inline float4 load_once(const float4* from) { return *from; }
 inline void prefetch(const void*) {}
 inline void prefetch_bulk(const void*, u32) {}
 inline void raise_flag(u32* flag) { *flag = 1; }

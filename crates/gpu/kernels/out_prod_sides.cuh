@@ -26,9 +26,9 @@ template <int TERMS, int WIDE, int RUN, bool TERMS_FIRST = false> struct Runs {
   DEV static int column(int i) { return RUN * (TERMS_FIRST ? threadIdx.x / ACROSS : threadIdx.x % ACROSS) + i * COLUMN_STEP; }
 };
 
-enum Access { Quads, Singles, SinglesAlongTerms };
+enum Access { Quads, QuadsOnce, Singles, SinglesAlongTerms };
 
-// Floats or halves with any strides, counted in values. Quads are aligned floats.
+// Floats or halves with any strides, counted in values. Quads are aligned floats, read Once if no other block needs them.
 template <int TERMS, int WIDE, class Value, Access ACCESS> struct Strided {
   using Own = Runs<TERMS, WIDE, 4, ACCESS == SinglesAlongTerms>;
   const Side& side;
@@ -43,14 +43,13 @@ template <int TERMS, int WIDE, class Value, Access ACCESS> struct Strided {
         terms(terms - Own::term(0)) {}
   DEV static float widened(float value) { return value; }
   DEV static float widened(u16 bits) { return widen(bits); }
-  // On an H100, passing L1 by saves a wide tile 7% of its time, and costs a narrow one 4%.
-  DEV static float4 quad_at(const float4* from) { return WIDE >= 128 ? load_past_l1(from) : *from; }
   DEV void fetch(Held& quads, int k) const {
     const Value* row = first + k * side.along_terms;
     UNROLL for (int i = 0; i < Own::OWN; i++, row += Own::TERM_STEP * side.along_terms) {
       auto is_inside = [&](int offset) { return Own::exists(i) && i * Own::TERM_STEP < terms - k && i * Own::COLUMN_STEP + offset < columns; };
       auto single = [&](int offset) { return is_inside(offset) ? widened(row[(i * Own::COLUMN_STEP + offset) * side.along_width]) : 0; };
-      if constexpr (ACCESS == Quads) quads[i] = is_inside(0) ? quad_at((const float4*)row) : float4{};
+      if constexpr (ACCESS == Quads) quads[i] = is_inside(0) ? *(const float4*)row : float4{};
+      else if constexpr (ACCESS == QuadsOnce) quads[i] = is_inside(0) ? load_once((const float4*)row) : float4{};
       else quads[i] = {single(0), single(1), single(2), single(3)};
     }
   }

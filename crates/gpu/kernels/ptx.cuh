@@ -84,7 +84,8 @@ DEV u32 transposed(u32 matrix) {
 
 // ---- Global memory ----
 
-DEV float4 load_past_l1(const float4* from) {
+// Leaves the caches to what is read again.
+DEV float4 load_once(const float4* from) {
   float4 quad;
   asm volatile("ld.global.L1::no_allocate.v4.f32 {%0,%1,%2,%3},[%4];" : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w) : "l"(from));
   return quad;

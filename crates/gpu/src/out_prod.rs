@@ -77,13 +77,17 @@ impl Tile {
 }
 
 impl Side<'_> {
-    /// Its type in the kernel, and its words.
-    fn describe(&self, terms: usize, wide: usize) -> (String, Vec<Word>) {
+    /// Its type in the kernel, and its words. It meets `other_tiles` tiles of the other side.
+    fn describe(&self, terms: usize, wide: usize, other_tiles: usize) -> (String, Vec<Word>) {
+        // Narrow tiles measure slower that way.
+        let is_read_once = wide == WIDE.m && other_tiles == 1 && self.repeats == [1, 1];
         let (kind, first, scales, strides) = match self.source {
             Source::Strided { first, is_f32, strides } => {
                 let sizes = [self.width, first.offset / 4, strides[1], strides[2], strides[3]];
+                let is_aligned = is_f32 && sizes.iter().all(|size| size.is_multiple_of(4));
                 let access = match strides {
-                    [1, ..] if is_f32 && sizes.iter().all(|size| size.is_multiple_of(4)) => "Quads",
+                    [1, ..] if is_aligned && is_read_once => "QuadsOnce",
+                    [1, ..] if is_aligned => "Quads",
                     [across, 1, ..] if across > 1 => "SinglesAlongTerms",
                     _ => "Singles",
                 };
@@ -134,8 +138,8 @@ impl Contraction<'_> {
                 self.entries
             )));
         }
-        let [(a, a_words), (b, b_words)] =
-            [self.a.describe(tile.terms, tile.m), self.b.describe(tile.terms, tile.n)];
+        let (a, a_words) = self.a.describe(tile.terms, tile.m, n.div_ceil(tile.n));
+        let (b, b_words) = self.b.describe(tile.terms, tile.n, m.div_ceil(tile.m));
         Ok(Launch::new("out_prod", 32 * tile.warps)
             .constant("TILE_M", tile.m)
             .constant("TILE_N", tile.n)
