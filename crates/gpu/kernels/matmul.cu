@@ -3,7 +3,9 @@
 // The grid is persistent. One warp feeds a ring of weights and one a ring of input rows; the others
 // unpack a strip each in registers and multiply. With ROUTED, the input is sorted by expert, and
 // each tile of it has one expert's rows. RDNA has no room for the weights' ring: there each warp
-// reads its strip from global memory, while the others multiply.
+// reads its strip from global memory, while the others multiply. An input may have been laid out
+// for another product, whose tiles each hold SPREAD of these.
+#include "low_rank.cuh"
 #include "product.cuh"
 #include "ring.cuh"
 #include "launch.h"
@@ -64,28 +66,40 @@ DEV void feed_weights(const Args& args, Walk walk, u32 base, Ring<WEIGHT_STAGES>
 
 DEV void feed_input(const Args& args, Walk walk, u32 base, Ring<INPUT_STAGES> ring) {
   while (walk.next())
-    Parts::with_share(walk.share(), args.parts, [&](auto part, const PartData&, int) {
-      constexpr int STEP = INPUT_STEP<decltype(part)>;
-      const u8* chunks = (const u8*)args.input.values + (u64(walk.token_tile()) * HEADS + walk.head()) * (CHUNKS * CHUNK_BYTES);
+    Parts::with_share(walk.share(), args.parts, [&](auto part, const PartData& data, int) {
+      using P = decltype(part);
+      constexpr int STEP = INPUT_STEP<P>, PIECES = SPREAD > 1 ? STEP : 1, PITCH = SPREAD * CHUNK_BYTES;
+      const u8* chunks = (const u8*)args.input.values + (u64(walk.token_tile() / SPREAD) * HEADS + walk.head()) * (CHUNKS * PITCH);
+      chunks += walk.token_tile() % SPREAD * CHUNK_BYTES;
       ROLLED for (int chunk = walk.first_chunk; chunk < walk.end_chunk; chunk += STEP, ring.advance()) {
         ring.await_empty();
-        copy_bulk<1, false>(base + ring.at * INPUT_STAGE_BYTES, STEP * CHUNK_BYTES, ring.full(), [&](int) { return chunks + chunk * CHUNK_BYTES; });
+        copy_bulk<PIECES, false>(base + ring.at * INPUT_STAGE_BYTES, STEP / PIECES * CHUNK_BYTES, ring.full(), [&](int piece) {
+          return chunks + (chunk + piece) * PITCH;
+        });
         __syncwarp();
+      }
+      if constexpr (P::RANK > 0) {
+        if (walk.first_chunk > 0) return;  // The tile's owner adds the adapter.
+        const u8* narrow = (const u8*)low_rank_of<P>(args, data).narrow.values + u64(walk.token_tile()) * CHUNK_BYTES;
+        ring.await_empty();
+        copy_bulk<1, false>(base + ring.at * INPUT_STAGE_BYTES, CHUNK_BYTES, ring.full(), [&](int) { return narrow; });
+        __syncwarp();
+        ring.advance();
       }
     });
 }
 
-// Adds a chunk's product. It may still be in flight afterwards, but the one before it is not.
-DEV void multiply_chunk(float (&sums)[TOKENS / 2], u32* a, u32 input, int lane) {
+// Adds the product of a chunk, which is zero after 16 * STEPS columns. It may still be in flight afterwards, but the one before it is not.
+template <int STEPS = 4> DEV void multiply_chunk(float (&sums)[TOKENS / 2], u32* a, u32 input, int lane) {
 #if HOPPER
-  UNROLL for (int i = 0; i < 16; i++) pin(a[i]);
+  UNROLL for (int i = 0; i < 4 * STEPS; i++) pin(a[i]);
   wgmma_begin();
-  UNROLL for (int step = 0; step < 4; step++) wgmma(sums, a + 4 * step, (input & 0x3ffff) / 16 + 2 * step);
+  UNROLL for (int step = 0; step < STEPS; step++) wgmma(sums, a + 4 * step, (input & 0x3ffff) / 16 + 2 * step);
   wgmma_commit();
   wgmma_await<1>();
 #elif RDNA
   const int token = given_column();
-  UNROLL for (int step = 0; step < 4; step++) {
+  UNROLL for (int step = 0; step < STEPS; step++) {
     const Factor weights = factor_of(a + 4 * step, own_row());
     UNROLL for (int first = 0; first < TOKENS; first += 16)
       multiply_tile(sums + first / 2, weights, factor_from([&](int eight) {
@@ -94,7 +108,7 @@ DEV void multiply_chunk(float (&sums)[TOKENS / 2], u32* a, u32 input, int lane) 
     settle(sums, TOKENS / 2);
   }
 #else
-  UNROLL for (int half = 0; half < 2; half++)
+  UNROLL for (int half = 0; half < ceil_div(STEPS, 2); half++)
     UNROLL for (int eight = 0; eight < TOKENS / 8; eight++) {
       u32 b[4];
       load_matrices(b, input + 1024 * eight + 128 * (lane % 8) + 16 * ((4 * half + lane / 8) ^ lane % 8));
@@ -148,7 +162,7 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
       using P = decltype(part);
       constexpr int STEP = INPUT_STEP<P>;
       const int strip = share * WARPS + warp;
-      const float2 unlift = ((const float2*)data.unlift)[8 * (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) + lane / 4];
+      float2 unlift = ((const float2*)data.unlift)[8 * (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) + lane / 4];
       // What the ending needs of each input row is fetched ahead, spread over the lanes.
       const int first_row = walk.token_tile() * TOKENS;
       constexpr bool SCATTERS = ROUTED && !StripOutput<P, HEADS>::GATED;
@@ -158,6 +172,8 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
         if (SCALED) row_scales[i] = args.input.scales[first_row + (32 * i + lane) % TOKENS];
         if (SCATTERS) row_places[i] = args.scatter[first_row + (32 * i + lane) % TOKENS];
       }
+      Expansion<TOKENS> expansion;
+      if constexpr (P::RANK > 0) expansion.fetch(low_rank_of<P>(args, data), data, min(strip, P::STRIPS - 1), first_row, lane);
       float sums[TOKENS / 2];
       UNROLL for (int i = 0; i < TOKENS / 2; i++) sums[i] = 0, pin(sums[i]);
 
@@ -185,7 +201,18 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
       UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
       if (!lane) arrive(held);
 
-      if ((!ROUTED && !join_cut(args, walk, sums, warp, unhoisted(lane))) || strip >= P::STRIPS) return;
+      if (!ROUTED && !join_cut(args, walk, sums, warp, unhoisted(lane))) return;
+      if constexpr (P::RANK > 0) {
+        expansion.template adopt<SCALED>(sums, unlift, row_scales);
+        UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
+        input.await_full();
+        multiply_chunk<ceil_div(P::RANK, 16)>(sums, expansion.weights, base + input.at * INPUT_STAGE_BYTES, lane);
+        await_products();
+        UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
+        input.release();
+        input.advance();
+      }
+      if (strip >= P::STRIPS) return;
 #if RDNA
       UNROLL for (int i = 0; i < TOKENS / 2; i += 8) to_fragments(sums + i);
 #endif
@@ -196,7 +223,7 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
         int places[2];
         UNROLL for (int i = 0; i < 2; i++) {
           const int holder = row % 32 + 2 * (own % 4) + i;
-          scales[i] = SCALED ? __shfl_sync(~0u, row_scales[row / 32], holder) : OPERAND_SCALE;
+          scales[i] = SCALED || P::RANK ? __shfl_sync(~0u, row_scales[row / 32], holder) : OPERAND_SCALE;
           if (SCATTERS) places[i] = __shfl_sync(~0u, row_places[row / 32], holder);
         }
         if constexpr (SCATTERS) output.scatter(sums + row / 2, places, scales);

@@ -4,11 +4,12 @@
 //! Lookups, products, attention and recurrences each get a launch. All else stays within a row, and
 //! is left for [`crate::lower`] to run as a row program just before the launch that needs it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use dacapo_graph::{Binary, Graph, NodeId, Op, Rows, Training, Unary, Weight, WeightId};
 
+use crate::low_rank::{self, LowRank};
 use crate::weights::{Contents, MatrixId, WeightLayout};
 
 /// Columns in a chunk of a matrix or an operand.
@@ -29,6 +30,8 @@ pub struct Part {
     pub ending: Ending,
     /// The nodes that it yields, in the order of its rows.
     pub results: Vec<NodeId>,
+    /// An adapter that it adds: the narrow node, and the matrix that expands it.
+    pub adapter: Option<(NodeId, MatrixId)>,
 }
 
 /// All products of one input.
@@ -38,6 +41,8 @@ pub struct Product {
     pub rows: Rows,
     pub parts: Vec<Part>,
     pub nodes: Vec<NodeId>,
+    /// Those that yield the narrow nodes of its parts' adapters. They go first, in a launch of their own.
+    pub narrowing: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +60,7 @@ pub struct Fused {
     pub products: Vec<Product>,
     pub weights: WeightLayout,
     product_of: HashMap<NodeId, usize>,
+    low_ranks: HashMap<NodeId, LowRank>,
 }
 
 impl Fused {
@@ -64,29 +70,25 @@ impl Fused {
 
     /// Adds to `weights` what they lack.
     pub fn with_weights(graph: Arc<Graph>, weights: WeightLayout) -> Self {
+        let users = graph.users();
         let mut fused = Self {
-            users: graph.users(),
+            low_ranks: low_rank::find(&graph, &users),
+            users,
             units: Vec::new(),
             products: Vec::new(),
             weights,
             product_of: HashMap::new(),
             graph: graph.clone(),
         };
-        for id in graph.ids() {
+        let expansions: HashSet<_> = fused.low_ranks.values().map(|adapter| adapter.expansion).collect();
+        for id in graph.ids().filter(|id| !expansions.contains(id)) {
             match &graph[id].op {
                 &Op::Lookup(table) => {
                     let matrix = fused.weights.matrix(&graph, Contents::Stacked(vec![table]));
                     fused.units.push(Unit::Lookup(id, matrix));
                 }
-                &Op::MatMul(weight)
-                    if stays_in_row(&graph[weight]) && !graph.parameters.contains(&weight) =>
-                {
-                    fused.weights.add_floats(&graph, weight)
-                }
-                Op::MatMul(_) | Op::ExpertMatMul(_) | Op::Training(Training::Transposed(_)) => {
-                    fused.join_product(id)
-                }
-                &Op::Constant(weight) => fused.weights.add_floats(&graph, weight),
+                _ if launched_weight(&graph, id).is_some() => fused.join_product(id),
+                &Op::MatMul(weight) | &Op::Constant(weight) => fused.weights.add_floats(&graph, weight),
                 Op::Rope(rope) => fused.weights.add_rope(rope),
                 &Op::Convolution { taps, .. } => {
                     fused.weights.add_floats(&graph, taps);
@@ -127,22 +129,33 @@ impl Fused {
     }
 
     fn weight_of(&self, node: NodeId) -> WeightId {
-        let (Op::MatMul(weight) | Op::ExpertMatMul(weight) | Op::Training(Training::Transposed(weight))) =
-            self.graph[node].op
-        else {
-            unreachable!("only products join a product");
-        };
-        weight
+        launched_weight(&self.graph, node).expect("only products join a product")
+    }
+
+    /// The matrix of one product by itself.
+    fn contents_of(&self, node: NodeId) -> Contents {
+        match self.graph[node].op {
+            Op::Training(_) => Contents::Transposed(self.weight_of(node)),
+            _ => Contents::Stacked(vec![self.weight_of(node)]),
+        }
     }
 
     fn join_product(&mut self, id: NodeId) {
         let node = &self.graph[id];
         let (input, experts, rows) = (node.inputs[0], node.inputs.get(1).copied(), node.rows);
-        let sibling =
-            self.products.iter().rposition(|p| (p.input, p.experts, p.rows) == (input, experts, rows));
+        let sibling = self.products.iter().rposition(|p| {
+            (p.input, p.experts, p.rows) == (input, experts, rows) && same_pass(&self.graph, p.nodes[0], id)
+        });
         let index = sibling.unwrap_or_else(|| {
             self.units.push(Unit::Product(self.products.len()));
-            self.products.push(Product { input, experts, rows, parts: Vec::new(), nodes: Vec::new() });
+            self.products.push(Product {
+                input,
+                experts,
+                rows,
+                parts: Vec::new(),
+                nodes: Vec::new(),
+                narrowing: None,
+            });
             self.products.len() - 1
         });
         self.products[index].nodes.push(id);
@@ -169,10 +182,25 @@ impl Fused {
         (alike && suits && self.sole_user(up).is_some()).then_some((ending, [activation, up, result]))
     }
 
+    /// Gives the narrow nodes that a product's own adapters need to another product, and returns them.
+    fn split_narrowing(&mut self, index: usize) -> Vec<NodeId> {
+        let product = &self.products[index];
+        let narrow = product.nodes.iter().filter_map(|node| Some(self.low_ranks.get(node)?.narrow));
+        let mut nodes: Vec<_> = narrow.filter(|node| product.nodes.contains(node)).collect();
+        nodes.dedup();
+        if !nodes.is_empty() {
+            let narrowing = self.products.len();
+            self.products.push(Product { parts: Vec::new(), nodes: nodes.clone(), ..*product });
+            self.form_parts(narrowing);
+            self.products[index].narrowing = Some(narrowing);
+        }
+        nodes
+    }
+
     fn form_parts(&mut self, index: usize) {
+        let mut absorbed = self.split_narrowing(index);
         let (graph, product) = (self.graph.clone(), &self.products[index]);
         let mut parts: Vec<(Contents, Ending, Vec<NodeId>)> = Vec::new();
-        let mut absorbed = Vec::new();
         // Training needs each frozen weight as a matrix of its own, which all its passes can then share.
         let may_join = |weight: WeightId| !self.is_training() || graph.parameters.contains(&weight);
         for &gate in product.nodes.iter().filter(|_| !self.is_training()) {
@@ -191,7 +219,7 @@ impl Fused {
             }
             let weight = self.weight_of(node);
             if matches!(graph[node].op, Op::Training(_)) {
-                parts.push((Contents::Transposed(weight), Ending::Plain, vec![node]));
+                parts.push((self.contents_of(node), Ending::Plain, vec![node]));
                 continue;
             }
             if let Some(user) = self.sole_user(node)
@@ -219,21 +247,43 @@ impl Fused {
                 _ => parts.push((Contents::Stacked(vec![weight]), Ending::Plain, vec![node])),
             }
         }
-        let product = &mut self.products[index];
-        product.nodes.extend(absorbed);
-        for (contents, ending, results) in parts {
+        self.products[index].nodes.extend(absorbed);
+        for (contents, ending, mut results) in parts {
             if let Contents::Transposed(weight) = contents
                 && !graph.parameters.contains(&weight)
             {
                 self.weights.matrix(&graph, Contents::Stacked(vec![weight]));
             }
-            product.parts.push(Part { matrix: self.weights.matrix(&graph, contents), ending, results });
+            let adapter =
+                self.low_ranks.get(&results[0]).copied().map(|LowRank { narrow, expansion, sum }| {
+                    results = vec![sum];
+                    self.products[index].nodes.extend([expansion, sum]);
+                    (narrow, self.weights.matrix(&graph, self.contents_of(expansion)))
+                });
+            let matrix = self.weights.matrix(&graph, contents);
+            self.products[index].parts.push(Part { matrix, ending, results, adapter });
         }
     }
 }
 
 /// Products with at most this many weight rows reduce over the block. Other small ones loop over the columns.
 pub const SHORT_ROWS: usize = 4;
+
+/// The weight of a node that is a product and gets a launch.
+pub fn launched_weight(graph: &Graph, node: NodeId) -> Option<WeightId> {
+    match graph[node].op {
+        Op::MatMul(weight) if stays_in_row(&graph[weight]) && !graph.parameters.contains(&weight) => None,
+        Op::MatMul(weight) | Op::ExpertMatMul(weight) | Op::Training(Training::Transposed(weight)) => {
+            Some(weight)
+        }
+        _ => None,
+    }
+}
+
+/// False if one is of training's forward pass and the other of its backward pass.
+pub fn same_pass(graph: &Graph, one: NodeId, other: NodeId) -> bool {
+    graph.parameters.is_empty() || (one > graph.loss()) == (other > graph.loss())
+}
 
 /// Whether a product is too small to be worth a launch.
 fn stays_in_row(weight: &Weight) -> bool {

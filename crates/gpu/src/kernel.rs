@@ -12,7 +12,7 @@ const FILES: &[(&str, &str)] = files! {
     "draw.cu" "sort_experts.cu" "stamp.cu"
     "adamw.cu" "attend_back_keys.cu" "attend_back_queries.cu" "gradient_norm.cu" "loss.cu" "loss_gradient.cu"
     "out_prod.cu" "pack_parameters.cu" "transpose.cu"
-    "attend_back.cuh" "fresh_matrix.cuh" "optimizer.cuh" "out_prod_sides.cuh"
+    "attend_back.cuh" "fresh_matrix.cuh" "low_rank.cuh" "optimizer.cuh" "out_prod_sides.cuh"
     "attention.cuh" "common.cuh" "delta_chunks.cuh" "product.cuh" "ptx.cuh" "query_tiles.cuh" "relay.cuh"
     "ring.cuh" "rows.cuh" "emulation.h" "fibers.h"
     "amdgcn.cuh" "attend_wmma.cu" "emulated_rdna.h" "rdna.cuh" "tile_sums.cuh"

@@ -18,6 +18,7 @@ mod fusion;
 mod kernel;
 mod launch;
 mod lone_product;
+mod low_rank;
 mod lower;
 mod memory;
 mod out_prod;

@@ -42,11 +42,11 @@ impl Lowering<'_> {
             .collect()
     }
 
-    /// The tiling with the shortest estimated time for a full bucket.
-    pub(super) fn tiling(&self, product: &Product) -> Tiling {
+    /// The tiling with the shortest estimated time for a full bucket, of at most `most_tokens`.
+    pub(super) fn tiling(&self, product: &Product, most_tokens: usize) -> Tiling {
         let (capacity, chunks, blocks) =
             (self.bucket.rows(product.rows), self.chunks(product), self.target.multiprocessors);
-        let largest = capacity.next_power_of_two().clamp(self.smallest_tile(), self.largest_tile());
+        let largest = capacity.next_power_of_two().clamp(self.smallest_tile(), most_tokens);
         let chunk_bytes = self.matrices(product).map(|matrix| matrix.chunk_bytes()).max().unwrap_or(0);
         let dealt = self.steps_and_tiles(product);
         // In clock cycles: measured on an H100, and for AMD reckoned from WMMA's 32 and gfx1151's bus.
@@ -110,6 +110,7 @@ impl Lowering<'_> {
         let launch = Launch::new("matmul", 32 * WARPS)
             .helper_warps(feeders)
             .constant("TOKENS", tokens)
+            .constant("SPREAD", input.tile / tokens)
             .constant("HEADS", heads)
             .constant("ROUTED", sorting.is_some())
             .constant("FRESH", self.fused.is_training())

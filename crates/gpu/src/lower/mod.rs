@@ -1,5 +1,6 @@
 //! Turns a fused graph into the launches of one bucket. It touches no driver.
 
+mod adapters;
 mod attention;
 mod attention_gradient;
 mod experts;

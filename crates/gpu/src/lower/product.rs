@@ -24,10 +24,15 @@ impl<'a> Lowering<'a> {
             Method::Few(tile) => self.matvec(product, tile),
             Method::Many(tiling) => {
                 let input = self.input(product, tiling.tokens);
-                self.matmul(product, tiling, input, None)
+                let adapters = self.adapters(product, input);
+                self.matmul(product, tiling, input, None).arguments(adapters)
             }
             Method::Sorted(tile) => self.sorted_matmul(product, tile),
         };
+        self.described(launch, product)
+    }
+
+    pub(super) fn described(&self, launch: Launch, product: &Product) -> Launch {
         let matrices: Vec<_> = self.matrices(product).collect();
         let sizes: Vec<_> =
             matrices.iter().map(|matrix| format!("{} {}", matrix.block_type, matrix.rows)).collect();
@@ -50,7 +55,7 @@ impl<'a> Lowering<'a> {
         {
             Method::Few(capacity.next_power_of_two())
         } else {
-            Method::Many(self.tiling(product))
+            Method::Many(self.tiling(product, self.largest_tile()))
         }
     }
 
@@ -130,7 +135,12 @@ impl<'a> Lowering<'a> {
                 Ending::Capped(cap) => ("Capped".into(), cap),
                 ending => (format!("{ending:?}"), 0.0),
             };
-            types.push(format!("Part<{}, {ending}, {}, {step}, {shares}>", matrix.format(), matrix.rows));
+            let rank = part.adapter.map_or(0, |(narrow, _)| self.graph[narrow].shape.dim);
+            types.push(format!(
+                "Part<{}, {ending}, {}, {step}, {shares}, {rank}>",
+                matrix.format(),
+                matrix.rows
+            ));
             words.extend(self.placed(matrix).map(Word::Pointer));
             words.extend(self.destination(part, self.heads(product) * matrix.rows).words());
             words.extend(cap.words());

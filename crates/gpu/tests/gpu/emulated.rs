@@ -145,7 +145,7 @@ fn out_prod_reads_every_kind_of_side() {
 #[test]
 #[ignore = "needs g++, and minutes"]
 fn gradients_pass_through_every_kind_of_kernel() {
-    check_among(&ops::gradients(), "sm_90a", &["LOSS(cap=2", "hsk=64,", "type_a=q4_K,"]);
+    check_among(&ops::gradients(), "sm_90a", &["LOSS(cap=2", "hsk=64,", "type_a=q4_K,", "gated"]);
     check_among(&ops::gradients(), "sm_89", &["hsk=96,", "adapted", "shared_cache"]);
 }
 

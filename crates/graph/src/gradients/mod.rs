@@ -19,6 +19,7 @@ impl Graph {
         let mut backward = Backward {
             recall: Recall::new(&forward, &builder),
             gradients: vec![None; forward.nodes.len()],
+            from_adapter: None,
             graph: &forward,
             builder: &builder,
             learns,
@@ -98,6 +99,8 @@ struct Backward<'g> {
     learns: Vec<bool>,
     /// Of each forward node, the sum of what its users have passed back so far.
     gradients: Vec<Option<Tensor<'g>>>,
+    /// What an adapter passes back, until the product beside it has its own share to add.
+    from_adapter: Option<Tensor<'g>>,
 }
 
 impl<'g> Backward<'g> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Backward;
-use crate::{Binary, Graph, Node, NodeId, Op, Rope, Shape, Tensor, Training, Unary, Weight};
+use crate::{Binary, Graph, Node, NodeId, Op, Rope, Shape, Tensor, Training, Unary, Weight, WeightId};
 
 pub fn has_rule(graph: &Graph, node: &Node) -> bool {
     match node.op {
@@ -51,13 +51,7 @@ impl<'g> Backward<'g> {
                 let frequencies = rope.frequencies.iter().map(|frequency| -frequency).collect();
                 self.pass_back(x, |_| dy.rope(&Arc::new(Rope { frequencies, ..**rope })));
             }
-            Op::MatMul(weight) => {
-                self.pass_back(x, |pass| pass.emit(Training::Transposed(weight), &[dy], from.dim));
-                if graph.parameters.contains(&weight) {
-                    let x = self.recall.value(x);
-                    self.emit(Training::OutProd(weight), &[x, dy], 0);
-                }
-            }
+            Op::MatMul(weight) => self.product(id, weight, dy),
             // An Append's gradient is that of its keys, then that of its values.
             Op::Append(_) => {
                 self.pass_back(x, |_| part(dy, 0..from.width(), from));
@@ -75,6 +69,26 @@ impl<'g> Backward<'g> {
                 self.pass_back(node.inputs[1], |_| all.slice(from.width()..all.width()));
             }
             ref op => unreachable!("{} was refused, or depends on no parameter", op.name()),
+        }
+    }
+
+    fn product(&mut self, id: NodeId, weight: WeightId, dy: Tensor<'g>) {
+        let (graph, x, next) = (self.graph, self.graph[id].inputs[0], NodeId(id.0 - 1));
+        let is_parameter = graph.parameters.contains(&weight);
+        if self.learns[x.0] {
+            let dx = self.emit(Training::Transposed(weight), &[dy], graph[x].shape.dim);
+            let dx = self.from_adapter.take().map_or(dx, |share| dx + share);
+            // An adapted product's two shares are added first, which a back end can do in one product.
+            let has_sibling = matches!(graph[next].op, Op::MatMul(_)) && graph[next].inputs == [x];
+            if is_parameter && has_sibling && self.gradients[next.0].is_some() {
+                self.from_adapter = Some(dx);
+            } else {
+                self.pass_back(x, |_| dx);
+            }
+        }
+        if is_parameter {
+            let x = self.recall.value(x);
+            self.emit(Training::OutProd(weight), &[x, dy], 0);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dacapo_gguf::BlockType::{self, F16, F32};
+use dacapo_gguf::BlockType::{self, F16, F32, Q4K};
 
 use super::inputs::Inputs;
 use super::rowwise::rope;
@@ -91,10 +91,7 @@ pub fn tests() -> Vec<Gradient> {
             inputs.linear(learned(inputs, 1, columns), stored, 83)
         })
     }));
-    cases.push(case("MUL_MAT", "adapted,m=150,k=200,rank=5", |inputs| {
-        let x = inputs.norm(learned(inputs, 1, 200));
-        inputs.linear(x, F16, 150) + x.matmul(&parameter(inputs, 5, 200)).matmul(&parameter(inputs, 150, 5))
-    }));
+    cases.extend(adapters());
     cases.extend([
         attention([2, 2], [32, 32], Window::Full, None, &[21, 1, 13]),
         attention([1, 3], [64, 64], Window::Last(9), Some(2.0), &[70, 5]),
@@ -108,6 +105,36 @@ pub fn tests() -> Vec<Gradient> {
             first + cache.attend(first.rms_norm(1e-6), 0.2, None)
         }),
     ]);
+    cases
+}
+
+fn adapted<'g>(inputs: &'g Inputs, x: Tensor<'g>, stored: BlockType, b: Weight) -> Tensor<'g> {
+    inputs.linear(x, stored, b.rows) + x.matmul(&parameter(inputs, b.columns, x.width())).matmul(&b)
+}
+
+fn adapters() -> Vec<Gradient> {
+    let mut cases = Vec::from([5, 40, 64, 70].map(|rank| {
+        case("MUL_MAT", format!("adapted,m=150,k=200,rank={rank}"), move |inputs| {
+            adapted(inputs, inputs.norm(learned(inputs, 1, 200)), F16, parameter(inputs, 150, rank))
+        })
+    }));
+    // As every run starts.
+    cases.push(case("MUL_MAT", "adapted,m=150,k=200,rank=16,b=0", |inputs| {
+        let zeros = Weight::of_floats(LEARNED, [1, 150, 16], &[0.0; 150 * 16]);
+        adapted(inputs, learned(inputs, 1, 200), F16, zeros)
+    }));
+    cases.push(case("MUL_MAT", "adapted,m=150,k=200,rank=16,x=1e7", |inputs| {
+        adapted(inputs, learned(inputs, 1, 200) * 1e7, F16, parameter(inputs, 150, 16)) * 1e-7
+    }));
+    // Wide enough that a GPU's blocks share a tile's columns.
+    cases.extend([vec![21, 1, 13], vec![240, 9]].map(|lengths| {
+        let gated = case("MUL_MAT", "adapted,gated,m=3072,k=256,rank=16", |inputs| {
+            let x = inputs.norm(learned(inputs, 1, 256));
+            let [gate, up] = [Q4K, F16].map(|stored| adapted(inputs, x, stored, parameter(inputs, 3072, 16)));
+            adapted(inputs, gate.silu() * up, Q4K, parameter(inputs, 256, 16)) + inputs.linear(x, F16, 256)
+        });
+        Gradient { lengths, ..gated }
+    }));
     cases
 }
 
