@@ -5,10 +5,13 @@ use dacapo_graph::{NodeId, Result, Rows, Training, WeightId};
 use super::Lowering;
 use super::supply::Need;
 use crate::fusion::CHUNK;
-use crate::launch::{Destination, Launch, Place, Pointer, Values};
+use crate::launch::{Destination, Launch, Operand, Place, Pointer, Values};
 use crate::out_prod::{Contraction, Side, Source};
 use crate::training::parameters::Parameters;
 use crate::weights::{Contents, Matrix, STRIP};
+
+/// The rows that `out_prod` reads of one chunk at a time, which a tile of as many keeps together.
+const OWN_TILE: usize = 256;
 
 impl Lowering<'_> {
     pub(super) fn training(&mut self, id: NodeId, op: Training) -> Result<Launch> {
@@ -59,18 +62,26 @@ impl Lowering<'_> {
         self.values(id).expect("they were just supplied")
     }
 
+    /// For a node that no product has read.
+    fn as_operand(&mut self, node: NodeId) -> Operand {
+        let shape = self.graph[node].shape;
+        let operand = self.operand(self.capacity(node), shape.dim.next_multiple_of(CHUNK), OWN_TILE, true);
+        self.supply(Rows::Tokens, vec![Need::Operand { node, shape, scaled: true, to: Some(operand) }]);
+        self.written.insert(node, operand);
+        operand
+    }
+
     fn out_prod(&mut self, id: NodeId, parameter: WeightId) -> Result<Launch> {
         let (inputs, weight) = (&self.graph[id].inputs, &self.graph[parameter]);
         let [a, b] = [inputs[0], inputs[1]].map(|input| {
             let width = self.graph[input].shape.width();
             // An operand has half the bytes, but is padded to whole chunks.
-            let operand =
-                self.written.get(&input).copied().filter(|_| width >= CHUNK || self.values(input).is_none());
-            Side {
-                source: operand.map_or_else(|| self.in_memory(input).into(), Source::Operand),
-                width,
-                repeats: [1; 2],
-            }
+            let source = match (self.written.get(&input), self.values(input)) {
+                (operand, Some(values)) if operand.is_none() || width < CHUNK => values.into(),
+                (Some(&operand), _) => Source::Operand(operand),
+                (None, _) => Source::Operand(self.as_operand(input)),
+            };
+            Side { source, width, repeats: [1; 2] }
         });
         let contraction = Contraction {
             a,

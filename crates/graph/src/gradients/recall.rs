@@ -1,7 +1,10 @@
-//! Recomputation by layer. The forward pass keeps only what crosses from one layer into another, and the
-//! backward pass computes again whatever else it asks for.
+//! Recomputation by layer. The forward pass keeps what crosses from one layer into another and the narrow
+//! values within adapters. The backward pass computes again whatever else it asks for.
 
-use crate::{Builder, Graph, NodeId, Op, Tensor};
+use crate::{Builder, Graph, Node, NodeId, Op, Tensor};
+
+/// Up to this width, a product with a parameter takes next to no room, yet a pass over its input to repeat.
+const NARROW: usize = 64;
 
 pub struct Recall<'g> {
     graph: &'g Graph,
@@ -20,8 +23,13 @@ impl<'g> Recall<'g> {
             .collect();
         let starts = layer_starts(graph, &last_users);
         let layer = |id: usize| starts.partition_point(|&start| start <= id);
+        let is_narrow = |node: &Node| {
+            node.shape.width() <= NARROW
+                && matches!(node.op, Op::MatMul(weight) if graph.parameters.contains(&weight))
+        };
         let is_kept = |id: &NodeId| {
             costs_nothing(&graph[*id].op)
+                || is_narrow(&graph[*id])
                 || layer(id.0) == starts.len()
                 || layer(last_users[id.0]) > layer(id.0)
         };
