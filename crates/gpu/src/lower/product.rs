@@ -82,7 +82,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// Whether a node's rows need scales of their own to be sure of fitting f16. A norm's do not.
-    fn needs_scales(&self, id: NodeId) -> bool {
+    pub(super) fn needs_scales(&self, id: NodeId) -> bool {
         let node = &self.graph[id];
         match node.op {
             Op::RmsNorm { .. } => false,
@@ -107,6 +107,7 @@ impl<'a> Lowering<'a> {
             let operand =
                 self.operand(self.bucket.rows(product.rows), width, tile, self.needs_scales(product.input));
             needs.push(self.input_need(product, Some(operand)));
+            needs.extend(self.gradients_beside(product.input));
             operand
         });
         self.supply(product.rows, needs);

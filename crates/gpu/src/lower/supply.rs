@@ -132,6 +132,7 @@ impl Lowering<'_> {
     fn reads_operand(&self, user: NodeId, node: NodeId) -> bool {
         match self.graph[user].op {
             Op::Training(Training::OutProd(_)) => true,
+            Op::Training(Training::Transposed(_)) => self.operands.contains_key(&node),
             Op::Training(Training::AttentionGradient { .. }) => self.graph[user].inputs[0] == node,
             _ => false,
         }

@@ -1,10 +1,10 @@
 //! Sizes the kernels that only a training step has, attention's aside.
 
-use dacapo_graph::{NodeId, Result, Rows, Training, WeightId};
+use dacapo_graph::{NodeId, Op, Result, Rows, Training, WeightId};
 
 use super::Lowering;
 use super::supply::Need;
-use crate::fusion::CHUNK;
+use crate::fusion::{CHUNK, Product};
 use crate::launch::{Destination, Launch, Operand, Place, Pointer, Values};
 use crate::out_prod::{Contraction, Side, Source};
 use crate::training::parameters::Parameters;
@@ -66,9 +66,42 @@ impl Lowering<'_> {
     fn as_operand(&mut self, node: NodeId) -> Operand {
         let shape = self.graph[node].shape;
         let operand = self.operand(self.capacity(node), shape.dim.next_multiple_of(CHUNK), OWN_TILE, true);
-        self.supply(Rows::Tokens, vec![Need::Operand { node, shape, scaled: true, to: Some(operand) }]);
+        let mut needs = vec![Need::Operand { node, shape, scaled: true, to: Some(operand) }];
+        needs.extend(self.gradients_beside(node));
+        self.supply(Rows::Tokens, needs);
         self.written.insert(node, operand);
         operand
+    }
+
+    /// The operands of the next backward products, as far as the program that makes `node` can make them too.
+    /// A gated activation and its two gradients then read their wide rows once.
+    pub(super) fn gradients_beside(&mut self, node: NodeId) -> Vec<Need> {
+        let (fused, graph) = (self.fused, self.graph);
+        let is_waiting = |product: &&Product| {
+            let first = product.nodes[0];
+            matches!(graph[first].op, Op::Training(_))
+                && !self.done[first.0]
+                && !self.operands.contains_key(&product.input)
+        };
+        let is_ready = |product: &&Product| {
+            product.input != node
+                && graph[product.input].shape == graph[node].shape
+                && self.is_elementwise(product.input)
+        };
+        let ready: Vec<_> = fused.products.iter().filter(is_waiting).take_while(is_ready).collect();
+        let need = |product: &Product| {
+            let operand = self.operand_of(product, self.needs_scales(product.input));
+            self.input_need(product, Some(operand))
+        };
+        ready.into_iter().map(need).collect()
+    }
+
+    /// Whether a node follows from what is in memory value by value, which takes a program no shared memory.
+    fn is_elementwise(&self, id: NodeId) -> bool {
+        let node = &self.graph[id];
+        let follows = |&input: &NodeId| self.graph[input].shape == node.shape && self.is_elementwise(input);
+        self.values(id).is_some()
+            || (matches!(node.op, Op::Unary(_) | Op::Binary(_)) && node.inputs.iter().all(follows))
     }
 
     fn out_prod(&mut self, id: NodeId, parameter: WeightId) -> Result<Launch> {
