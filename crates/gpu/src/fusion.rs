@@ -41,7 +41,7 @@ pub struct Product {
     pub rows: Rows,
     pub parts: Vec<Part>,
     pub nodes: Vec<NodeId>,
-    /// Those that yield the narrow nodes of its parts' adapters. They go first, in a launch of their own.
+    /// Another product, which yields the narrow nodes of this one's adapters and is launched just before it.
     pub narrowing: Option<usize>,
 }
 

@@ -178,3 +178,22 @@ impl Trainer for GpuTrainer {
         profile::time(&mut *self.queue, |queue| plan.start(queue, None), &launches, &stamps, PROFILED_RUNS)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use dacapo_models::fixtures::{Fixture, training_graph};
+
+    use super::*;
+
+    #[test]
+    fn no_expansion_reaches_memory_and_a_gated_layer_has_one_program_for_its_gradients() {
+        let graph = training_graph(&Fixture::load("qwen3"));
+        let (layers, rank) = (graph.caches.len(), graph[graph.parameters[0]].rows);
+        let launches = Blueprint::new(graph, &Target::named("sm_90a").unwrap(), 64).unwrap().lowered.launches;
+        let with = |op| launches.iter().filter(move |launch| launch.ops.contains(&op));
+        let of_rank = format!("] x {rank}");
+        assert!(with("MUL_MAT").chain(with("MUL_MAT_BACK")).all(|launch| !launch.sizes.ends_with(&of_rank)));
+        // The gate's gradient has the SIGMOID, and the other one the SILU.
+        assert_eq!(with("SIGMOID").filter(|launch| launch.ops.contains(&"SILU")).count(), layers);
+    }
+}

@@ -3,7 +3,7 @@
 
 use crate::{Builder, Graph, Node, NodeId, Op, Tensor};
 
-/// Up to this width, a product with a parameter takes next to no room, yet a pass over its input to repeat.
+/// Up to this width, an adapter's first product takes next to no room, yet a pass over its input to repeat.
 const NARROW: usize = 64;
 
 pub struct Recall<'g> {
@@ -23,9 +23,11 @@ impl<'g> Recall<'g> {
             .collect();
         let starts = layer_starts(graph, &last_users);
         let layer = |id: usize| starts.partition_point(|&start| start <= id);
-        let is_narrow = |node: &Node| {
-            node.shape.width() <= NARROW
-                && matches!(node.op, Op::MatMul(weight) if graph.parameters.contains(&weight))
+        let is_narrow = |node: &Node| match node.op {
+            Op::MatMul(weight) if graph.parameters.contains(&weight) => {
+                graph[weight].rows <= NARROW.min(graph[weight].columns)
+            }
+            _ => false,
         };
         let is_kept = |id: &NodeId| {
             costs_nothing(&graph[*id].op)
