@@ -14,7 +14,7 @@ constexpr int WARPS = THREADS / 32;
 constexpr int UNITS = CHUNKS / UNIT_CHUNKS;  // A tile's columns can be cut between these.
 constexpr int CHUNK_BYTES = TOKENS * 128;    // of the input
 constexpr int WEIGHTS_AT = INPUT_STAGES * INPUT_STAGE_BYTES, BARRIERS_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_STAGE_BYTES;
-static_assert(BARRIERS_AT + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BYTES && INPUT_STAGES >= 2);
+static_assert(BARRIERS_AT + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BYTES && INPUT_STAGES >= 2 && SPREAD >= 1);
 
 template <class P> constexpr int INPUT_STEP = P::STEP * CHUNK_BYTES <= INPUT_STAGE_BYTES ? P::STEP : 1;
 

@@ -4,7 +4,7 @@ use dacapo_graph::{NodeId, Op, Result, Rows, Training, WeightId};
 
 use super::Lowering;
 use super::supply::Need;
-use crate::fusion::{CHUNK, Product};
+use crate::fusion::{CHUNK, Product, Unit};
 use crate::launch::{Destination, Launch, Operand, Place, Pointer, Values};
 use crate::out_prod::{Contraction, Side, Source};
 use crate::training::parameters::Parameters;
@@ -88,7 +88,11 @@ impl Lowering<'_> {
                 && graph[product.input].shape == graph[node].shape
                 && self.is_elementwise(product.input)
         };
-        let ready: Vec<_> = fused.products.iter().filter(is_waiting).take_while(is_ready).collect();
+        let products = fused.units.iter().filter_map(|unit| match *unit {
+            Unit::Product(index) => Some(&fused.products[index]),
+            _ => None,
+        });
+        let ready: Vec<_> = products.filter(is_waiting).take_while(is_ready).collect();
         let need = |product: &Product| {
             let operand = self.operand_of(product, self.needs_scales(product.input));
             self.input_need(product, Some(operand))
