@@ -11,9 +11,7 @@ struct LowRank {
 };
 
 // A template, as only the arguments of a launch with an adapter have the member.
-template <class P, class Arguments> DEV const LowRank& low_rank_of(const Arguments& args, const PartData& data) {
-  return args.low_ranks[&data - args.parts];
-}
+template <class P, class Arguments> DEV const LowRank& low_rank_of(const Arguments& args) { return args.low_ranks[P::INDEX]; }
 
 // A warp's share for one tile. It is fetched before the tile's other chunks, which hide the wait.
 template <int TOKENS> struct Expansion {

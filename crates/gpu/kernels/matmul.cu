@@ -66,7 +66,7 @@ DEV void feed_weights(const Args& args, Walk walk, u32 base, Ring<WEIGHT_STAGES>
 
 DEV void feed_input(const Args& args, Walk walk, u32 base, Ring<INPUT_STAGES> ring) {
   while (walk.next())
-    Parts::with_share(walk.share(), args.parts, [&](auto part, const PartData& data, int) {
+    Parts::with_share(walk.share(), args.parts, [&](auto part, const PartData&, int) {
       using P = decltype(part);
       constexpr int STEP = INPUT_STEP<P>, PIECES = SPREAD > 1 ? STEP : 1, PITCH = SPREAD * CHUNK_BYTES;
       const u8* chunks = (const u8*)args.input.values + (u64(walk.token_tile() / SPREAD) * HEADS + walk.head()) * (CHUNKS * PITCH);
@@ -80,7 +80,7 @@ DEV void feed_input(const Args& args, Walk walk, u32 base, Ring<INPUT_STAGES> ri
       }
       if constexpr (P::RANK > 0) {
         if (walk.first_chunk > 0) return;  // The tile's owner adds the adapter.
-        const u8* narrow = (const u8*)low_rank_of<P>(args, data).narrow.values + u64(walk.token_tile()) * CHUNK_BYTES;
+        const u8* narrow = (const u8*)low_rank_of<P>(args).narrow.values + u64(walk.token_tile()) * CHUNK_BYTES;
         ring.await_empty();
         copy_bulk<1, false>(base + ring.at * INPUT_STAGE_BYTES, CHUNK_BYTES, ring.full(), [&](int) { return narrow; });
         __syncwarp();
@@ -173,7 +173,7 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
         if (SCATTERS) row_places[i] = args.scatter[first_row + (32 * i + lane) % TOKENS];
       }
       Expansion<TOKENS> expansion;
-      if constexpr (P::RANK > 0) expansion.fetch(low_rank_of<P>(args, data), data, min(strip, P::STRIPS - 1), first_row, lane);
+      if constexpr (P::RANK > 0) expansion.fetch(low_rank_of<P>(args), data, min(strip, P::STRIPS - 1), first_row, lane);
       float sums[TOKENS / 2];
       UNROLL for (int i = 0; i < TOKENS / 2; i++) sums[i] = 0, pin(sums[i]);
 

@@ -8,10 +8,11 @@ enum Ending { Plain, Capped, SiluGated, GeluGated };
 // A gated part has a gate in its even rows and the up projection in its odd ones, and writes the
 // operand of the next product. STEP chunks of a strip travel together. The kernel deals the part
 // out in SHARES: blocks or tiles. In training, `matmul` adds an adapter of RANK.
-template <class PartFormat, Ending PART_ENDING, int PART_ROWS, int PART_STEP, int PART_SHARES, int PART_RANK> struct Part {
+template <int PART_INDEX, class PartFormat, Ending PART_ENDING, int PART_ROWS, int PART_STEP, int PART_SHARES, int PART_RANK> struct Part {
   using Format = PartFormat;
   static constexpr Ending ENDING = PART_ENDING;
   static constexpr int ROWS = PART_ROWS, STRIPS = ceil_div(ROWS, 16), STEP = PART_STEP, SHARES = PART_SHARES, RANK = PART_RANK;
+  static constexpr int INDEX = PART_INDEX;  // in its product
   static constexpr int STEP_BYTES = STEP * Format::CHUNK_BYTES;
 };
 

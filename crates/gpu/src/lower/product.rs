@@ -137,11 +137,8 @@ impl<'a> Lowering<'a> {
                 ending => (format!("{ending:?}"), 0.0),
             };
             let rank = part.adapter.map_or(0, |(narrow, _)| self.graph[narrow].shape.dim);
-            types.push(format!(
-                "Part<{}, {ending}, {}, {step}, {shares}, {rank}>",
-                matrix.format(),
-                matrix.rows
-            ));
+            let (index, format, rows) = (types.len(), matrix.format(), matrix.rows);
+            types.push(format!("Part<{index}, {format}, {ending}, {rows}, {step}, {shares}, {rank}>"));
             words.extend(self.placed(matrix).map(Word::Pointer));
             words.extend(self.destination(part, self.heads(product) * matrix.rows).words());
             words.extend(cap.words());
