@@ -19,9 +19,12 @@ pub fn gradient_error(backend: &dyn Backend, graph: Arc<Graph>, examples: &[Exam
         (backend.trainer(graph.clone(), tokens + 3)?, Reference.trainer(graph.clone(), tokens)?);
     let of_losses = nmse(&trainer.step(batch, None)?, &reference.step(batch, None)?);
     let (got, start) = (trainer.state()?.gradients, reference.state()?);
-    // A gradient of zeros has no NMSE, and must be met exactly.
+    // Only behind a parameter of zeros may a gradient be zero. It has no NMSE, and must be met exactly.
+    let has_zeros =
+        graph.parameter_ranges().any(|(_, range)| start.values[range].iter().all(|&value| value == 0.0));
     let pairs = graph.parameter_ranges().map(|(_, range)| (&got[range.clone()], &start.gradients[range]));
-    let of_parameters = pairs.filter(|(got, want)| got != want).map(|(got, want)| nmse(got, want));
+    let of_parameters =
+        pairs.filter(|(got, want)| !has_zeros || got != want).map(|(got, want)| nmse(got, want));
 
     let (mut rng, mut slopes, mut differences) = (fastrand::Rng::with_seed(4), Vec::new(), Vec::new());
     for _ in 0..DIRECTIONS {
