@@ -18,7 +18,8 @@ pub struct LowRank {
 
 /// By the frozen product.
 pub fn find(graph: &Graph, users: &[Vec<NodeId>]) -> HashMap<NodeId, LowRank> {
-    let learns = |id: NodeId| {
+    // `None` unless it is a product with one head and a launch.
+    let has_parameter = |id: NodeId| {
         let weight = launched_weight(graph, id).filter(|_| graph[id].shape.heads == 1)?;
         Some(graph.parameters.contains(&weight))
     };
@@ -26,11 +27,13 @@ pub fn find(graph: &Graph, users: &[Vec<NodeId>]) -> HashMap<NodeId, LowRank> {
         let (Op::Binary(Binary::Add), &[frozen, expansion]) = (&graph[sum].op, &graph[sum].inputs[..]) else {
             return None;
         };
-        (learns(expansion)? && !learns(frozen)?).then_some(())?;
+        if !has_parameter(expansion)? || has_parameter(frozen)? {
+            return None;
+        }
         let narrow = graph[expansion].inputs[0];
         let is_private = [frozen, expansion].iter().all(|id| users[id.0] == [sum]);
         let fits = graph[frozen].shape == graph[expansion].shape && graph[narrow].shape.width() <= CHUNK;
-        let is_sibling = learns(narrow) == Some(true) && graph[narrow].inputs == graph[frozen].inputs;
+        let is_sibling = has_parameter(narrow) == Some(true) && graph[narrow].inputs == graph[frozen].inputs;
         (is_private && fits && (is_sibling || !same_pass(graph, narrow, frozen)))
             .then_some((frozen, LowRank { narrow, expansion, sum }))
     };

@@ -107,7 +107,9 @@ impl<'a> Lowering<'a> {
             let operand =
                 self.operand(self.bucket.rows(product.rows), width, tile, self.needs_scales(product.input));
             needs.push(self.input_need(product, Some(operand)));
-            needs.extend(self.gradients_beside(product.input));
+            if self.fused.is_training() {
+                needs.extend(self.gradients_beside(product.input));
+            }
             operand
         });
         self.supply(product.rows, needs);
