@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Check a dacapo binary on one device against the shapes of real models.
 
-    check_specs.py BINARY [--device cuda] [--checks logits,loud,graphs,launches,full] [--models A,B]
+    check_specs.py BINARY [--device cuda] [--checks logits,loud,graphs,launches,training,full] [--models A,B]
 
 Each spec in models/ keeps its widths and its Q4_K_M mix. It is cut to a few blocks that include
 every kind it has, to a small vocabulary, and to a window that the tokens pass several times.
@@ -11,6 +11,9 @@ loud      The same for a Gemma 3 whose residual stream, as read back from the fi
 graphs    Replay and --no-graphs give the same bits at seven step sizes. For every architecture.
 launches  Over 1,024 decoded tokens no plan is built and each step is one graph launch, also after a
           short prompt that follows one longer than the window. For every architecture.
+training  A step at -c 2048 moves each factor of an adapter as the CPU's f32 does, within an NMSE of 0.1.
+          For every spec that can be trained. AdamW's first step keeps only a gradient's signs, so
+          the limit is one sign in forty.
 full      Every spec, uncut, generates from finite logits. It writes 100 GiB, so it runs only if named.
 
 Rounding can tip a nearly tied router towards another expert. Ties cannot be seen from outside, so
@@ -18,7 +21,8 @@ the rule is by count: in a model with experts the worst 3% of positions are set 
 each is below an NMSE of 0.2, which is more than one other expert explains. Ties are scattered and a
 faulty step is not, so four such positions in a row always count. Both figures are printed.
 
---models takes names of specs and of fixtures, and runs every chosen check on each. Needs numpy.
+--models takes names of specs and of fixtures, and runs every chosen check on each.
+Needs numpy and gguf.
 """
 
 from __future__ import annotations
@@ -36,6 +40,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
+import gguf
 import numpy as np
 import synth_gguf as synth
 from commands import Failure, run
@@ -49,6 +54,7 @@ LIMIT = 1e-3
 TIED_SHARE, TIED_LIMIT, TIED_RUN = 0.03, 0.2, 4
 LOUD_SPEC, LOUD = "gemma-3-4b", 1e5
 DECODED, SHORT_PROMPT, LONG_PROMPT = 1024, 5, 608
+TRAINED_TOKENS, MOVE_LIMIT = 2048, 0.1
 SECONDS_PER_COMMAND = 600
 ROOM_FOR_ALL_FILES = 24 << 30
 ROOM_FOR_UNCUT_FILE = 20 << 30
@@ -192,6 +198,27 @@ def check_launches(subject: Subject) -> Findings:
             yield "launches need a GPU", None
 
 
+def check_training(subject: Subject) -> Findings:
+    # A synthetic vocabulary has a token for about each character.
+    text = subject.folder / "text.txt"
+    text.write_text((HERE.parent / "testdata/perplexity.txt").read_text()[:TOKENS])
+
+    def factors(name: str, device: str, *more: str) -> dict[str, np.ndarray]:
+        flags = ["-f", str(text), "-o", str(subject.folder / name), "-c", str(TRAINED_TOKENS), "-epochs", "1"]
+        subject.run("finetune", device, *flags, *more)
+        return {tensor.name: tensor.data for tensor in gguf.GGUFReader(subject.folder / name).tensors}
+
+    # A new adapter's second factors are zero, and with them the gradients of the first.
+    start, further = factors("start", subject.device), ("--lora", str(subject.folder / "start"))
+    got, want = factors("got", subject.device, *further), factors("want", "cpu", *further)
+    errors = {
+        name: np.square(got[name] - want[name]).sum() / np.square(want[name] - start[name]).sum()
+        for name in want
+    }
+    worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
+    yield f"{errors[worst]:.1e} in {worst}, the worst of {len(errors)}", bool(errors[worst] < MOVE_LIMIT)
+
+
 def check_full(subject: Subject) -> Findings:
     # Logits that are not finite make the command fail.
     text = subject.run("run", subject.device, "-p", "Hello", "-n", "8", "-c", "512", "--ignore-eos")
@@ -203,6 +230,7 @@ CHECKS: dict[str, Callable[[Subject], Findings]] = {
     "loud": check_loud,
     "graphs": check_graphs,
     "launches": check_launches,
+    "training": check_training,
     "full": check_full,
 }
 
@@ -240,10 +268,16 @@ def one_of_each_architecture() -> list[str]:
     return [*specs.values(), *(name for name in notes if notes[name]["architecture"] not in covered)]
 
 
+def can_train(name: str) -> bool:
+    """Whether it is a dense spec with plain attention."""
+    return name in SPECS and not {"expert_count", "ssm.state_size"} & SPECS[name]["metadata"].keys()
+
+
 def plan(checks: list[str], models: list[str] | None) -> list[Job]:
     """The largest first, so that the last to finish are short."""
     samples = models or one_of_each_architecture()
     wanted = {"logits": models or list(SPECS), "graphs": samples, "launches": samples}
+    wanted["training"] = list(filter(can_train, wanted["logits"]))
     jobs = [
         Job(name, tuple(check for check in checks if name in wanted.get(check, ())))
         for name in [*SPECS, *FIXTURES]
@@ -281,7 +315,9 @@ def main() -> None:
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
     if not (jobs := plan(args.checks, args.models)):
-        parser.error(f"there is nothing to run: the loud check uses {LOUD_SPEC}, and the full one specs")
+        parser.error(
+            f"there is nothing to run: loud uses {LOUD_SPEC}, full any spec, and training a dense one"
+        )
 
     memory = Path("/dev/shm")
     roomy = memory.is_dir() and shutil.disk_usage(memory).free > ROOM_FOR_ALL_FILES
