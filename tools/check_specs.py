@@ -12,8 +12,8 @@ graphs    Replay and --no-graphs give the same bits at seven step sizes. For eve
 launches  Over 1,024 decoded tokens no plan is built and each step is one graph launch, also after a
           short prompt that follows one longer than the window. For every architecture.
 training  A step at -c 2048 moves each factor of an adapter as the CPU's f32 does, within an NMSE of 0.1.
-          For every spec that can be trained. AdamW's first step keeps only a gradient's signs, so
-          the limit is one sign in forty.
+          Its text fills about a quarter of the batch. For every spec that can be trained. AdamW's
+          first step keeps only a gradient's signs, so the limit is one sign in forty.
 full      Every spec, uncut, generates from finite logits. It writes 100 GiB, so it runs only if named.
 
 Rounding can tip a nearly tied router towards another expert. Ties cannot be seen from outside, so
@@ -21,7 +21,7 @@ the rule is by count: in a model with experts the worst 3% of positions are set 
 each is below an NMSE of 0.2, which is more than one other expert explains. Ties are scattered and a
 faulty step is not, so four such positions in a row always count. Both figures are printed.
 
---models takes names of specs and of fixtures, and runs every chosen check on each.
+--models takes names of specs and of fixtures, and runs on each the chosen checks that apply to it.
 Needs numpy and gguf.
 """
 
