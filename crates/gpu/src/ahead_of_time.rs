@@ -6,14 +6,15 @@ use std::sync::Arc;
 use dacapo_graph::{Graph, Limits, Result};
 use rayon::prelude::*;
 
-use crate::bucket::Bucket;
-use crate::draws::Draws;
+use crate::Target;
 use crate::driver::compiler::{Compiler, Usage};
-use crate::fusion::Fused;
-use crate::launch::{Launch, Place};
-use crate::lower::lower;
-use crate::step_data::StepLayout;
-use crate::{Target, repack};
+use crate::plan::bucket::Bucket;
+use crate::plan::fusion::Fused;
+use crate::plan::launch::{Launch, Place};
+use crate::plan::lower::lower;
+use crate::plan::step_data::StepLayout;
+use crate::runtime::draws::Draws;
+use crate::runtime::repack;
 
 /// What a session takes where no device has a preference.
 const DEFAULT_MICRO_BATCH: usize = 512;
@@ -102,9 +103,9 @@ mod tests {
     use dacapo_models::fixtures::{Fixture, training_graph};
 
     use super::*;
-    use crate::launch::Values;
-    use crate::out_prod::{Contraction, Side};
-    use crate::training::Blueprint;
+    use crate::plan::launch::Values;
+    use crate::plan::out_prod::{Contraction, Side};
+    use crate::runtime::training::Blueprint;
 
     /// The first launch of each kernel file with each set of block types, for a token and for a prompt,
     /// and each tile of `out_prod`.
@@ -160,7 +161,8 @@ mod tests {
     fn check_samples(target: &Target) -> Vec<KernelReport> {
         let launches = sample_launches(target);
         let covered: BTreeSet<_> = launches.iter().map(|launch| launch.kernel.name).collect();
-        let missing: BTreeSet<_> = crate::kernel::names().filter(|name| !covered.contains(name)).collect();
+        let missing: BTreeSet<_> =
+            crate::codegen::kernel::names().filter(|name| !covered.contains(name)).collect();
         let foreign = match target {
             _ if target.is_amd() => &["attend_groups", "attend_spans"][..],
             _ if target.hopper => &["attend_wmma"],

@@ -6,15 +6,16 @@ use dacapo_graph::{
     Result, Split, Trainer,
 };
 
+use crate::Target;
 use crate::driver::cuda::Cuda;
 use crate::driver::hip::Hip;
 use crate::driver::{Allocation, Card, Driver, allocated_bytes};
-use crate::executor::{GpuExecutor, Sizes};
-use crate::lone_product::LoneProduct;
-use crate::program::Program;
-use crate::streaming::PinnedWeights;
-use crate::training::GpuTrainer;
-use crate::{Target, repack};
+use crate::plan::program::Program;
+use crate::runtime::executor::{GpuExecutor, Sizes};
+use crate::runtime::lone_product::LoneProduct;
+use crate::runtime::repack;
+use crate::runtime::streaming::PinnedWeights;
+use crate::runtime::training::GpuTrainer;
 
 /// What kernels, graphs and the staging of weights may take, of which no plan knows.
 const RESERVED_BYTES: u64 = 256 << 20;

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use dacapo_graph::{Error, Result};
 
+use super::cuda::nvrtc::Nvrtc;
 use super::disk_cache;
 use super::hip::Hiprtc;
-use super::nvrtc::Nvrtc;
-use crate::kernel::Kernel;
-use crate::{Target, progress};
+use crate::Target;
+use crate::codegen::kernel::Kernel;
+use crate::driver::progress;
 
 pub struct Compiled {
     pub code: Vec<u8>,

@@ -12,7 +12,7 @@ use libloading::Library;
 
 use super::{Call, Driver, Function, Queue, Recording, disk_cache};
 use crate::Target;
-use crate::kernel::Kernel;
+use crate::codegen::kernel::Kernel;
 
 type Entry = unsafe extern "C" fn(args: *const u64, grid: *const u32) -> *const c_char;
 
@@ -95,7 +95,7 @@ impl Driver for Emulator {
         let failure = |error: &dyn std::error::Error| {
             Error::Device(format!("the {} kernel cannot be emulated with g++: {error}", kernel.name))
         };
-        let source = kernel.source(&self.target, "emulation.h");
+        let source = kernel.source(&self.target, "emulation/emulation.h");
         let path = self.cache.join(disk_cache::name_for(&[&source, FLAGS]) + ".so");
         if !path.exists() {
             self.compile(&source, &path).map_err(|error| failure(&*error))?;

@@ -1,14 +1,12 @@
 //! The little that a device has to do: hold memory, load kernels, and run lists of calls.
 
 pub mod compiler;
-mod cublas;
 pub mod cuda;
-mod cuda_streams;
 mod disk_cache;
 #[cfg(feature = "emulation")]
 pub mod emulator;
 pub mod hip;
-mod nvrtc;
+pub mod progress;
 mod stream_queue;
 
 use std::collections::{HashMap, HashSet};
@@ -19,8 +17,8 @@ use dacapo_graph::{Device, Error, Result};
 use rayon::prelude::*;
 
 use crate::Target;
-use crate::kernel::Kernel;
-use crate::launch::{Launch, Place, Word};
+use crate::codegen::kernel::Kernel;
+use crate::plan::launch::{Launch, Place, Word};
 
 /// What a session leaves free for kernels, graphs and the staging of weights.
 const RESERVED_BYTES: u64 = 256 << 20;

@@ -13,7 +13,7 @@ use super::sys::{Comgr, Rtc, Spelled};
 use super::*;
 use crate::driver::compiler::Toolchain;
 use crate::driver::{Call, Card};
-use crate::launch::Launch;
+use crate::plan::launch::Launch;
 
 macro_rules! spelled {
     ($($type:ty: $in_c:literal),*) => {

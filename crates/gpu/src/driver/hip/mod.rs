@@ -21,7 +21,7 @@ use super::compiler::Compiler;
 use super::stream_queue::{StreamQueue, Streams, alone};
 use super::{Driver, Function, Queue, RESERVED_BYTES};
 use crate::Target;
-use crate::kernel::Kernel;
+use crate::codegen::kernel::Kernel;
 
 const REMEDY: &str = "install ROCm 6.3 or later, or set DACAPO_HIP to the folder of libamdhip64 and libhiprtc; \
     --device cpu needs none of this";

@@ -62,7 +62,7 @@ impl Toolchain for Hiprtc {
     }
 
     fn instructions(&self) -> &'static str {
-        "amdgcn.cuh"
+        "arch/amdgcn.cuh"
     }
 
     fn options(&self, architecture: &str) -> Vec<String> {

@@ -1,0 +1,5 @@
+// Ends a timed plan, so that its last kernel has a successor to note the time.
+#include "common/common.cuh"
+#include "launch.h"
+
+KERNEL(stamp, 1) { await_previous(args.stamp); }

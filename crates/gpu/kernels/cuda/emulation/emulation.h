@@ -1,0 +1,209 @@
+// Stands in for ptx.cuh or amdgcn.cuh and for CUDA's built-ins, so that a host compiler can run any kernel.
+// Fragment layouts follow the PTX manual. Asynchronous work happens at once, so only a card can
+// show a missing wait; a missing barrier shows here, since each warp runs as far as it can.
+#pragma once
+#include "emulation/fibers.h"
+
+#define DEV inline
+#define UNROLL
+#define ROLLED
+#define KERNEL(name, blocks_per_sm)                                           \
+  static void kernel(const Args& args);                                       \
+  extern "C" __attribute__((visibility("default")))                           \
+  const char* emulate(const void* args, const u32* grid) {                    \
+    static const Args* current;                                               \
+    current = (const Args*)args;                                              \
+    return fibers::run_grid([] { kernel(*current); }, grid);                  \
+  }                                                                           \
+  static void kernel(const Args& args)
+
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+
+inline u32 shared_address(const void* pointer) { return (const u8*)pointer - shared_memory; }
+inline u8* shared_pointer(u32 address) {
+  if (address >= SHARED_BYTES) fibers::fail("an address lies outside shared memory");
+  return shared_memory + address;
+}
+
+// ---- Built-ins ----
+
+extern "C" {
+float expf(float), exp2f(float), log1pf(float), tanhf(float), sqrtf(float), fabsf(float);
+float logf(float), log2f(float), sinf(float), cosf(float), rintf(float), fmaxf(float, float), fmaf(float, float, float);
+}
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline float __expf(float x) { return expf(x); }
+inline float __sinf(float x) { return sinf(x); }
+inline float __cosf(float x) { return cosf(x); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
+inline int __popc(u32 x) { return __builtin_popcount(x); }
+inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; i++) picked |= u32((u64(high) << 32 | low) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+  return picked;
+}
+template <class T> T __ldcg(const T* from) { return *from; }
+template <class T> void __stcg(T* to, T value) { *to = value; }
+template <class T> T atomicAdd(T* to, int amount) { return (*to += amount) - amount; }
+inline void __threadfence() {}
+
+inline void __syncthreads() { fibers::meet(fibers::block, THREADS + HELPERS); }
+inline void __syncwarp() { fibers::exchange(0); }
+template <class T> T __shfl_sync(u32, T value, int lane, int width = 32) {
+  return fibers::exchange(value)[threadIdx.x % 32 / width * width + lane % width];
+}
+template <class T> T __shfl_xor_sync(u32, T value, int mask) { return fibers::exchange(value)[threadIdx.x % 32 ^ mask]; }
+inline u32 __ballot_sync(u32, bool vote) {
+  const bool* votes = fibers::exchange(vote);
+  u32 ballot = 0;
+  for (int lane = 0; lane < 32; lane++) ballot |= u32(votes[lane]) << lane;
+  return ballot;
+}
+inline u32 __reduce_max_sync(u32, u32 value) {
+  const u32* values = fibers::exchange(value);
+  for (int lane = 0; lane < 32; lane++) value = values[lane] > value ? values[lane] : value;
+  return value;
+}
+
+// ---- Pairs of f16 ----
+
+inline float widen(u32 pair, int half = 0) { return __builtin_bit_cast(_Float16, u16(pair >> 16 * half)); }
+inline u32 rounded(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
+inline u32 halves(float low, float high) {
+  auto finite = [](float x) { return rounded(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };
+  return finite(low) | finite(high) << 16;
+}
+inline u32 hfma(u32 a, u32 b, u32 c) {
+  auto half = [&](int i) { return rounded(widen(a, i) * widen(b, i) + widen(c, i)); };
+  return half(0) | half(1) << 16;
+}
+inline u32 hmul(u32 a, u32 b) { return hfma(a, b, 0); }
+inline u32 splat(u32 pair, int half) { return u16(pair >> 16 * half) * 0x10001u; }
+inline u32 blend(u32 mask, u32 where_set, u32 where_clear) { return (mask & where_set) | (~mask & where_clear); }
+
+// ---- Memory and copies ----
+
+inline float4 load_once(const float4* from) { return *from; }
+inline void prefetch(const void*) {}
+inline void prefetch_bulk(const void*, u32) {}
+inline void raise_flag(u32* flag) { *flag = 1; }
+inline bool is_raised(const u32* flag) {
+  if (!*flag) fibers::fail("a block waits for a flag that no later block raised");
+  return true;
+}
+inline u64 nanoseconds() { return 0; }
+inline void launch_next() {}
+inline void await_previous_grid() {}
+
+inline void copy16(u32 to, const void* from, bool wanted = true) {
+  if ((to | u64(from)) % 16) fibers::fail("a copy is misaligned");
+  *(uint4*)shared_pointer(to) = wanted ? *(const uint4*)from : uint4{};
+}
+inline void await_own_copies() {}
+inline void publish_shared() {}
+template <class T> void pin(T&) {}
+
+#if RDNA
+#include "emulation/emulated_rdna.h"
+#else
+
+// ---- Tensor cores ----
+
+struct Fragments {
+  float a[4][2], b[2][2];
+};
+inline const Fragments* exchange_fragments(const u32* a, u32 b0, u32 b1) {
+  Fragments own;
+  for (int half = 0; half < 2; half++) {
+    for (int i = 0; i < 4; i++) own.a[i][half] = widen(a[i], half);
+    own.b[0][half] = widen(b0, half), own.b[1][half] = widen(b1, half);
+  }
+  return fibers::exchange(own);
+}
+// Adds this lane's four sums of one 16 x 8 tile, given b(column of the tile, k).
+template <class B> void add_tile(float* sums, const Fragments* lanes, B b) {
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int column = 0; column < 2; column++)
+    for (int k = 0; k < 16; k++) {
+      const float factor = b(2 * t + column, k);
+      for (int r = 0; r < 2; r++) sums[2 * r + column] += lanes[4 * g + k % 8 / 2].a[r + k / 8 * 2][k % 2] * factor;
+    }
+}
+inline void mma(float* sums, const u32* a, u32 b0, u32 b1) {
+  const Fragments* lanes = exchange_fragments(a, b0, b1);
+  add_tile(sums, lanes, [&](int column, int k) { return lanes[4 * column + k % 8 / 2].b[k / 8][k % 2]; });
+}
+inline u32 transposed(u32 matrix) {
+  const u32* lanes = fibers::exchange(matrix);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto at = [&](int row) { return lanes[4 * row + g / 2] >> g % 2 * 16 & 0xffff; };
+  return at(2 * t) | at(2 * t + 1) << 16;
+}
+inline void load_matrices(u32* to, u32 row) {
+  if (row % 16) fibers::fail("a matrix row is misaligned");
+  const uint4* rows = fibers::exchange(*(const uint4*)shared_pointer(row));
+  for (int i = 0; i < 4; i++) to[i] = (&rows[8 * i + threadIdx.x % 32 / 4].x)[threadIdx.x % 4];
+}
+inline void load_matrices_transposed(u32* to, u32 row) {
+  load_matrices(to, row);
+  for (int i = 0; i < 4; i++) to[i] = transposed(to[i]);
+}
+
+template <int> void keep_registers() {}
+template <int> void claim_registers() {}
+inline void wgmma_begin() {}
+inline void wgmma_commit() {}
+template <int> void wgmma_await() { __syncwarp(); }
+inline const u16* swizzled(u32 address16, int row, int column) {
+  const u32 plain = 16 * address16 + 128 * row + 2 * column;
+  return (const u16*)shared_pointer(plain ^ (plain >> 7 & 7) << 4);
+}
+template <int PANEL_BYTES = 0, int SUMS> void wgmma(float (&sums)[SUMS], const u32* a, u32 b16) {
+  const Fragments* lanes = exchange_fragments(a, 0, 0);
+  for (int tile = 0; tile < SUMS / 4; tile++)
+    add_tile(sums + 4 * tile, lanes, [&](int column, int k) {
+      const int n = 8 * tile + column;
+      return widen(*(PANEL_BYTES ? swizzled(b16 + n / 64 * PANEL_BYTES / 16, k, n % 64) : swizzled(b16, n, k)));
+    });
+}
+template <int SUMS> void wgmma_shared(float (&sums)[SUMS], u32 a16, u32 b16, bool adds) {
+  const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  u32 a[4];
+  for (int i = 0; i < 4; i++) __builtin_memcpy(a + i, swizzled(a16, row + i % 2 * 8, i / 2 * 8 + 2 * t), 4);
+  for (float& sum : sums) sum = adds ? sum : 0;
+  wgmma(sums, a, b16);
+}
+
+// ---- Barriers ----
+
+inline void meet() { fibers::meet(fibers::workers, THREADS); }
+
+struct Barrier {
+  u32 parity;
+  u16 arrivals, pending;
+};
+inline void init_barrier(u32 barrier, u16 arrivals) { *(Barrier*)shared_pointer(barrier) = {0, arrivals, arrivals}; }
+inline void arrive(u32 barrier) {
+  Barrier& state = *(Barrier*)shared_pointer(barrier);
+  if (!--state.pending) state.pending = state.arrivals, state.parity ^= 1;
+}
+inline void arrive_after_own_copies(u32 barrier) { arrive(barrier); }
+inline void await(u32 barrier, u32 parity) { fibers::wait_while(&((Barrier*)shared_pointer(barrier))->parity, parity); }
+inline bool has_passed(u32 barrier, u32 parity) { return await(barrier, parity), true; }
+constexpr u32 COPY_ARRIVALS = 32;
+template <int PIECES, bool ONCE, class Source> void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
+  for (int piece = 0; piece < PIECES; piece++)
+    for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512) copy16(to + piece * bytes + at, source(piece) + at);
+  arrive(barrier);
+}
+#endif

@@ -1,0 +1,18 @@
+// Copies an operand's rows into the slots that sort_experts gave them. A warp for each slot.
+#include "common/common.cuh"
+#include "launch.h"
+
+KERNEL(gather_experts, 1) {
+  launch_next();
+  await_previous(args.stamp);
+  const int slot = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int pair = slot < *args.live_slots ? args.slot_pairs[slot] : -1;
+  if (pair < 0) return;
+  const int row = pair / USED, first = INPUT_HEADS == 1 ? 0 : pair % USED * COLUMNS;
+  uint4 units[ceil_div(COLUMNS, 256)];
+  UNROLL for (int column = 0; column < COLUMNS; column += 256)
+    if (column + 8 * lane < COLUMNS) units[column / 256] = *(const uint4*)args.input.at<INPUT_HEADS * COLUMNS>(row, first + column + 8 * lane);
+  UNROLL for (int column = 0; column < COLUMNS; column += 256)
+    if (column + 8 * lane < COLUMNS) *(uint4*)args.sorted.at<COLUMNS>(slot, column + 8 * lane) = units[column / 256];
+  if (args.sorted.scales && !lane) args.sorted.scales[slot] = args.input.scales[row];
+}

@@ -1,0 +1,30 @@
+// Gives each (row, chosen expert) pair a slot, such that every tile of slots has one expert.
+// The order within an expert varies from run to run, but no result depends on it. One block.
+#include "common/common.cuh"
+#include "launch.h"
+
+KERNEL(sort_experts, 1) {
+  int* counts = (int*)shared_memory;
+  int* starts = counts + EXPERTS;
+  launch_next();
+  const int pairs = *args.live_rows * USED, tile = args.tile;
+  auto expert_of = [&](int pair) { return int(args.experts.row(pair / USED)[pair % USED]); };
+  auto padded = [&](int count) { return (count + tile - 1) & -tile; };
+  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) counts[expert] = 0;
+  __syncthreads();
+  await_previous(args.stamp);
+  for (int pair = threadIdx.x; pair < pairs; pair += THREADS) atomicAdd(counts + expert_of(pair), 1);
+  __syncthreads();
+
+  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
+    int start = 0;
+    for (int earlier = 0; earlier < expert; earlier++) start += padded(counts[earlier]);
+    const int end = start + padded(counts[expert]);
+    for (int slot = start; slot < end; slot += tile) args.tile_experts[slot / tile] = expert;
+    for (int slot = start + counts[expert]; slot < end; slot++) args.slot_pairs[slot] = -1;
+    starts[expert] = start;
+    if (expert == EXPERTS - 1) *args.live_slots = end;
+  }
+  __syncthreads();
+  for (int pair = threadIdx.x; pair < pairs; pair += THREADS) args.slot_pairs[atomicAdd(starts + expert_of(pair), 1)] = pair;
+}

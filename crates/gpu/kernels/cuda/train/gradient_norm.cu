@@ -1,0 +1,12 @@
+// Each block's share of the squared norm of all gradients.
+#include "train/optimizer.cuh"
+#include "launch.h"
+
+KERNEL(gradient_norm, 1) {
+  await_previous(args.stamp);
+  if (!args.update->targets) return;
+  float total = 0;
+  for (u64 i = blockIdx.x * THREADS + threadIdx.x; i < args.count; i += gridDim.x * THREADS) total = fmaf(args.gradients[i], args.gradients[i], total);
+  total = block_sum(total);
+  if (!threadIdx.x) args.shares[blockIdx.x] = total;
+}

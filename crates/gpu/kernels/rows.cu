@@ -1,9 +1,0 @@
-// A row program on its own, one block for each row.
-#include "common.cuh"
-#include "launch.h"
-#include "row_program.h"
-
-KERNEL(rows, 1) {
-  launch_next();
-  if (args.rows[blockIdx.x].position >= 0) row_program(args, blockIdx.x, true, (float*)shared_memory);
-}

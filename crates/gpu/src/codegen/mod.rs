@@ -1,0 +1,4 @@
+//! Source text.
+
+pub mod codebooks;
+pub mod kernel;

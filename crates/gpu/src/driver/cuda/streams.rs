@@ -1,0 +1,175 @@
+//! CUDA's streams, events and graphs.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, sys};
+use dacapo_graph::Result;
+
+use super::cublas::Cublas;
+use super::{check, enter, enter_alone};
+use crate::driver::stream_queue::{Direction, Executable, Stream, Streams};
+use crate::driver::{Call, Gemm};
+
+pub struct CudaStreams {
+    /// Opened for its first product, and closed before the context.
+    cublas: Option<Cublas>,
+    context: Arc<CudaContext>,
+    overlaps: bool,
+}
+
+impl CudaStreams {
+    /// With `overlaps`, a kernel may start before the one before it has finished.
+    pub fn new(context: Arc<CudaContext>, overlaps: bool) -> Self {
+        Self { cublas: None, context, overlaps }
+    }
+
+    fn capture_work(&self, stream: Stream, work: impl FnOnce() -> Result<()>) -> Result<Executable> {
+        let _alone = enter_alone(&self.context)?;
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: the context is current. The capture ends whatever the launches return, and the
+        // graph is destroyed only after its last use.
+        unsafe {
+            check(sys::cuStreamBeginCapture_v2(
+                stream.handle as _,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+            ))?;
+            let launched = work();
+            launched.and(check(sys::cuStreamEndCapture(stream.handle as _, &mut graph)))?;
+            let instantiated = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
+            sys::cuGraphDestroy(graph);
+            check(instantiated)?;
+        }
+        Ok(Executable(executable as usize))
+    }
+}
+
+impl Streams for CudaStreams {
+    fn allocate_pinned(&self, bytes: usize) -> Result<u64> {
+        let _alone = enter_alone(&self.context)?;
+        let mut start = null_mut();
+        // SAFETY: the context is current, and the pointer is to a live pointer.
+        check(unsafe { sys::cuMemHostAlloc(&mut start, bytes, 0) })?;
+        Ok(start as u64)
+    }
+
+    fn free_pinned(&self, address: u64) {
+        if let Ok(_alone) = enter_alone(&self.context) {
+            // SAFETY: its owner frees an address once, after the copies that use it.
+            unsafe { sys::cuMemFreeHost(address as _) };
+        }
+    }
+
+    fn create(&self) -> Result<Stream> {
+        enter(&self.context)?;
+        let (mut stream, mut event) = (null_mut(), null_mut());
+        // SAFETY: the context is current, and the pointers are to live handles.
+        unsafe {
+            check(sys::cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            check(sys::cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+        }
+        Ok(Stream { handle: stream as usize, event: event as usize })
+    }
+
+    fn destroy(&self, stream: Stream, graphs: &[Executable]) {
+        if enter(&self.context).is_ok() {
+            // SAFETY: the stream is idle, and no handle is used again.
+            unsafe {
+                for graph in graphs {
+                    sys::cuGraphExecDestroy(graph.0 as _);
+                }
+                sys::cuEventDestroy_v2(stream.event as _);
+                sys::cuStreamDestroy_v2(stream.handle as _);
+            }
+        }
+    }
+
+    fn copy(&self, stream: Stream, direction: Direction, to: u64, from: u64, bytes: usize) -> Result<()> {
+        enter(&self.context)?;
+        let stream = stream.handle as sys::CUstream;
+        // SAFETY: the host's side is page-locked, and stays untouched until the stream has been waited for.
+        check(unsafe {
+            match direction {
+                Direction::ToDevice => sys::cuMemcpyHtoDAsync_v2(to, from as _, bytes, stream),
+                Direction::ToHost => sys::cuMemcpyDtoHAsync_v2(to as _, from, bytes, stream),
+                Direction::Either => sys::cuMemcpyAsync(to, from, bytes, stream),
+            }
+        })
+    }
+
+    fn launch(&self, stream: Stream, calls: &[Call]) -> Result<()> {
+        enter(&self.context)?;
+        // SAFETY: the attribute is a plain C struct, for which zeros are valid.
+        let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        for (index, call) in calls.iter().enumerate() {
+            let config = sys::CUlaunchConfig {
+                gridDimX: call.grid[0],
+                gridDimY: call.grid[1],
+                gridDimZ: call.grid[2],
+                blockDimX: call.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: call.shared_bytes,
+                hStream: stream.handle as _,
+                attrs: &mut overlap,
+                // The first kernel reads the step and the state at once, so it has to wait for all earlier work.
+                numAttrs: u32::from(self.overlaps && index > 0),
+            };
+            let mut parameters = [call.words.as_ptr().cast_mut().cast::<c_void>()];
+            // SAFETY: the kernel's one parameter is the `Args` that was declared along with these words,
+            // and the call copies it. Its pointers are to allocations that outlive the queue's work.
+            check(unsafe {
+                sys::cuLaunchKernelEx(&config, call.function.0 as _, parameters.as_mut_ptr(), null_mut())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn capture(&self, stream: Stream, calls: &[Call]) -> Result<Executable> {
+        self.capture_work(stream, || self.launch(stream, calls))
+    }
+
+    fn capture_gemms(&mut self, stream: Stream, gemms: &[Gemm]) -> Result<Option<Executable>> {
+        if self.cublas.is_none() {
+            let _alone = enter_alone(&self.context)?;
+            self.cublas = Cublas::open(stream.handle as _)?;
+        }
+        let Some(cublas) = &self.cublas else { return Ok(None) };
+        enter_alone(&self.context).and_then(|_alone| cublas.multiply(&gemms[0]))?;
+        self.capture_work(stream, || gemms.iter().try_for_each(|gemm| cublas.multiply(gemm))).map(Some)
+    }
+
+    fn replay(&self, stream: Stream, graph: Executable) -> Result<()> {
+        enter(&self.context)?;
+        // SAFETY: the graph lives as long as its queue, whose owner keeps the memory that it uses.
+        check(unsafe { sys::cuGraphLaunch(graph.0 as _, stream.handle as _) })
+    }
+
+    fn mark(&self, stream: Stream, event: usize) -> Result<()> {
+        enter(&self.context)?;
+        // SAFETY: the stream and the event are live.
+        check(unsafe { sys::cuEventRecord(event as _, stream.handle as _) })
+    }
+
+    fn follow(&self, stream: Stream, event: usize) -> Result<()> {
+        enter(&self.context)?;
+        // SAFETY: the stream and the event are live.
+        check(unsafe { sys::cuStreamWaitEvent(stream.handle as _, event as _, 0) })
+    }
+
+    fn await_event(&self, event: usize) -> Result<()> {
+        enter(&self.context)?;
+        // SAFETY: the event is live.
+        check(unsafe { sys::cuEventSynchronize(event as _) })
+    }
+
+    fn finish(&self, stream: Stream) -> Result<()> {
+        enter(&self.context)?;
+        // SAFETY: the stream is live.
+        check(unsafe { sys::cuStreamSynchronize(stream.handle as _) })
+    }
+}

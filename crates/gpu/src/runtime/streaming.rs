@@ -1,0 +1,89 @@
+//! Weights that live on the host pass through two slots on the device: one fills while a product reads
+//! the other. They wait in pinned memory, already in the resident layout.
+
+use dacapo_graph::{Error, Result};
+
+use crate::driver::{Allocation, Card, PinnedAllocation, Queue};
+use crate::plan::fusion::{Fused, Product};
+use crate::plan::launch::{Launch, Place};
+use crate::runtime::repack;
+
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    /// As in [`Place::Streamed`].
+    matrix: usize,
+    pub to: u64,
+    pub from: u64,
+    pub bytes: usize,
+}
+
+/// The matrices that one launch needs.
+pub struct Fetch {
+    pub launch: usize,
+    pub transfers: Vec<Transfer>,
+}
+
+/// Where a launch finds a streamed matrix.
+pub fn address(fetches: &[Fetch], launch: usize, matrix: usize) -> u64 {
+    let mut own = fetches.iter().filter(|fetch| fetch.launch == launch).flat_map(|fetch| &fetch.transfers);
+    own.find(|copy| copy.matrix == matrix).expect("every streamed matrix is fetched").to
+}
+
+/// The room of both slots.
+pub fn slot_bytes(fused: &Fused) -> usize {
+    let streamed = |product: &Product| -> usize {
+        let places = product.parts.iter().map(|part| fused.weights[part.matrix].tiles.place);
+        places.filter_map(Place::streamed).map(|matrix| fused.weights.streamed[matrix]).sum()
+    };
+    2 * fused.products.iter().map(streamed).max().unwrap_or(0)
+}
+
+/// Each streamed matrix, with its size.
+pub struct PinnedWeights(Vec<(PinnedAllocation, usize)>);
+
+impl PinnedWeights {
+    /// The device packs them, in `slots`.
+    pub fn new(card: &Card, queue: &mut dyn Queue, fused: &Fused, slots: &Allocation) -> Result<Self> {
+        let pin = |&bytes: &usize| Ok((card.allocate_pinned(bytes)?, bytes));
+        let pinned = fused.weights.streamed.iter().map(pin).collect::<Result<Vec<_>>>().map_err(|_| {
+            Error::Device(format!(
+                "cannot pin {} MiB of host memory for long prompts; free some, or use -ub 16, which streams nothing",
+                fused.weights.streamed.iter().sum::<usize>() >> 20
+            ))
+        })?;
+        for matrix in &fused.weights.matrices {
+            let Some((to, bytes)) = matrix.tiles.place.streamed().map(|index| &pinned[index]) else {
+                continue;
+            };
+            repack::pack(card, queue, &repack::pieces(&fused.graph, matrix), slots.address)?;
+            queue.copy_aside(to.address, slots.address, *bytes)?;
+            queue.join()?;
+            queue.finish()?;
+            for weight in matrix.contents.weights().into_iter().map(|id| &fused.graph[id]) {
+                (0..weight.groups).for_each(|group| weight.release(group, 0..weight.rows));
+            }
+        }
+        Ok(Self(pinned))
+    }
+
+    /// The launches that need any take the slots in turn.
+    pub fn fetches(&self, launches: &[Launch], slots: &Allocation) -> Vec<Fetch> {
+        let mut fetches = Vec::new();
+        for (index, launch) in launches.iter().enumerate() {
+            let mut matrices: Vec<_> = launch.places().filter_map(Place::streamed).collect();
+            matrices.sort_unstable();
+            matrices.dedup();
+            let mut end = slots.address + (fetches.len() % 2 * slots.bytes / 2) as u64;
+            let transfer = |matrix: usize| {
+                let ((from, bytes), to) = (&self.0[matrix], end);
+                end += *bytes as u64;
+                Transfer { matrix, to, from: from.address, bytes: *bytes }
+            };
+            if !matrices.is_empty() {
+                fetches
+                    .push(Fetch { launch: index, transfers: matrices.into_iter().map(transfer).collect() });
+            }
+        }
+        fetches
+    }
+}
