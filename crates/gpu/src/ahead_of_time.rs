@@ -86,7 +86,7 @@ fn compile(launches: &[Launch], target: &Target) -> Result<Vec<KernelReport>> {
     let report = |launch: &&Launch| {
         Ok(KernelReport {
             detail: launch.detail(),
-            threads: launch.kernel.threads + launch.kernel.helpers,
+            threads: launch.kernel.threads + launch.kernel.producer_threads,
             shared_bytes: launch.kernel.shared_bytes,
             usage: compiler.usage(&launch.kernel)?,
         })
@@ -103,8 +103,8 @@ mod tests {
     use dacapo_models::fixtures::{Fixture, training_graph};
 
     use super::*;
-    use crate::plan::launch::Values;
-    use crate::plan::out_prod::{Contraction, Side};
+    use crate::plan::launch::F32Rows;
+    use crate::plan::out_prod::{Contraction, OutProdInput};
     use crate::runtime::training::Blueprint;
 
     /// The first launch of each kernel file with each set of block types, for a token and for a prompt,
@@ -122,7 +122,7 @@ mod tests {
         let quantized =
             ops::tests().into_iter().find(|case| case.params.starts_with("type_k=q8_0,type_v=q8_0,hsk=128"));
         let attention = [odd_heads, wide_heads, quantized].map(|case| case.unwrap().graph().unwrap());
-        let mut launches = vec![Launch::new("stamp", 32)];
+        let mut launches = vec![Launch::new("timestamp", 32)];
         for graph in BlockType::ALL.map(product_of).into_iter().chain(attention).chain(models) {
             let limits = Limits { outputs: 512, ..limits_for(&graph, 512, 1) };
             let buckets =
@@ -135,7 +135,7 @@ mod tests {
         launches.retain(|launch| {
             let types: Vec<_> =
                 BlockType::ALL.into_iter().filter(|stored| launch.sizes.contains(stored.name())).collect();
-            let ops = if launch.kernel.name == "rows" {
+            let ops = if launch.kernel.name == "rowwise" {
                 &launch.ops[..]
             } else {
                 &launch.ops[launch.ops.len().saturating_sub(1)..]
@@ -145,11 +145,11 @@ mod tests {
         launches.extend([[256, 16, 16], [256, 16, 2048], [16_384, 16, 2048], [256, 256, 512]].map(
             |[m, n, terms]| {
                 let side = |width| {
-                    let source = Values { first: Place::Staging.at(0), stride: width }.into();
-                    Side { source, width, repeats: [1; 2] }
+                    let source = F32Rows { first: Place::Staging.at(0), stride: width }.into();
+                    OutProdInput { source, width, repeats: [1; 2] }
                 };
                 let (a, b, out) = (side(m), side(n), Place::Logits.at(0));
-                Contraction { a, b, terms, live_terms: None, entries: [1; 2], out, adds: false }
+                Contraction { a, b, terms, live_k: None, entries: [1; 2], out, adds: false }
                     .launch(target)
                     .unwrap()
             },
@@ -164,9 +164,9 @@ mod tests {
         let missing: BTreeSet<_> =
             crate::codegen::kernel::names().filter(|name| !covered.contains(name)).collect();
         let foreign = match target {
-            _ if target.is_amd() => &["attend_groups", "attend_spans"][..],
-            _ if target.hopper => &["attend_wmma"],
-            _ => &["attend_groups", "attend_wmma"],
+            _ if target.is_amd() => &["attention_prefill_mma", "attention_prefill_wgmma"][..],
+            _ if target.hopper => &["attention_prefill_wmma"],
+            _ => &["attention_prefill_wgmma", "attention_prefill_wmma"],
         };
         assert_eq!(Vec::from_iter(missing), foreign, "{}", target.architecture);
         compile(&launches, target).unwrap()
@@ -203,9 +203,9 @@ mod tests {
             println!("{name}: {} kernels", reports.len());
             let is_sound = |KernelReport { detail, usage, shared_bytes, .. }: &KernelReport| {
                 let multiplies = match detail.split(' ').next().unwrap() {
-                    "matvec" => usage.dots > 0,
-                    "matmul" | "out_prod" | "delta_prepare" | "delta_scan" => usage.wmma > 0,
-                    kernel => usage.wmma > 0 || !kernel.starts_with("attend_"),
+                    "gemv" => usage.dots > 0,
+                    "gemm" | "out_prod" | "delta_prepare" | "delta_scan" => usage.wmma > 0,
+                    kernel => usage.wmma > 0 || !kernel.starts_with("attention_"),
                 };
                 multiplies && usage.registers > 0 && usage.spilled_bytes == 0 && *shared_bytes <= 64 << 10
             };

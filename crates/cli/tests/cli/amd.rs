@@ -74,7 +74,7 @@ fn kernels_lists_wmma_dots_and_no_spills_for_gfx1151() {
     assert!(table.starts_with("threads  registers  shared bytes  spilled bytes  WMMA  dots  kernel\n"));
     let rows: Vec<Vec<_>> = table.lines().skip(1).map(|line| line.split_whitespace().collect()).collect();
     assert!(rows.iter().all(|row| row[3] == "0"), "{table}");
-    for (kernel, column) in [("matmul", 4), ("attend_wmma", 4), ("matvec", 5)] {
+    for (kernel, column) in [("gemm", 4), ("attention_prefill_wmma", 4), ("gemv", 5)] {
         let counts: Vec<_> = rows.iter().filter(|row| row[6] == kernel).map(|row| row[column]).collect();
         assert!(!counts.is_empty() && !counts.contains(&"0"), "{kernel}: {table}");
     }

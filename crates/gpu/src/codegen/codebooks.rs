@@ -1,4 +1,4 @@
-//! Writes out the formats that have a codebook, from their description in `dacapo_gguf`, for `formats/coded.cuh`.
+//! Writes out the formats that have a codebook, from their description in `dacapo_gguf`, for `formats/codebook.cuh`.
 
 use dacapo_gguf::{BlockType, Coding, Field};
 

@@ -7,17 +7,17 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = files! {
-    "attention/attend_groups.cu" "attention/attend_rows.cu" "attention/attend_spans.cu" "recurrent/convolution.cu" "recurrent/delta_net.cu" "recurrent/delta_prepare.cu"
-    "recurrent/delta_scan.cu" "moe/gather_experts.cu" "quant/lookup.cu" "gemm/matmul.cu" "gemm/matvec.cu" "quant/repack.cu" "rowwise/rows.cu"
-    "sampling/draw.cu" "moe/sort_experts.cu" "common/stamp.cu"
-    "train/adamw.cu" "train/attend_back_keys.cu" "train/attend_back_queries.cu" "train/gradient_norm.cu" "train/loss.cu" "train/loss_gradient.cu"
+    "attention/attention_prefill_wgmma.cu" "attention/attention_decode.cu" "attention/attention_prefill_mma.cu" "recurrent/convolution.cu" "recurrent/delta_net.cu" "recurrent/delta_prepare.cu"
+    "recurrent/delta_scan.cu" "moe/moe_gather.cu" "quant/lookup.cu" "gemm/gemm.cu" "gemm/gemv.cu" "quant/repack.cu" "rowwise/rowwise.cu"
+    "sampling/sample.cu" "moe/moe_sort.cu" "common/timestamp.cu"
+    "train/adamw.cu" "train/attention_backward_dkv.cu" "train/attention_backward_dq.cu" "train/gradient_norm.cu" "train/loss.cu" "train/loss_gradient.cu"
     "train/out_prod.cu" "train/pack_parameters.cu" "train/transpose.cu"
-    "train/attend_back.cuh" "gemm/fresh_matrix.cuh" "gemm/low_rank.cuh" "train/optimizer.cuh" "train/out_prod_sides.cuh"
-    "attention/attention.cuh" "common/common.cuh" "recurrent/delta_chunks.cuh" "gemm/product.cuh" "arch/ptx.cuh" "attention/query_tiles.cuh" "common/relay.cuh"
-    "common/ring.cuh" "rowwise/rows.cuh" "emulation/emulation.h" "emulation/fibers.h"
-    "arch/amdgcn.cuh" "attention/attend_wmma.cu" "emulation/emulated_rdna.h" "arch/rdna.cuh" "common/tile_sums.cuh"
-    "quant/all.cuh" "quant/blocks32.cuh" "quant/floats.cuh" "quant/k_quants.cuh" "quant/tile.cuh"
-    "quant/coded.cuh" "quant/small_k_quants.cuh" "quant/uneven.cuh"
+    "train/attention_backward.cuh" "gemm/f16_matrix.cuh" "gemm/lora.cuh" "train/optimizer.cuh" "train/out_prod_inputs.cuh"
+    "attention/attention.cuh" "common/common.cuh" "recurrent/delta_chunks.cuh" "gemm/epilogue.cuh" "arch/ptx.cuh" "attention/prefill.cuh" "common/pdl.cuh"
+    "common/pipeline.cuh" "rowwise/row_ops.cuh" "emulation/emulation.h" "emulation/fibers.h"
+    "arch/amdgcn.cuh" "attention/attention_prefill_wmma.cu" "emulation/emulated_rdna.h" "arch/rdna.cuh" "common/accumulator.cuh"
+    "quant/formats.cuh" "quant/blocks32.cuh" "quant/floats.cuh" "quant/k_quants.cuh" "quant/layout.cuh"
+    "quant/codebook.cuh" "quant/small_k_quants.cuh" "quant/nonlinear.cuh"
 };
 
 #[cfg(test)]
@@ -32,7 +32,7 @@ pub struct Kernel {
     pub name: &'static str,
     pub threads: usize,
     /// Further threads of a block, which only copy.
-    pub helpers: usize,
+    pub producer_threads: usize,
     pub shared_bytes: usize,
     /// Declarations of constants and types.
     pub constants: String,
@@ -46,11 +46,11 @@ impl Kernel {
     /// `instructions` is the file that stands for `ptx.cuh`.
     pub fn source(&self, target: &Target, instructions: &str) -> String {
         let mut text = format!(
-            "#define HOPPER {}\n#define RDNA {}\nconstexpr int THREADS = {}, HELPERS = {}, SHARED_BYTES = {};\n",
+            "#define HAS_WGMMA {0}\n#define HAS_TMA {0}\n#define HAS_PDL {0}\n#define RDNA {1}\nconstexpr int THREADS = {2}, PRODUCER_THREADS = {3}, SHARED_BYTES = {4};\n",
             u8::from(target.hopper),
             target.rdna.unwrap_or(0),
             self.threads,
-            self.helpers,
+            self.producer_threads,
             self.shared_bytes
         );
         let file = format!("/{}.cu", self.name);
@@ -69,7 +69,7 @@ impl Kernel {
             "launch.h" => &format!("{}struct Args {{\n{}}};", self.constants, self.fields),
             "codebooks.h" => &crate::codegen::codebooks::declarations(&self.constants),
             "row_program.h" => &format!(
-                "#include \"rowwise/rows.cuh\"\nDEV void row_program(const Args& args, int row, bool leader, float* scratch, \
+                "#include \"rowwise/row_ops.cuh\"\nDEV void row_program(const Args& args, int row, bool leader, float* scratch, \
                  const Operand& staged = {{}}, int staged_row = 0) {{\n{}}}",
                 self.row_program
             ),

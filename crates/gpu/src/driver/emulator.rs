@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use dacapo_graph::{Device, Error, Result};
 use libloading::Library;
 
-use super::{Call, Driver, Function, Queue, Recording, disk_cache};
+use super::{Call, CommandGraph, Driver, Function, Queue, disk_cache};
 use crate::Target;
 use crate::codegen::kernel::Kernel;
 
@@ -165,12 +165,12 @@ impl Queue for HostQueue {
         run(calls)
     }
 
-    fn record(&mut self, calls: &[Call]) -> Result<Recording> {
+    fn record(&mut self, calls: &[Call]) -> Result<CommandGraph> {
         self.recordings.push(calls.to_vec());
-        Ok(Recording(self.recordings.len() - 1))
+        Ok(CommandGraph(self.recordings.len() - 1))
     }
 
-    fn replay(&mut self, recording: Recording) -> Result<()> {
+    fn replay(&mut self, recording: CommandGraph) -> Result<()> {
         run(&self.recordings[recording.0])
     }
 
@@ -179,7 +179,7 @@ impl Queue for HostQueue {
         Ok(unsafe { std::slice::from_raw_parts(from as *const u8, bytes) })
     }
 
-    fn download_before(&mut self, from: u64, bytes: usize, next: Recording) -> Result<&[u8]> {
+    fn download_before(&mut self, from: u64, bytes: usize, next: CommandGraph) -> Result<&[u8]> {
         // No plan writes what is downloaded this way.
         self.replay(next)?;
         self.download(from, bytes)

@@ -29,7 +29,7 @@ pub struct Function(usize);
 
 /// A queue's handle of a list of calls that it can replay as one.
 #[derive(Clone, Copy, Debug)]
-pub struct Recording(usize);
+pub struct CommandGraph(usize);
 
 /// A launch with all its addresses known.
 #[derive(Clone)]
@@ -46,13 +46,13 @@ impl Call {
         let word = |word: &Word| match *word {
             Word::Pointer(pointer) => base(pointer.place) + pointer.offset as u64,
             Word::Bits(bits) => bits,
-            Word::Stamp => stamp,
+            Word::Timestamp => stamp,
         };
         let narrow = |count: usize| u32::try_from(count).expect("lowering checks that a launch fits");
         Self {
             function,
             grid: launch.grid.map(narrow),
-            threads: narrow(launch.kernel.threads + launch.kernel.helpers),
+            threads: narrow(launch.kernel.threads + launch.kernel.producer_threads),
             shared_bytes: narrow(launch.kernel.shared_bytes),
             words: launch.words.iter().map(word).collect(),
         }
@@ -61,7 +61,7 @@ impl Call {
 
 /// A batch of F32 products as a vendor's library takes it: `out[m, n]` from `a[m, k]` and `b`, `m` fastest.
 #[derive(Clone, Copy)]
-pub struct Gemm {
+pub struct Sgemm {
     /// Of `a`, `b` and the result.
     pub addresses: [u64; 3],
     /// Of the same three, in values from entry to entry.
@@ -74,7 +74,7 @@ pub struct Gemm {
     pub count: i32,
 }
 
-impl Gemm {
+impl Sgemm {
     /// Each by itself.
     pub fn entries(self) -> impl Iterator<Item = Self> {
         (0..i64::from(self.count)).map(move |entry| {
@@ -108,16 +108,16 @@ pub trait Queue: Send {
     fn upload(&mut self, to: u64, bytes: &[u8]) -> Result<()>;
     /// Each call may start while the one before it still runs, and waits for it by itself.
     fn launch(&mut self, calls: &[Call]) -> Result<()>;
-    fn record(&mut self, calls: &[Call]) -> Result<Recording>;
+    fn record(&mut self, calls: &[Call]) -> Result<CommandGraph>;
     /// Likewise through the vendor's library, if that is installed. The first product also runs now.
-    fn record_gemms(&mut self, _gemms: &[Gemm]) -> Result<Option<Recording>> {
+    fn record_gemms(&mut self, _gemms: &[Sgemm]) -> Result<Option<CommandGraph>> {
         Ok(None)
     }
-    fn replay(&mut self, recording: Recording) -> Result<()>;
+    fn replay(&mut self, recording: CommandGraph) -> Result<()>;
     /// Waits for all work. The result is aligned to eight bytes.
     fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]>;
     /// Likewise, but replays `next` as soon as the bytes are on their way, and does not wait for that.
-    fn download_before(&mut self, from: u64, bytes: usize, next: Recording) -> Result<&[u8]>;
+    fn download_before(&mut self, from: u64, bytes: usize, next: CommandGraph) -> Result<&[u8]>;
     /// Copies between the device and pinned memory, in either direction. The copy waits for all work
     /// so far, but later work runs beside it until [`join`](Self::join).
     fn copy_aside(&mut self, to: u64, from: u64, bytes: usize) -> Result<()>;

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use dacapo_graph::Result;
 use rayon::prelude::*;
 
-use super::{Call, Gemm, Queue, Recording};
+use super::{Call, CommandGraph, Queue, Sgemm};
 
 /// Uploads wait for the device once this much is under way.
 const MOST_STAGED_BYTES: usize = 64 << 20;
@@ -44,7 +44,7 @@ pub trait Streams: Send {
     fn launch(&self, stream: Stream, calls: &[Call]) -> Result<()>;
     fn capture(&self, stream: Stream, calls: &[Call]) -> Result<Executable>;
     /// As [`Queue::record_gemms`], and always for the same stream.
-    fn capture_gemms(&mut self, _stream: Stream, _gemms: &[Gemm]) -> Result<Option<Executable>> {
+    fn capture_gemms(&mut self, _stream: Stream, _gemms: &[Sgemm]) -> Result<Option<Executable>> {
         Ok(None)
     }
     fn replay(&self, stream: Stream, graph: Executable) -> Result<()>;
@@ -110,9 +110,9 @@ impl<S: Streams> StreamQueue<S> {
         })
     }
 
-    fn keep(&mut self, graph: Executable) -> Recording {
+    fn keep(&mut self, graph: Executable) -> CommandGraph {
         self.graphs.push(graph);
-        Recording(self.graphs.len() - 1)
+        CommandGraph(self.graphs.len() - 1)
     }
 
     /// Makes `follower` wait for what `leader` holds now.
@@ -169,15 +169,15 @@ impl<S: Streams> Queue for StreamQueue<S> {
         self.streams.launch(self.main, calls)
     }
 
-    fn record(&mut self, calls: &[Call]) -> Result<Recording> {
+    fn record(&mut self, calls: &[Call]) -> Result<CommandGraph> {
         self.streams.capture(self.main, calls).map(|graph| self.keep(graph))
     }
 
-    fn record_gemms(&mut self, gemms: &[Gemm]) -> Result<Option<Recording>> {
+    fn record_gemms(&mut self, gemms: &[Sgemm]) -> Result<Option<CommandGraph>> {
         Ok(self.streams.capture_gemms(self.main, gemms)?.map(|graph| self.keep(graph)))
     }
 
-    fn replay(&mut self, recording: Recording) -> Result<()> {
+    fn replay(&mut self, recording: CommandGraph) -> Result<()> {
         self.streams.replay(self.main, self.graphs[recording.0])
     }
 
@@ -187,7 +187,7 @@ impl<S: Streams> Queue for StreamQueue<S> {
         Ok(self.downloaded(bytes))
     }
 
-    fn download_before(&mut self, from: u64, bytes: usize, next: Recording) -> Result<&[u8]> {
+    fn download_before(&mut self, from: u64, bytes: usize, next: CommandGraph) -> Result<&[u8]> {
         self.start_download(from, bytes)?;
         self.streams.mark(self.main, self.main.event)?;
         self.replay(next)?;

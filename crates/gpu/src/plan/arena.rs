@@ -51,7 +51,7 @@ mod tests {
     #[test]
     fn a_chain_reuses_what_it_has_finished_with() {
         let link = |from, to| {
-            Launch::new("rows", 32)
+            Launch::new("rowwise", 32)
                 .pointer("float* from", Place::Buffer(from).at(0))
                 .pointer("float* to", Place::Buffer(to).at(0))
         };

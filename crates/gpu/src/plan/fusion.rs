@@ -9,15 +9,15 @@ use std::sync::Arc;
 
 use dacapo_graph::{Binary, Graph, NodeId, Op, Rows, Training, Unary, Weight, WeightId};
 
-use crate::plan::low_rank::{self, LowRank};
+use crate::plan::low_rank::{self, Lora};
 use crate::plan::weights::{Contents, MatrixId, WeightLayout};
 
 /// Columns in a chunk of a matrix or an operand.
-pub const CHUNK: usize = 64;
+pub const K_TILE: usize = 64;
 
-/// How a part's sums end. The names are those in `product.cuh`.
+/// How a part's sums end. The names are those in `epilogue.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ending {
+pub enum Epilogue {
     Plain,
     Capped(f32),
     SiluGated,
@@ -25,9 +25,9 @@ pub enum Ending {
 }
 
 /// One matrix of a product.
-pub struct Part {
+pub struct Segment {
     pub matrix: MatrixId,
-    pub ending: Ending,
+    pub epilogue: Epilogue,
     /// The nodes that it yields, in the order of its rows.
     pub results: Vec<NodeId>,
     /// An adapter that it adds: the narrow node, and the matrix that expands it.
@@ -35,11 +35,11 @@ pub struct Part {
 }
 
 /// All products of one input.
-pub struct Product {
+pub struct FusedGemm {
     pub input: NodeId,
     pub experts: Option<NodeId>,
     pub rows: Rows,
-    pub parts: Vec<Part>,
+    pub segments: Vec<Segment>,
     pub nodes: Vec<NodeId>,
     /// Another product, which yields the narrow nodes of this one's adapters and is launched just before it.
     pub narrowing: Option<usize>,
@@ -48,7 +48,7 @@ pub struct Product {
 #[derive(Clone, Copy)]
 pub enum Unit {
     Lookup(NodeId, MatrixId),
-    Product(usize),
+    FusedGemm(usize),
     /// Attention, a convolution, a delta net, a hand-over, or any of training's other operations.
     Single(NodeId),
 }
@@ -57,10 +57,10 @@ pub struct Fused {
     pub graph: Arc<Graph>,
     pub users: Vec<Vec<NodeId>>,
     pub units: Vec<Unit>,
-    pub products: Vec<Product>,
+    pub products: Vec<FusedGemm>,
     pub weights: WeightLayout,
     product_of: HashMap<NodeId, usize>,
-    low_ranks: HashMap<NodeId, LowRank>,
+    loras: HashMap<NodeId, Lora>,
 }
 
 impl Fused {
@@ -72,7 +72,7 @@ impl Fused {
     pub fn with_weights(graph: Arc<Graph>, weights: WeightLayout) -> Self {
         let users = graph.users();
         let mut fused = Self {
-            low_ranks: low_rank::find(&graph, &users),
+            loras: low_rank::find(&graph, &users),
             users,
             units: Vec::new(),
             products: Vec::new(),
@@ -80,7 +80,7 @@ impl Fused {
             product_of: HashMap::new(),
             graph: graph.clone(),
         };
-        let expansions: HashSet<_> = fused.low_ranks.values().map(|adapter| adapter.expansion).collect();
+        let expansions: HashSet<_> = fused.loras.values().map(|adapter| adapter.expansion).collect();
         for id in graph.ids().filter(|id| !expansions.contains(id)) {
             match &graph[id].op {
                 &Op::Lookup(table) => {
@@ -100,20 +100,20 @@ impl Fused {
                 _ => {}
             }
         }
-        (0..fused.products.len()).for_each(|product| fused.form_parts(product));
+        (0..fused.products.len()).for_each(|product| fused.form_segments(product));
         fused
     }
 
     /// The product that alone reads `node`, if the node's values are its operand's, with no padding.
-    pub fn sole_reader(&self, mut node: NodeId) -> Option<&Product> {
+    pub fn sole_reader(&self, mut node: NodeId) -> Option<&FusedGemm> {
         while let Some(user) = self.sole_user(node).filter(|&user| self.graph[user].op == Op::Reshape) {
             node = user;
         }
-        self.only_product(node).filter(|_| self.graph[node].shape.dim.is_multiple_of(CHUNK))
+        self.only_product(node).filter(|_| self.graph[node].shape.dim.is_multiple_of(K_TILE))
     }
 
     /// The product whose input `node` is, if nothing else reads it.
-    pub fn only_product(&self, node: NodeId) -> Option<&Product> {
+    pub fn only_product(&self, node: NodeId) -> Option<&FusedGemm> {
         let mut products = self.users[node.0].iter().map(|user| self.product_of.get(user));
         let first = products.next()?;
         let product = &self.products[*first?];
@@ -147,12 +147,12 @@ impl Fused {
             (p.input, p.experts, p.rows) == (input, experts, rows) && same_pass(&self.graph, p.nodes[0], id)
         });
         let index = sibling.unwrap_or_else(|| {
-            self.units.push(Unit::Product(self.products.len()));
-            self.products.push(Product {
+            self.units.push(Unit::FusedGemm(self.products.len()));
+            self.products.push(FusedGemm {
                 input,
                 experts,
                 rows,
-                parts: Vec::new(),
+                segments: Vec::new(),
                 nodes: Vec::new(),
                 narrowing: None,
             });
@@ -163,51 +163,51 @@ impl Fused {
     }
 
     /// Matches `activation(gate) * up` from its gate: the ending, and the activation, up and result nodes.
-    fn gated(&self, gate: NodeId, product: &Product) -> Option<(Ending, [NodeId; 3])> {
+    fn gated(&self, gate: NodeId, product: &FusedGemm) -> Option<(Epilogue, [NodeId; 3])> {
         let graph = &self.graph;
         let activation = self.sole_user(gate)?;
-        let ending = match graph[activation].op {
-            Op::Unary(Unary::Silu) => Ending::SiluGated,
-            Op::Unary(Unary::Gelu) => Ending::GeluGated,
+        let epilogue = match graph[activation].op {
+            Op::Unary(Unary::Silu) => Epilogue::SiluGated,
+            Op::Unary(Unary::Gelu) => Epilogue::GeluGated,
             _ => return None,
         };
         let result = self.sole_user(activation).filter(|&user| graph[user].op == Op::Binary(Binary::Mul))?;
         let up = *graph[result].inputs.iter().find(|input| product.nodes.contains(input))?;
         let [gates, ups] = [gate, up].map(|node| &graph[self.weight_of(node)]);
         let alike =
-            gates.block_type == ups.block_type && gates.rows == ups.rows && gates.rows.is_multiple_of(CHUNK);
+            gates.block_type == ups.block_type && gates.rows == ups.rows && gates.rows.is_multiple_of(K_TILE);
         // Sorted by expert, the result only suits a product with the same experts.
         let reader = self.sole_reader(result)?;
         let suits = reader.experts == product.experts && graph[reader.input].shape == graph[result].shape;
-        (alike && suits && self.sole_user(up).is_some()).then_some((ending, [activation, up, result]))
+        (alike && suits && self.sole_user(up).is_some()).then_some((epilogue, [activation, up, result]))
     }
 
     /// Gives the narrow nodes that a product's own adapters need to another product, and returns them.
     fn split_narrowing(&mut self, index: usize) -> Vec<NodeId> {
         let product = &self.products[index];
-        let narrow = product.nodes.iter().filter_map(|node| Some(self.low_ranks.get(node)?.narrow));
+        let narrow = product.nodes.iter().filter_map(|node| Some(self.loras.get(node)?.narrow));
         let mut nodes: Vec<_> = narrow.filter(|node| product.nodes.contains(node)).collect();
         nodes.dedup();
         if !nodes.is_empty() {
             let narrowing = self.products.len();
-            self.products.push(Product { parts: Vec::new(), nodes: nodes.clone(), ..*product });
-            self.form_parts(narrowing);
+            self.products.push(FusedGemm { segments: Vec::new(), nodes: nodes.clone(), ..*product });
+            self.form_segments(narrowing);
             self.products[index].narrowing = Some(narrowing);
         }
         nodes
     }
 
-    fn form_parts(&mut self, index: usize) {
+    fn form_segments(&mut self, index: usize) {
         let mut absorbed = self.split_narrowing(index);
         let (graph, product) = (self.graph.clone(), &self.products[index]);
-        let mut parts: Vec<(Contents, Ending, Vec<NodeId>)> = Vec::new();
+        let mut segments: Vec<(Contents, Epilogue, Vec<NodeId>)> = Vec::new();
         // Training needs each frozen weight as a matrix of its own, which all its passes can then share.
         let may_join = |weight: WeightId| !self.is_training() || graph.parameters.contains(&weight);
         for &gate in product.nodes.iter().filter(|_| !self.is_training()) {
-            if let Some((ending, [activation, up, result])) = self.gated(gate, product) {
-                parts.push((
+            if let Some((epilogue, [activation, up, result])) = self.gated(gate, product) {
+                segments.push((
                     Contents::Interleaved(self.weight_of(gate), self.weight_of(up)),
-                    ending,
+                    epilogue,
                     vec![result],
                 ));
                 absorbed.extend([gate, activation, up, result]);
@@ -219,13 +219,13 @@ impl Fused {
             }
             let weight = self.weight_of(node);
             if matches!(graph[node].op, Op::Training(_)) {
-                parts.push((self.contents_of(node), Ending::Plain, vec![node]));
+                segments.push((self.contents_of(node), Epilogue::Plain, vec![node]));
                 continue;
             }
             if let Some(user) = self.sole_user(node)
                 && let Op::Unary(Unary::Cap(cap)) = graph[user].op
             {
-                parts.push((Contents::Stacked(vec![weight]), Ending::Capped(cap), vec![user]));
+                segments.push((Contents::Stacked(vec![weight]), Epilogue::Capped(cap), vec![user]));
                 absorbed.push(user);
                 continue;
             }
@@ -233,8 +233,8 @@ impl Fused {
                 let alike = graph[other].block_type == graph[weight].block_type && graph[weight].groups == 1;
                 alike && may_join(weight) && may_join(other)
             };
-            let open = parts.iter_mut().find_map(|part| match part {
-                (Contents::Stacked(weights), Ending::Plain, results) if stacks(weights[0]) => {
+            let open = segments.iter_mut().find_map(|part| match part {
+                (Contents::Stacked(weights), Epilogue::Plain, results) if stacks(weights[0]) => {
                     Some((weights, results))
                 }
                 _ => None,
@@ -244,24 +244,23 @@ impl Fused {
                     weights.push(weight);
                     results.push(node);
                 }
-                _ => parts.push((Contents::Stacked(vec![weight]), Ending::Plain, vec![node])),
+                _ => segments.push((Contents::Stacked(vec![weight]), Epilogue::Plain, vec![node])),
             }
         }
         self.products[index].nodes.extend(absorbed);
-        for (contents, ending, mut results) in parts {
+        for (contents, epilogue, mut results) in segments {
             if let Contents::Transposed(weight) = contents
                 && !graph.parameters.contains(&weight)
             {
                 self.weights.matrix(&graph, Contents::Stacked(vec![weight]));
             }
-            let adapter =
-                self.low_ranks.get(&results[0]).copied().map(|LowRank { narrow, expansion, sum }| {
-                    results = vec![sum];
-                    self.products[index].nodes.extend([expansion, sum]);
-                    (narrow, self.weights.matrix(&graph, self.contents_of(expansion)))
-                });
+            let adapter = self.loras.get(&results[0]).copied().map(|Lora { narrow, expansion, sum }| {
+                results = vec![sum];
+                self.products[index].nodes.extend([expansion, sum]);
+                (narrow, self.weights.matrix(&graph, self.contents_of(expansion)))
+            });
             let matrix = self.weights.matrix(&graph, contents);
-            self.products[index].parts.push(Part { matrix, ending, results, adapter });
+            self.products[index].segments.push(Segment { matrix, epilogue, results, adapter });
         }
     }
 }

@@ -22,7 +22,7 @@ pub enum Place {
     /// Zeros, which kernels count and signal with and leave as they found them.
     Flags,
     /// Where each block of a product finds its baton.
-    Batons,
+    PrefetchTokens,
     /// What training keeps, and its own data of a step.
     Parameters,
     /// Lives in the arena from the first launch that names it to the last.
@@ -57,7 +57,7 @@ pub enum Word {
     Pointer(Pointer),
     Bits(u64),
     /// Where the launch notes its start in a timed plan. Null otherwise.
-    Stamp,
+    Timestamp,
 }
 
 impl From<Option<Pointer>> for Word {
@@ -90,12 +90,12 @@ impl Argument for f32 {
 
 /// Rows of f32 values, `stride` values apart.
 #[derive(Clone, Copy, Debug)]
-pub struct Values {
+pub struct F32Rows {
     pub first: Pointer,
     pub stride: usize,
 }
 
-impl Values {
+impl F32Rows {
     pub fn skip(self, values: usize) -> Self {
         Self { first: self.first.plus(4 * values), ..self }
     }
@@ -106,8 +106,8 @@ impl Values {
     }
 }
 
-impl Argument for Option<Values> {
-    const TYPE: &str = "Values";
+impl Argument for Option<F32Rows> {
+    const TYPE: &str = "F32Rows";
 
     fn words(self) -> Vec<Word> {
         [vec![self.map(|values| values.first).into()], self.map_or(0, |values| values.stride).words()]
@@ -137,16 +137,16 @@ impl Argument for Option<Operand> {
 pub enum Destination {
     Operand(Operand),
     /// Whole rows, end to end.
-    Values(Pointer),
+    F32Rows(Pointer),
 }
 
 impl Argument for Destination {
-    const TYPE: &str = "Result";
+    const TYPE: &str = "Output";
 
     fn words(self) -> Vec<Word> {
         let (operand, values) = match self {
             Self::Operand(operand) => (Some(operand), None),
-            Self::Values(values) => (None, Some(values)),
+            Self::F32Rows(values) => (None, Some(values)),
         };
         [operand.words(), vec![values.into()]].concat()
     }
@@ -186,7 +186,7 @@ impl Arguments {
 pub struct Handover {
     pub part: usize,
     pub rows: Rows,
-    pub input: Option<Values>,
+    pub input: Option<F32Rows>,
     /// Of the input.
     pub width: usize,
     pub output: Pointer,
@@ -219,7 +219,7 @@ impl Launch {
             bytes: 0,
             handover: None,
         }
-        .field("u64* stamp", [Word::Stamp])
+        .field("u64* timestamp", [Word::Timestamp])
     }
 
     pub fn constant(mut self, name: &str, value: impl Display) -> Self {
@@ -236,8 +236,8 @@ impl Launch {
         Self { grid, ..self }
     }
 
-    pub fn helper_warps(mut self, warps: usize) -> Self {
-        self.kernel.helpers = 32 * warps;
+    pub fn producer_warps(mut self, warps: usize) -> Self {
+        self.kernel.producer_threads = 32 * warps;
         self
     }
 

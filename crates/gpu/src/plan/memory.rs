@@ -7,8 +7,8 @@ use crate::plan::launch::{Place, Pointer};
 pub const ALIGNMENT: usize = 256;
 /// More than any launch counts or signals with.
 pub const FLAG_BYTES: usize = 64 << 10;
-/// What `Baton` in `relay.cuh` spreads over.
-pub const BATON_BYTES: usize = 8 << 10;
+/// What `Baton` in `pdl.cuh` spreads over.
+pub const PREFETCH_TOKEN_BYTES: usize = 8 << 10;
 
 /// Hands out consecutive aligned pieces of one allocation.
 #[derive(Clone)]

@@ -3,11 +3,11 @@
 use dacapo_graph::{Error, OutProd, Result};
 
 use crate::Target;
-use crate::plan::fusion::CHUNK;
-use crate::plan::launch::{Argument, Launch, Operand, Pointer, Values, Word};
+use crate::plan::fusion::K_TILE;
+use crate::plan::launch::{Argument, F32Rows, Launch, Operand, Pointer, Word};
 use crate::plan::weights::Matrix;
 
-/// Where a side's values are. `out_prod_sides.cuh` has a type for each.
+/// Where a side's values are. `out_prod_inputs.cuh` has a type for each.
 pub enum Source<'a> {
     /// F32, or else F16. Strides count values: along the width, the terms and the batch's two axes.
     Strided { first: Pointer, is_f32: bool, strides: [usize; 4] },
@@ -17,13 +17,13 @@ pub enum Source<'a> {
     Resident(&'a Matrix, usize),
 }
 
-impl From<Values> for Source<'_> {
-    fn from(Values { first, stride }: Values) -> Self {
+impl From<F32Rows> for Source<'_> {
+    fn from(F32Rows { first, stride }: F32Rows) -> Self {
         Self::Strided { first, is_f32: true, strides: [1, stride, 0, 0] }
     }
 }
 
-pub struct Side<'a> {
+pub struct OutProdInput<'a> {
     pub source: Source<'a>,
     pub width: usize,
     /// How many neighbouring entries of the result share one of this side's.
@@ -32,11 +32,11 @@ pub struct Side<'a> {
 
 /// For each entry, `out[m, n]` is the sum over the terms of `a[m] * b[n]`.
 pub struct Contraction<'a> {
-    pub a: Side<'a>,
-    pub b: Side<'a>,
+    pub a: OutProdInput<'a>,
+    pub b: OutProdInput<'a>,
     pub terms: usize,
     /// Where the device has the count of terms, if `terms` is only a bound.
-    pub live_terms: Option<Pointer>,
+    pub live_k: Option<Pointer>,
     pub entries: [usize; 2],
     pub out: Pointer,
     pub adds: bool,
@@ -76,7 +76,7 @@ impl Tile {
     }
 }
 
-impl Side<'_> {
+impl OutProdInput<'_> {
     /// Its type in the kernel, and its words. It meets `other_tiles` tiles of the other side.
     fn describe(&self, terms: usize, wide: usize, other_tiles: usize) -> (String, Vec<Word>) {
         // Narrow tiles measure slower that way.
@@ -86,16 +86,16 @@ impl Side<'_> {
                 let sizes = [self.width, first.offset / 4, strides[1], strides[2], strides[3]];
                 let is_aligned = is_f32 && sizes.iter().all(|size| size.is_multiple_of(4));
                 let access = match strides {
-                    [1, ..] if is_aligned && is_read_once => "QuadsOnce",
-                    [1, ..] if is_aligned => "Quads",
-                    [across, 1, ..] if across > 1 => "SinglesAlongTerms",
-                    _ => "Singles",
+                    [1, ..] if is_aligned && is_read_once => "VectorsOnce",
+                    [1, ..] if is_aligned => "Vectors",
+                    [across, 1, ..] if across > 1 => "ScalarsAlongK",
+                    _ => "Scalars",
                 };
                 let value = if is_f32 { "float" } else { "u16" };
                 (format!("Strided<{terms}, {wide}, {value}, {access}>"), first, None, strides)
             }
             Source::Operand(Operand { values, scales, tile }) => {
-                let padded = self.width.next_multiple_of(CHUNK);
+                let padded = self.width.next_multiple_of(K_TILE);
                 (
                     format!("OperandRows<{terms}, {wide}, {padded}>"),
                     values,
@@ -104,11 +104,11 @@ impl Side<'_> {
                 )
             }
             Source::Resident(matrix, inner) => {
-                let strides = [0, matrix.chunks, matrix.strips(), inner * matrix.strips()];
+                let strides = [0, matrix.chunks, matrix.row_tiles(), inner * matrix.row_tiles()];
                 (
                     format!("ResidentRows<{terms}, {wide}, {}>", matrix.format()),
                     matrix.tiles,
-                    Some(matrix.unlift),
+                    Some(matrix.inverse_scales),
                     strides,
                 )
             }
@@ -150,16 +150,16 @@ impl Contraction<'_> {
             .constant("WARPS_N", tile.warps_n)
             .constant("N_FIRST", swapped)
             .constant("PAIRS", !swapped && m.is_multiple_of(2) && self.out.offset.is_multiple_of(8))
-            .constant("ADDS", self.adds)
+            .constant("ACCUMULATE", self.adds)
             .alias("A", a)
             .alias("B", b)
             .grid([blocks, 1, 1])
             .shared(tile.shared_bytes())
-            .field("Side a", a_words)
-            .field("Side b", b_words)
-            .field("alignas(8) u32 inner_entries", self.entries[0].words())
-            .argument("terms", self.terms)
-            .pointer("const int* live_terms", self.live_terms)
+            .field("OutProdInput a", a_words)
+            .field("OutProdInput b", b_words)
+            .field("alignas(8) u32 inner_batch", self.entries[0].words())
+            .argument("k", self.terms)
+            .pointer("const int* live_k", self.live_k)
             .pointer("float* out", self.out)
             .sizes(format!("{m} x {n}")))
     }
@@ -191,14 +191,14 @@ mod tests {
     #[test]
     fn more_blocks_than_a_grid_holds_are_refused() {
         let launch = |entries| {
-            let side = || Side {
-                source: Values { first: Place::Staging.at(0), stride: 4 }.into(),
+            let side = || OutProdInput {
+                source: F32Rows { first: Place::Staging.at(0), stride: 4 }.into(),
                 width: 4,
                 repeats: [1; 2],
             };
             let out = Place::Logits.at(0);
             let product =
-                Contraction { a: side(), b: side(), terms: 1, live_terms: None, entries, out, adds: false };
+                Contraction { a: side(), b: side(), terms: 1, live_k: None, entries, out, adds: false };
             product.launch(&Target::named("sm_90a").unwrap())
         };
         assert_eq!(launch([1 << 15, 1 << 15]).unwrap().grid, [1 << 30, 1, 1]);

@@ -9,7 +9,7 @@ const ROW_WORDS: usize = 5;
 const SPAN_WORDS: usize = 6;
 const PADDING_ROW: [u32; ROW_WORDS] = [0, u32::MAX, 0, 0, 0];
 /// Kernels look at whole tiles of this many rows.
-const ROW_TILE: usize = 4;
+const ROW_PADDING: usize = 4;
 
 /// Where each table starts, in words. Tokens and outputs have a table of rows and of spans each.
 #[derive(Clone, Copy)]
@@ -29,7 +29,7 @@ impl StepLayout {
         };
         Self {
             rows: [bucket.tokens, bucket.outputs]
-                .map(|rows| table(rows.next_multiple_of(ROW_TILE) * ROW_WORDS)),
+                .map(|rows| table(rows.next_multiple_of(ROW_PADDING) * ROW_WORDS)),
             spans: [(); 2].map(|()| table(bucket.spans(limits) * SPAN_WORDS)),
             pages: table(0),
             pools: limits.pages.len(),

@@ -1,4 +1,4 @@
-//! Where each weight lies in the one allocation that holds them all. `formats/tile.cuh` has the layout of a matrix.
+//! Where each weight lies in the one allocation that holds them all. `formats/layout.cuh` has the layout of a matrix.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Index;
@@ -7,12 +7,12 @@ use std::sync::Arc;
 use dacapo_gguf::BlockType;
 use dacapo_graph::{Graph, Rope, WeightId};
 
-use crate::plan::fusion::CHUNK;
+use crate::plan::fusion::K_TILE;
 use crate::plan::launch::{Place, Pointer};
 use crate::plan::memory::Cursor;
 
 /// Rows in a strip.
-pub const STRIP: usize = 16;
+pub const ROW_TILE: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Contents {
@@ -45,12 +45,12 @@ pub struct Matrix {
     pub rows: usize,
     pub chunks: usize,
     pub tiles: Pointer,
-    pub unlift: Pointer,
+    pub inverse_scales: Pointer,
 }
 
 impl Matrix {
-    pub fn strips(&self) -> usize {
-        self.rows.div_ceil(STRIP)
+    pub fn row_tiles(&self) -> usize {
+        self.rows.div_ceil(ROW_TILE)
     }
 
     /// Otherwise it lives in the arena, for as long as one product needs it.
@@ -65,20 +65,20 @@ impl Matrix {
 
     /// The chunks that are packed together.
     pub fn tile_chunks(&self) -> usize {
-        self.block_type.block_len().div_ceil(CHUNK)
+        self.block_type.block_len().div_ceil(K_TILE)
     }
 
-    pub fn chunk_bytes(&self) -> usize {
+    pub fn k_tile_bytes(&self) -> usize {
         let resident = if self.block_type == BlockType::F32 { BlockType::F16 } else { self.block_type };
-        resident.bytes_for(STRIP * CHUNK)
+        resident.bytes_for(ROW_TILE * K_TILE)
     }
 
-    pub fn strip_bytes(&self) -> usize {
-        self.chunks * self.chunk_bytes()
+    pub fn row_tile_bytes(&self) -> usize {
+        self.chunks * self.k_tile_bytes()
     }
 
     pub fn group_bytes(&self) -> usize {
-        self.strips() * self.strip_bytes()
+        self.row_tiles() * self.row_tile_bytes()
     }
 }
 
@@ -134,7 +134,7 @@ impl WeightLayout {
         let (first, rows) = match &contents {
             Contents::Stacked(weights) if weights.len() == 1 => (weights[0], graph[weights[0]].rows),
             Contents::Stacked(weights) => {
-                (weights[0], weights.iter().map(|&id| graph[id].rows.next_multiple_of(STRIP)).sum())
+                (weights[0], weights.iter().map(|&id| graph[id].rows.next_multiple_of(ROW_TILE)).sum())
             }
             &Contents::Interleaved(first, _) => (first, 2 * graph[first].rows),
             &Contents::Transposed(weight) => (weight, graph[weight].columns),
@@ -143,14 +143,14 @@ impl WeightLayout {
             Contents::Transposed(_) => (BlockType::F16, graph[first].rows),
             _ => (graph[first].block_type, graph[first].columns),
         };
-        let (groups, chunks, nowhere) = (graph[first].groups, columns.div_ceil(CHUNK), self.cursor.take(0));
+        let (groups, chunks, nowhere) = (graph[first].groups, columns.div_ceil(K_TILE), self.cursor.take(0));
         let is_streamed = contents.weights().iter().any(|weight| self.on_host.contains(weight));
         let mut matrix =
-            Matrix { contents, block_type, groups, rows, chunks, tiles: nowhere, unlift: nowhere };
+            Matrix { contents, block_type, groups, rows, chunks, tiles: nowhere, inverse_scales: nowhere };
         if matrix.is_resident(graph) {
             let mut own = Cursor::new(Place::Streamed(self.streamed.len()));
             let cursor = if is_streamed { &mut own } else { &mut self.cursor };
-            matrix.unlift = cursor.take(4 * groups * rows.next_multiple_of(STRIP));
+            matrix.inverse_scales = cursor.take(4 * groups * rows.next_multiple_of(ROW_TILE));
             matrix.tiles = cursor.take(groups * matrix.group_bytes());
             self.streamed.extend(is_streamed.then_some(own.bytes));
         }

@@ -1,8 +1,8 @@
-//! Sizes `draw.cu`, and writes what it reads.
+//! Sizes `sample.cu`, and writes what it reads.
 
 use dacapo_graph::{Draw, Drawn, Error, Graph, Limits, Result, Rows};
 
-use crate::plan::launch::{Launch, Place, Pointer, Values};
+use crate::plan::launch::{F32Rows, Launch, Place, Pointer};
 use crate::plan::step_data::StepLayout;
 
 const THREADS: usize = 256;
@@ -72,14 +72,14 @@ impl Draws {
         let slices = self.slices();
         let most_each =
             self.vocabulary.max(slices * Draw::MOST_CANDIDATES * slices).div_ceil(slices * THREADS);
-        Launch::new("draw", THREADS)
+        Launch::new("sample", THREADS)
             .constant("VOCABULARY", self.vocabulary)
             .constant("SLICES", slices)
-            .constant("MOST_CANDIDATES", Draw::MOST_CANDIDATES)
+            .constant("MAX_CANDIDATES", Draw::MOST_CANDIDATES)
             .grid([slices, rows, 1])
             .shared(8 * (THREADS + Draw::MOST_CANDIDATES * (1 + most_each)) + 32)
-            .argument("logits", Some(Values { first: Place::Logits.at(0), stride: self.width }))
-            .pointer("const u32* draws", draws)
+            .argument("logits", Some(F32Rows { first: Place::Logits.at(0), stride: self.width }))
+            .pointer("const u32* params", draws)
             .pointer("u32* tokens", Place::Draws.at(0))
             .pointer("u64* candidates", Place::Draws.at(8 * self.most_rows))
             .pointer("u32* flags", Place::Flags.at(0))

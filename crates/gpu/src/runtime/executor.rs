@@ -11,7 +11,7 @@ use crate::driver::{Allocation, Queue};
 use crate::plan::bucket::Bucket;
 use crate::plan::launch::{Launch, Place, Pointer};
 use crate::plan::lower::{Lowered, lower};
-use crate::plan::memory::{BATON_BYTES, CacheLayout, FLAG_BYTES};
+use crate::plan::memory::{CacheLayout, FLAG_BYTES, PREFETCH_TOKEN_BYTES};
 use crate::plan::program::Program;
 use crate::plan::step_data::StepLayout;
 use crate::runtime::draws::{self, Draws};
@@ -50,7 +50,7 @@ impl Sizes {
     }
 
     pub fn scratch(&self) -> usize {
-        self.arena + self.logits + self.step + self.drawn + self.slots + FLAG_BYTES + BATON_BYTES
+        self.arena + self.logits + self.step + self.drawn + self.slots + FLAG_BYTES + PREFETCH_TOKEN_BYTES
     }
 }
 
@@ -97,7 +97,7 @@ impl GpuExecutor {
             logits: card.allocate(sizes.logits)?,
             step: card.allocate(sizes.step)?,
             drawn: card.allocate(sizes.drawn)?,
-            flags: card.allocate(FLAG_BYTES + BATON_BYTES)?,
+            flags: card.allocate(FLAG_BYTES + PREFETCH_TOKEN_BYTES)?,
             plans: HashMap::new(),
             step_words: Vec::new(),
             started: None,
@@ -123,7 +123,7 @@ impl GpuExecutor {
             Place::Logits => self.logits.address,
             Place::Draws => self.drawn.address,
             Place::Flags => self.flags.address,
-            Place::Batons => self.flags.address + FLAG_BYTES as u64,
+            Place::PrefetchTokens => self.flags.address + FLAG_BYTES as u64,
             Place::Buffer(buffer) => self.arena.address + offsets[buffer] as u64,
             Place::Staging | Place::Parameters | Place::Streamed(_) => {
                 unreachable!("{place:?} has no address here")
@@ -229,7 +229,7 @@ impl Executor for GpuExecutor {
         if repeats == 0 {
             return Ok(lowered.launches.iter().map(profile::task).collect());
         }
-        lowered.launches.push(Launch::new("stamp", 32));
+        lowered.launches.push(Launch::new("timestamp", 32));
         let stamps = self.loaded.card.allocate(8 * lowered.launches.len())?;
         let plan = self.plan(&lowered, Some(&stamps))?;
         self.upload(step, bucket)?;

@@ -7,10 +7,10 @@ use dacapo_gguf::BlockType;
 use dacapo_graph::{Graph, OutProd, Repeated, Result, WeightId};
 
 use crate::Target;
-use crate::driver::{Allocation, Call, Card, Gemm, Queue, Recording};
+use crate::driver::{Allocation, Call, Card, CommandGraph, Queue, Sgemm};
 use crate::plan::fusion::Fused;
 use crate::plan::launch::{Launch, Place};
-use crate::plan::out_prod::{Contraction, Side, Source};
+use crate::plan::out_prod::{Contraction, OutProdInput, Source};
 use crate::plan::weights::Contents;
 use crate::runtime::repack;
 
@@ -24,7 +24,7 @@ pub struct LoneProduct {
     queue: Box<dyn Queue>,
     call: Call,
     /// The same product, if the vendor's library can express it.
-    gemm: Option<Gemm>,
+    gemm: Option<Sgemm>,
     out: Allocation,
     _operands: [Allocation; 2],
 }
@@ -49,10 +49,10 @@ pub fn lower(product: &OutProd, target: &Target) -> Result<(Launch, Option<Fused
     let is_f32 = product.b.block_type == BlockType::F32;
     let b = Source::Strided { first: Place::Staging.at(0), is_f32, strides: product.b.strides };
     let contraction = Contraction {
-        a: Side { source: a, width: m, repeats: product.repeats },
-        b: Side { source: b, width: product.n, repeats: [1; 2] },
+        a: OutProdInput { source: a, width: m, repeats: product.repeats },
+        b: OutProdInput { source: b, width: product.n, repeats: [1; 2] },
         terms: k,
-        live_terms: None,
+        live_k: None,
         entries: product.entries(),
         out: Place::Logits.at(0),
         adds: false,
@@ -114,16 +114,16 @@ impl LoneProduct {
         ways.into_iter().map(time).collect()
     }
 
-    fn library_if_faster(&mut self, runs: usize) -> Result<Option<Recording>> {
+    fn library_if_faster(&mut self, runs: usize) -> Result<Option<CommandGraph>> {
         let is_large =
-            |gemm: &Gemm| gemm.sizes.iter().map(|&size| size as usize).product::<usize>() >= LIBRARY_WORK;
+            |gemm: &Sgemm| gemm.sizes.iter().map(|&size| size as usize).product::<usize>() >= LIBRARY_WORK;
         self.gemm.filter(is_large).map_or(Ok(None), |gemm| self.queue.record_gemms(&vec![gemm; runs]))
     }
 }
 
 /// Possible for F32 with a contiguous axis in `b`, if both sides move by one stride from entry to entry.
 /// Counts past an int are left to our kernel.
-fn as_gemm(product: &OutProd, addresses: [u64; 3]) -> Option<Gemm> {
+fn as_gemm(product: &OutProd, addresses: [u64; 3]) -> Option<Sgemm> {
     let (m, n, k, count) = (product.m(), product.n, product.k(), product.entries().iter().product::<usize>());
     let (b_pitch, b_has_rows_of_n) = match product.b.strides {
         [1, pitch, ..] if pitch >= n => (pitch, true),
@@ -138,7 +138,7 @@ fn as_gemm(product: &OutProd, addresses: [u64; 3]) -> Option<Gemm> {
     let strides =
         [group_step * product.m() * product.k(), b_step, product.m() * product.n].map(|stride| stride as i64);
     let is_f32 = [product.a.block_type, product.b.block_type] == [BlockType::F32; 2];
-    (is_f32 && is_even).then_some(Gemm {
+    (is_f32 && is_even).then_some(Sgemm {
         addresses,
         strides,
         sizes: [m, n, k],

@@ -5,7 +5,7 @@ use dacapo_graph::{Graph, Result, Weight};
 use crate::driver::{Allocation, Call, Card, Queue};
 use crate::plan::fusion::Fused;
 use crate::plan::launch::{Launch, Place};
-use crate::plan::weights::{Contents, Matrix, STRIP};
+use crate::plan::weights::{Contents, Matrix, ROW_TILE};
 
 /// The most rows of the file that wait on the device at once.
 const PIECE_BYTES: usize = 32 << 20;
@@ -62,7 +62,7 @@ pub fn pieces<'a>(graph: &'a Graph, matrix: &Matrix) -> Vec<Piece<'a>> {
     for group in 0..matrix.groups {
         for weights in &sources {
             let (rows, row_bytes) = (weights[0].rows, weights[0].row_bytes());
-            let most_rows = (PIECE_BYTES / weights.len() / row_bytes).max(1).next_multiple_of(STRIP);
+            let most_rows = (PIECE_BYTES / weights.len() / row_bytes).max(1).next_multiple_of(ROW_TILE);
             for first in (0..rows).step_by(most_rows) {
                 let count = most_rows.min(rows - first);
                 let data =
@@ -85,15 +85,15 @@ fn repack(matrix: &Matrix, first_strip: usize, rows: usize, row_bytes: usize) ->
     Launch::new("repack", THREADS)
         .alias("Format", matrix.format())
         .sizes(matrix.block_type.to_string())
-        .grid([even_rows.div_ceil(STRIP / 2), 1, 1])
-        .shared(4 * STRIP * THREADS / 32)
+        .grid([even_rows.div_ceil(ROW_TILE / 2), 1, 1])
+        .shared(4 * ROW_TILE * THREADS / 32)
         .pointer("const u8* even", Place::Staging.at(0))
         .pointer("const u8* odd", Place::Staging.at(odd_at))
         .argument("pair_bytes", pair_bytes)
         .argument("row_bytes", row_bytes)
         .argument("even_rows", even_rows)
         .argument("odd_rows", odd_rows)
-        .argument("chunks", matrix.chunks)
-        .pointer("u8* tiles", matrix.tiles.plus(first_strip * matrix.strip_bytes()))
-        .pointer("float* unlift", matrix.unlift.plus(4 * STRIP * first_strip))
+        .argument("k_tiles", matrix.chunks)
+        .pointer("u8* tiles", matrix.tiles.plus(first_strip * matrix.row_tile_bytes()))
+        .pointer("float* inverse_scales", matrix.inverse_scales.plus(4 * ROW_TILE * first_strip))
 }

@@ -2,12 +2,12 @@
 
 use dacapo_graph::{HostExecutor, Result, Rows, Step};
 
-use crate::driver::{Call, Queue, Recording};
+use crate::driver::{Call, CommandGraph, Queue};
 use crate::plan::launch::{Handover, Launch, Pointer};
 use crate::runtime::streaming::{Fetch, Transfer};
 
 enum Stage {
-    Graph(Recording),
+    Graph(CommandGraph),
     Direct(Vec<Call>),
     /// With the addresses of its input and output.
     Host(Handover, [u64; 2]),
@@ -63,7 +63,7 @@ impl Plan {
     }
 
     /// The one graph that is all of the plan, if there is such.
-    pub fn recording(&self) -> Option<Recording> {
+    pub fn recording(&self) -> Option<CommandGraph> {
         if let [Stage::Graph(recording)] = self.0[..] { Some(recording) } else { None }
     }
 

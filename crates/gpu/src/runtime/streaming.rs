@@ -4,7 +4,7 @@
 use dacapo_graph::{Error, Result};
 
 use crate::driver::{Allocation, Card, PinnedAllocation, Queue};
-use crate::plan::fusion::{Fused, Product};
+use crate::plan::fusion::{Fused, FusedGemm};
 use crate::plan::launch::{Launch, Place};
 use crate::runtime::repack;
 
@@ -31,8 +31,8 @@ pub fn address(fetches: &[Fetch], launch: usize, matrix: usize) -> u64 {
 
 /// The room of both slots.
 pub fn slot_bytes(fused: &Fused) -> usize {
-    let streamed = |product: &Product| -> usize {
-        let places = product.parts.iter().map(|part| fused.weights[part.matrix].tiles.place);
+    let streamed = |product: &FusedGemm| -> usize {
+        let places = product.segments.iter().map(|part| fused.weights[part.matrix].tiles.place);
         places.filter_map(Place::streamed).map(|matrix| fused.weights.streamed[matrix]).sum()
     };
     2 * fused.products.iter().map(streamed).max().unwrap_or(0)

@@ -11,7 +11,7 @@ using u64 = unsigned long long;
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define KERNEL(name, blocks_per_sm) \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS + HELPERS, THREADS + HELPERS))) void name(const Args args)
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS + PRODUCER_THREADS, THREADS + PRODUCER_THREADS))) void name(const Args args)
 #pragma clang force_cuda_host_device begin
 
 struct alignas(8) float2 { float x, y; };

@@ -1,5 +1,5 @@
 // Every instruction that plain CUDA C++ cannot spell. No other file holds PTX, so replacing this one by
-// amdgcn.cuh runs the kernels on AMD's GPUs, and by emulation.h on the host. HOPPER picks sm_90a's asynchronous forms.
+// amdgcn.cuh runs the kernels on AMD's GPUs, and by emulation.h on the host. HAS_TMA, HAS_PDL and HAS_WGMMA pick the asynchronous forms.
 #pragma once
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -11,7 +11,7 @@ using u64 = unsigned long long;
 #define ROLLED _Pragma("unroll 1")
 #define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
 #define KERNEL(name, blocks_per_sm) \
-  extern "C" __global__ void __launch_bounds__(THREADS + HELPERS, blocks_per_sm) name(const __grid_constant__ Args args)
+  extern "C" __global__ void __launch_bounds__(THREADS + PRODUCER_THREADS, blocks_per_sm) name(const __grid_constant__ Args args)
 
 extern __shared__ __align__(1024) u8 shared_memory[];
 DEV u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -114,7 +114,7 @@ DEV void arrive_after_own_copies(u32 barrier) { PTX("cp.async.mbarrier.arrive.no
 
 // Lets bulk copies and warpgroup products see what plain instructions wrote to shared memory.
 DEV void publish_shared() {
-#if HOPPER
+#if HAS_TMA || HAS_WGMMA
   PTX("fence.proxy.async.shared::cta;");
 #endif
 }
@@ -129,7 +129,7 @@ DEV bool has_passed(u32 barrier, u32 parity) {
   return has;
 }
 
-#if HOPPER
+#if HAS_TMA
 DEV void await(u32 barrier, u32 parity) {
   PTX("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done,[%0],%1; @!done bra again;}", "r"(barrier), "r"(parity));
 }
@@ -171,12 +171,12 @@ DEV void prefetch_bulk(const void* from, u32 bytes) {
 // ---- Programmatic dependent launch. Without it, kernels simply run one after the other. ----
 
 DEV void launch_next() {
-#if HOPPER
+#if HAS_PDL
   PTX("griddepcontrol.launch_dependents;");
 #endif
 }
 DEV void await_previous_grid() {
-#if HOPPER
+#if HAS_PDL
   PTX("griddepcontrol.wait;");
 #endif
 }
@@ -187,7 +187,7 @@ DEV void await_previous_grid() {
 DEV void pin(u32& value) { asm volatile("" : "+r"(value)); }
 DEV void pin(float& value) { asm volatile("" : "+f"(value)); }
 
-#if HOPPER
+#if HAS_WGMMA
 template <int REGISTERS> DEV void keep_registers() { PTX("setmaxnreg.dec.sync.aligned.u32 %0;", "n"(REGISTERS)); }
 template <int REGISTERS> DEV void claim_registers() { PTX("setmaxnreg.inc.sync.aligned.u32 %0;", "n"(REGISTERS)); }
 DEV void wgmma_begin() { PTX("wgmma.fence.sync.aligned;"); }

@@ -125,7 +125,7 @@ DEV void load_matrices_transposed(u32* to, u32 row) {
 
 // ---- Barriers, which order only what is in shared memory, and a warp's copies ----
 
-template <int OTHERS = HELPERS> DEV void meet() {
+template <int OTHERS = PRODUCER_THREADS> DEV void meet() {
   static_assert(OTHERS == 0, "RDNA has one barrier for a block, which helpers cannot stay out of");
   __syncthreads();
 }

@@ -1,7 +1,7 @@
 // What the attention kernels share. Scores are kept in units of log 2.
 #pragma once
 
-// The cache's layout, which `cache_entry` in rows.cuh describes.
+// The cache's layout, which `cache_entry` in row_ops.cuh describes.
 constexpr int VALUE_AT = LATENT ? 0 : Q8_KEYS ? KEY_DIM / 2 : KEY_DIM, VALUE_SCALES_AT = Q8_KEYS && !LATENT ? KEY_DIM / 32 : 0;
 constexpr int LAST_DIM = LATENT ? KEY_DIM : VALUE_DIM;
 constexpr int ENTRY = VALUE_AT + (Q8_VALUES ? LAST_DIM / 2 : LAST_DIM), SCALES = VALUE_SCALES_AT + (Q8_VALUES ? LAST_DIM / 32 : 0);

@@ -29,7 +29,7 @@ struct PageTable {
 
 // Returns once all earlier kernels have finished. Until then a kernel may read only weights, state
 // and the step, and write nothing. The first block must call it, or that order breaks for later kernels.
-DEV void await_previous(u64* stamp) {
+DEV void pdl_wait(u64* stamp) {
   await_previous_grid();
   if (stamp && !(threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z)) *stamp = nanoseconds();
 }
@@ -62,7 +62,7 @@ struct Operand {
 };
 
 // Where attention leaves its result: in the next product's operand if there is one, else as f32.
-struct Result {
+struct Output {
   Operand operand;
   float* values;
 
@@ -75,7 +75,7 @@ struct Result {
 };
 
 // Rows of f32 values.
-struct Values {
+struct F32Rows {
   float* first;
   alignas(8) int stride;
   DEV float* row(int index) const { return first + u64(index) * stride; }

@@ -57,7 +57,7 @@ template <class T> void __stcg(T* to, T value) { *to = value; }
 template <class T> T atomicAdd(T* to, int amount) { return (*to += amount) - amount; }
 inline void __threadfence() {}
 
-inline void __syncthreads() { fibers::meet(fibers::block, THREADS + HELPERS); }
+inline void __syncthreads() { fibers::meet(fibers::block, THREADS + PRODUCER_THREADS); }
 inline void __syncwarp() { fibers::exchange(0); }
 template <class T> T __shfl_sync(u32, T value, int lane, int width = 32) {
   return fibers::exchange(value)[threadIdx.x % 32 / width * width + lane % width];

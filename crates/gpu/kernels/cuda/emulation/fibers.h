@@ -25,7 +25,7 @@ struct Lane {
   u32 unchanged;
 };
 struct Meeting { u32 arrived, round; };
-constexpr int LANES = THREADS + HELPERS;
+constexpr int LANES = THREADS + PRODUCER_THREADS;
 static Lane lanes[LANES];
 static Meeting block, workers, warps[LANES / 32];
 static u32 running;

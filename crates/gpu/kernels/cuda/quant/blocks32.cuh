@@ -1,7 +1,7 @@
 // The types with one f16 scale for each 32 weights. A chunk is its quants, then for each g the
 // scales of both rows' two blocks, then their minimums if the type has them.
 #pragma once
-#include "quant/tile.cuh"
+#include "quant/layout.cuh"
 
 template <int BITS, bool HAS_MIN> struct Small {
   using Quants = Nibbles<BITS>;

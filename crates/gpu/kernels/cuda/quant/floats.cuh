@@ -1,6 +1,6 @@
 // F32, F16 and BF16, all resident as f16. The lift makes BF16's range fit, row by row.
 #pragma once
-#include "quant/tile.cuh"
+#include "quant/layout.cuh"
 
 template <int FILE_BYTES, bool BRAIN> struct Floats {
   static constexpr int TILE_CHUNKS = 1, CHUNK_BYTES = 2048;

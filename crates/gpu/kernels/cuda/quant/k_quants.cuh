@@ -1,7 +1,7 @@
 // The K-quants: 256 weights with one f16 scale and small integer scales below it. Lane t decodes the
 // scales of chunk t alone, and the four lanes of a row share them by shuffles.
 #pragma once
-#include "quant/tile.cuh"
+#include "quant/layout.cuh"
 
 DEV u32 of_chunk(u32 own, int chunk) { return __shfl_sync(~0u, own, chunk, 4); }
 // The low six bits of each half, less 32, and divided by 2^down.

@@ -1,6 +1,6 @@
 // Turns rows of the file into the resident layout. One block for each strip.
 // Rows r = 0 come from `even` and rows r = 1 from `odd`, so that a gate and its up projection can be interleaved.
-#include "quant/all.cuh"
+#include "quant/formats.cuh"
 #include "launch.h"
 
 KERNEL(repack, 1) {
@@ -14,7 +14,7 @@ KERNEL(repack, 1) {
   float (*largest)[16] = (float (*)[16])shared_memory;
   UNROLL for (int r = 0; r < 2; r++) {
     float top = 0x1p-60f;
-    for (int column = 32 * (4 * warp + lane % 4); column < 64 * args.chunks; column += 128 * WARPS)
+    for (int column = 32 * (4 * warp + lane % 4); column < 64 * args.k_tiles; column += 128 * WARPS)
       top = fmaxf(top, Format::largest(rows, r, column));
     top = across_lanes<Max, 1, 4>(top);
     if (lane % 4 == 0) largest[warp][lane / 4 * 2 + r] = top;
@@ -24,10 +24,10 @@ KERNEL(repack, 1) {
     float top = 0;
     for (int other = 0; other < WARPS; other++) top = fmaxf(top, largest[other][lane / 4 * 2 + r]);
     rows.lift[r] = __uint_as_float(__float_as_uint(60000 / top) & 0x7f800000);
-    if (!warp && lane % 4 == 0) args.unlift[2 * pair + r] = Format::UNIT / rows.lift[r];
+    if (!warp && lane % 4 == 0) args.inverse_scales[2 * pair + r] = Format::UNIT / rows.lift[r];
   }
 
-  const int tiles = args.chunks / Format::TILE_CHUNKS;
+  const int tiles = args.k_tiles / Format::TILE_CHUNKS;
   for (int tile = warp; tile < tiles; tile += WARPS)
     Format::pack(args.tiles + (u64(blockIdx.x) * tiles + tile) * TILE_BYTES, rows, 64 * Format::TILE_CHUNKS * tile);
 }

@@ -15,7 +15,7 @@ DEV void convolve_run(const Args& args, int row, int channel) {
   float taps[TAPS], window[KEPT + RUN];
   UNROLL for (int i = 0; i < TAPS; i++) taps[i] = args.taps[channel * TAPS + i];
   UNROLL for (int i = 0; i < KEPT; i++) window[i] = !offset && span.state_from >= 0 ? state(span.state_from, i) : 0;
-  await_previous(row ? nullptr : args.stamp);
+  pdl_wait(row ? nullptr : args.timestamp);
   UNROLL for (int i = 0; i < KEPT + RUN; i++)
     if (offset + i >= KEPT) window[i] = i < KEPT + count ? input(offset + i - KEPT) : 0;
 
@@ -36,6 +36,6 @@ DEV void convolve_run(const Args& args, int row, int channel) {
 // The grid is (channels, ROWS_EACH rows). In a long span, one run starts among those.
 KERNEL(convolution, 1) {
   launch_next();
-  const int channel = blockIdx.x * THREADS + threadIdx.x, end = min((blockIdx.y + 1) * ROWS_EACH, *args.live_rows);
-  if (channel < CHANNELS) ROLLED for (int row = blockIdx.y * ROWS_EACH; row < end; row++) convolve_run(args, row, channel);
+  const int channel = blockIdx.x * THREADS + threadIdx.x, end = min((blockIdx.y + 1) * ROWS_PER_THREAD, *args.live_rows);
+  if (channel < CHANNELS) ROLLED for (int row = blockIdx.y * ROWS_PER_THREAD; row < end; row++) convolve_run(args, row, channel);
 }

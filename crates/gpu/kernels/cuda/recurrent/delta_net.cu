@@ -2,7 +2,7 @@
 //
 // The grid is (blocks of value columns, heads, spans). Eight lanes share a column of the state, and a
 // slot of it is [head][column][key]. Inputs pass through two stages of shared memory.
-#include "common/relay.cuh"
+#include "common/pdl.cuh"
 #include "launch.h"
 
 constexpr int COLUMNS = THREADS / 8, QUADS = KEY_DIM / 32;
@@ -14,12 +14,12 @@ static_assert(2 * STAGE_TOKENS * sizeof(Token) <= SHARED_BYTES);
 
 DEV void request(const Args& args, Token* stage, int first_row, int count) {
   constexpr int UNITS = (2 * KEY_DIM + COLUMNS) / 4;
-  const int head = args.line.block_y(), key_at = head % KEY_HEADS * KEY_DIM;
+  const int head = args.grid.block_y(), key_at = head % KEY_HEADS * KEY_DIM;
   for (int unit = threadIdx.x; unit < count * UNITS; unit += THREADS) {
     const int row = first_row + unit / UNITS, at = unit % UNITS * 4;
     const float* from = at < KEY_DIM       ? args.queries.row(row) + key_at + at
                         : at < 2 * KEY_DIM ? args.keys.row(row) + key_at + (at - KEY_DIM)
-                                           : args.values.row(row) + head * VALUE_DIM + args.line.block_x() * COLUMNS + (at - 2 * KEY_DIM);
+                                           : args.values.row(row) + head * VALUE_DIM + args.grid.block_x() * COLUMNS + (at - 2 * KEY_DIM);
     copy16(shared_address(stage + unit / UNITS) + 4 * at, from);
   }
 }
@@ -28,14 +28,14 @@ DEV float dot(const float4& a, const float4& b) { return (a.x * b.x + a.y * b.y)
 
 KERNEL(delta_net, 2) {
   launch_next();
-  if (args.line.is_padding()) return await_previous_grid();
-  const SpanInfo span = args.spans[args.line.block_z()];
+  if (args.grid.is_padding()) return await_previous_grid();
+  const SpanInfo span = args.spans[args.grid.block_z()];
   if (!span.rows) return;
-  const int head = args.line.block_y(), within = threadIdx.x / 8, column = args.line.block_x() * COLUMNS + within, part = threadIdx.x % 8;
-  auto state_in = [&](int slot) { return (float4*)(args.state + ((u64(slot) * args.line.y + head) * VALUE_DIM + column) * KEY_DIM) + part; };
+  const int head = args.grid.block_y(), within = threadIdx.x / 8, column = args.grid.block_x() * COLUMNS + within, part = threadIdx.x % 8;
+  auto state_in = [&](int slot) { return (float4*)(args.state + ((u64(slot) * args.grid.y + head) * VALUE_DIM + column) * KEY_DIM) + part; };
   float4 state[QUADS];
   UNROLL for (int i = 0; i < QUADS; i++) state[i] = span.state_from < 0 ? float4{} : __ldcg(state_in(span.state_from) + 8 * i);
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
 
   float2 gates;  // Thread i carries those of token i of the next stage.
   auto fetch = [&](int start, int turn) {

@@ -15,7 +15,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Rounds a warp's 16 rows of one head into `tiles`. Those from `count` on are zeros. The other two may be null.
-DEV void round_rows(Tile* tiles, Tile* copy, Tile* rests, const Values& from, int first_row, int count, int first_column) {
+DEV void round_rows(Tile* tiles, Tile* copy, Tile* rests, const F32Rows& from, int first_row, int count, int first_column) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   float4 quads[KEY_TILES][2];
   UNROLL for (int i = 0; i < 2 * KEY_TILES; i++) {
@@ -90,11 +90,11 @@ KERNEL(delta_prepare, 4) {
     first_row = span.first_row + offset, count = span.rows - offset;
   }
   if (count <= 0) return;
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
 
   Shared& shared = *(Shared*)shared_memory;
-  Couplings& out = ((Couplings*)args.couplings)[chunk * gridDim.x + head];
-  Directions* copy = head < KEY_HEADS ? (Directions*)args.directions + chunk * KEY_HEADS + head : nullptr;
+  Couplings& out = ((Couplings*)args.chunk_matrices)[chunk * gridDim.x + head];
+  Directions* copy = head < KEY_HEADS ? (Directions*)args.qk_tiles + chunk * KEY_HEADS + head : nullptr;
   auto& [all_keys, all_queries] = shared.rounded;
   const int warp_row = 16 * warp, key_at = head % KEY_HEADS * KEY_DIM;
   if (!warp) sum_gates(args, shared, out, first_row, count);

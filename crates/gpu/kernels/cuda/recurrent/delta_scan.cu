@@ -3,8 +3,8 @@
 // All is transposed: a warp's 16 value columns are the rows of every product, so each result is the next
 // product's operand as it stands in registers, and warps never wait for each other. A lane's
 // columns are neighbours. The state stays in f32, and is rounded only where it is a factor.
-#include "common/ring.cuh"
-#include "common/tile_sums.cuh"
+#include "common/pipeline.cuh"
+#include "common/accumulator.cuh"
 #include "launch.h"
 #include "recurrent/delta_chunks.cuh"
 
@@ -80,8 +80,8 @@ DEV void feed(const Args& args, Shared& shared, Ring<STAGES> ring, const SpanInf
       copy_bulk<1, false>(shared_address(&to), sizeof to, ring.full(), [&](int) { return from + index * sizeof to; });
     };
     ring.await_empty();
-    copy(shared.stages[ring.at].directions, args.directions, chunk * KEY_HEADS + head % KEY_HEADS);
-    copy(shared.stages[ring.at].couplings, args.couplings, chunk * gridDim.y + head);
+    copy(shared.stages[ring.at].directions, args.qk_tiles, chunk * KEY_HEADS + head % KEY_HEADS);
+    copy(shared.stages[ring.at].couplings, args.chunk_matrices, chunk * gridDim.y + head);
     __syncwarp();
   }
   await_own_copies();
@@ -116,7 +116,7 @@ KERNEL(delta_scan, 1) {
       spread(values[tile] + i, start + token < span.rows ? __ldcg((const Columns*)(args.values.row(span.first_row + start + token) + column)) : Columns{});
     });
   };
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
   // Values are fetched a chunk ahead, but for RDNA, which has no registers to spare.
   if (!RDNA) fetch_values(0);
 

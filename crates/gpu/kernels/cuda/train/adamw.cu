@@ -3,11 +3,11 @@
 #include "launch.h"
 
 KERNEL(adamw, 1) {
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
   const Update update = *args.update;
   if (!update.targets) return;
   float total = 0;
-  for (int i = threadIdx.x; i < gridDim.x; i += THREADS) total += args.shares[i];
+  for (int i = threadIdx.x; i < gridDim.x; i += THREADS) total += args.partial_norms[i];
   const float share = 1 / fmaxf(sqrtf(block_sum(total)), update.targets);
   for (u64 i = blockIdx.x * THREADS + threadIdx.x; i < args.count; i += gridDim.x * THREADS) {
     const float gradient = args.gradients[i] * share, value = args.values[i];

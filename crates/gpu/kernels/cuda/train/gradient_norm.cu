@@ -3,10 +3,10 @@
 #include "launch.h"
 
 KERNEL(gradient_norm, 1) {
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
   if (!args.update->targets) return;
   float total = 0;
   for (u64 i = blockIdx.x * THREADS + threadIdx.x; i < args.count; i += gridDim.x * THREADS) total = fmaf(args.gradients[i], args.gradients[i], total);
   total = block_sum(total);
-  if (!threadIdx.x) args.shares[blockIdx.x] = total;
+  if (!threadIdx.x) args.partial_norms[blockIdx.x] = total;
 }

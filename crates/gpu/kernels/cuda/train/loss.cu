@@ -5,16 +5,16 @@
 KERNEL(loss, 1) {
   constexpr int BATCH = 8;
   launch_next();
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
   if (int(blockIdx.x) >= *args.live_rows) return;
   const float* logits = args.logits.row(blockIdx.x);
   const int target = args.targets[blockIdx.x];
   auto logit = [&](int token) { return CAPPED ? capped(logits[token], args.cap) : logits[token]; };
 
   float top = -1e30f, total = 0;
-  for (int first = threadIdx.x; first < TOKENS && target >= 0; first += BATCH * THREADS) {
+  for (int first = threadIdx.x; first < VOCABULARY && target >= 0; first += BATCH * THREADS) {
     float batch[BATCH], old_top = top;
-    UNROLL for (int i = 0; i < BATCH; i++) top = fmaxf(top, batch[i] = first + i * THREADS < TOKENS ? logit(first + i * THREADS) : minus_infinity());
+    UNROLL for (int i = 0; i < BATCH; i++) top = fmaxf(top, batch[i] = first + i * THREADS < VOCABULARY ? logit(first + i * THREADS) : minus_infinity());
     total *= __expf(old_top - top);
     UNROLL for (int i = 0; i < BATCH; i++) total += __expf(batch[i] - top);
   }

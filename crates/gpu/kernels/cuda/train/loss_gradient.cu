@@ -5,9 +5,9 @@
 KERNEL(loss_gradient, 1) {
   // No gradient is larger than one.
   constexpr float SCALE = 0x1p-15f;
-  constexpr int PADDED = ceil_div(TOKENS, 64) * 64, BATCH = 4;
+  constexpr int PADDED = ceil_div(VOCABULARY, 64) * 64, BATCH = 4;
   launch_next();
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
   const int row = blockIdx.x;
   if (row >= *args.live_rows) return;
   const float* logits = args.logits.row(row);
@@ -15,12 +15,12 @@ KERNEL(loss_gradient, 1) {
   auto limited = [&](float logit) { return CAPPED ? capped(logit, args.cap) : logit; };
   const float log_total = target < 0 ? 0 : args.losses[row] + limited(logits[target]);
   auto gradient = [&](int token) {
-    if (token >= TOKENS || target < 0) return 0.f;
+    if (token >= VOCABULARY || target < 0) return 0.f;
     const float logit = limited(logits[token]), share = logit * fast_reciprocal(args.cap);
     return (CAPPED ? 1 - share * share : 1) * (__expf(logit - log_total) - (token == target));
   };
 
-  const Result& out = args.out;
+  const Output& out = args.out;
   if (!out.values && !threadIdx.x) out.operand.scales[row] = SCALE;
   for (int first = 2 * threadIdx.x; first < PADDED; first += 2 * BATCH * THREADS) {
     float pairs[BATCH][2];
@@ -29,7 +29,7 @@ KERNEL(loss_gradient, 1) {
       const int token = first + i * 2 * THREADS;
       if (!out.values && token < PADDED) *(u32*)out.operand.at<PADDED>(row, token) = halves(pairs[i][0] / SCALE, pairs[i][1] / SCALE);
       UNROLL for (int j = 0; j < 2; j++)
-        if (out.values && token + j < TOKENS) out.values[u64(row) * TOKENS + token + j] = pairs[i][j];
+        if (out.values && token + j < VOCABULARY) out.values[u64(row) * VOCABULARY + token + j] = pairs[i][j];
     }
   }
 }

@@ -2,7 +2,7 @@
 //
 // DEPTH times TILE_K terms travel into registers while the block works on the present ones. Each side
 // becomes f16 under a power of two that follows its largest value so far, which has TF32's precision and f32's range.
-#include "train/out_prod_sides.cuh"
+#include "train/out_prod_inputs.cuh"
 #include "launch.h"
 
 constexpr int WARPS = THREADS / 32, WARPS_K = WARPS / (WARPS_M * WARPS_N), WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / WARPS_N;
@@ -74,13 +74,13 @@ KERNEL(out_prod, 1) {
   const u32 tiles_m = ceil_div(args.a.width, TILE_M), tiles_n = ceil_div(args.b.width, TILE_N), entry = blockIdx.x / (tiles_m * tiles_n);
   const int first_m = blockIdx.x % tiles_m * TILE_M, first_n = blockIdx.x / tiles_m % tiles_n * TILE_N;
   const int warp_m = warp % WARPS_M * WARP_M, warp_n = warp / WARPS_M % WARPS_N * WARP_N;
-  const int terms = args.live_terms ? *args.live_terms : args.terms;
-  const A a(args.a, entry % args.inner_entries, entry / args.inner_entries, first_m, terms);
-  const B b(args.b, entry % args.inner_entries, entry / args.inner_entries, first_n, terms);
+  const int terms = args.live_k ? *args.live_k : args.k;
+  const A a(args.a, entry % args.inner_batch, entry / args.inner_batch, first_m, terms);
+  const B b(args.b, entry % args.inner_batch, entry / args.inner_batch, first_n, terms);
   const Corner out(args, entry, first_m + warp_m + lane % 4 * 2, first_n + warp_n + lane / 4);
   // Never so. But without a branch on the addresses, the compiler works them out after the wait.
   if (!a.first || !b.first || !out.first) return;
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
   A::Held held_a[DEPTH];
   B::Held held_b[DEPTH];
   UNROLL for (int turn = 0; turn < DEPTH; turn++) a.fetch(held_a[turn], turn * TILE_K), b.fetch(held_b[turn], turn * TILE_K);
@@ -110,7 +110,7 @@ KERNEL(out_prod, 1) {
     }
 
   auto result = [&](float sum, int i) {
-    return sum * (0x1p-14f * __uint_as_float(tops[0])) * (0x1p-14f * __uint_as_float(tops[1])) + (ADDS && out.has(i) ? *out.at(i) : 0);
+    return sum * (0x1p-14f * __uint_as_float(tops[0])) * (0x1p-14f * __uint_as_float(tops[1])) + (ACCUMULATE && out.has(i) ? *out.at(i) : 0);
   };
   if constexpr (WARPS_K > 1) {
     // The warps that shared the terms share the joining too.

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use dacapo_graph::{Error, Result};
 use libloading::Library;
 
-use crate::driver::Gemm;
+use crate::driver::Sgemm;
 
 const FILES: [&str; 4] = ["libcublas.so.13", "libcublas.so.12", "cublas64_13.dll", "cublas64_12.dll"];
 const TF32_TENSOR_OP_MATH: i32 = 3;
@@ -56,8 +56,8 @@ impl Cublas {
         Ok(Some(cublas))
     }
 
-    pub fn multiply(&self, gemm: &Gemm) -> Result<()> {
-        let Gemm { addresses: [a, b, out], strides, sizes: [m, n, k], b_pitch, b_has_rows_of_n, count } =
+    pub fn multiply(&self, gemm: &Sgemm) -> Result<()> {
+        let Sgemm { addresses: [a, b, out], strides, sizes: [m, n, k], b_pitch, b_has_rows_of_n, count } =
             *gemm;
         let (handle, turn_b, one, zero) = (self.handle, i32::from(b_has_rows_of_n), &1.0, &0.0);
         // SAFETY: the types are those of cublas_api.h, and a `Gemm` describes allocations that outlive the work.

@@ -11,7 +11,7 @@ use dacapo_graph::Result;
 use super::cublas::Cublas;
 use super::{check, enter, enter_alone};
 use crate::driver::stream_queue::{Direction, Executable, Stream, Streams};
-use crate::driver::{Call, Gemm};
+use crate::driver::{Call, Sgemm};
 
 pub struct CudaStreams {
     /// Opened for its first product, and closed before the context.
@@ -133,7 +133,7 @@ impl Streams for CudaStreams {
         self.capture_work(stream, || self.launch(stream, calls))
     }
 
-    fn capture_gemms(&mut self, stream: Stream, gemms: &[Gemm]) -> Result<Option<Executable>> {
+    fn capture_gemms(&mut self, stream: Stream, gemms: &[Sgemm]) -> Result<Option<Executable>> {
         if self.cublas.is_none() {
             let _alone = enter_alone(&self.context)?;
             self.cublas = Cublas::open(stream.handle as _)?;

@@ -137,7 +137,7 @@ impl Fake {
 
 /// Makes every call that the driver has, and checks that bytes arrive.
 fn exercise(hip: Hip) -> Result<()> {
-    let (card, launch) = (Card::new(Arc::new(hip)), Launch::new("stamp", 32));
+    let (card, launch) = (Card::new(Arc::new(hip)), Launch::new("timestamp", 32));
     let calls = [Call::bind(&launch, card.driver.load(&launch.kernel)?, |_| 0, 0)];
     let (memory, pinned) = (card.allocate(8)?, card.allocate_pinned(4)?);
     let mut queue = card.driver.queue()?;

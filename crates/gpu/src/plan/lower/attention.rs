@@ -1,11 +1,11 @@
-//! Chooses and sizes one of `attend_rows.cu`, `attend_groups.cu`, `attend_wmma.cu` and `attend_spans.cu`.
+//! Chooses and sizes one of `attention_decode.cu`, `attention_prefill_wgmma.cu`, `attention_prefill_wmma.cu` and `attention_prefill_mma.cu`.
 
 use dacapo_gguf::BlockType;
 use dacapo_graph::{CacheId, Error, KvCache, NodeId, Result, Rows, Shape, Window};
 
-use super::supply::Need;
+use super::materialize::Requirement;
 use super::{Lowering, check_head_sizes};
-use crate::plan::fusion::CHUNK;
+use crate::plan::fusion::K_TILE;
 use crate::plan::launch::{Destination, Launch, Operand, Place};
 
 const LARGEST_HEAD: usize = 576;
@@ -30,7 +30,7 @@ impl Lowering<'_> {
         }
         let (rows, capacity, group) = (node.rows, self.capacity(id), node.shape.heads / cache.kv_heads);
         let (queries, need) = self.queries(node.inputs[0], capacity);
-        let needs = vec![Need::Append(node.inputs[1]), need];
+        let needs = vec![Requirement::Append(node.inputs[1]), need];
 
         let launch = if (self.bucket.decode || capacity <= FEW_ROWS) && !self.deterministic {
             let launch = self.attend_rows(rows, cache, group);
@@ -39,12 +39,12 @@ impl Lowering<'_> {
             let room = self.target.half_shared_bytes();
             let hosted = may_host.then(|| self.prologue(&launch, rows, needs.clone(), room)).flatten();
             if hosted.is_none() {
-                self.supply(rows, needs);
+                self.materialize(rows, needs);
             }
             let has_prologue = hosted.is_some();
             hosted.map_or(launch, |(host, _)| host).constant("HAS_PROLOGUE", has_prologue)
         } else {
-            self.supply(rows, needs);
+            self.materialize(rows, needs);
             let launch =
                 self.attend_groups(rows, cache, group).or_else(|| self.attend_wmma(rows, cache, group));
             (launch.unwrap_or_else(|| self.attend_spans(rows, cache, group)))
@@ -53,7 +53,7 @@ impl Lowering<'_> {
         };
         let out = match self.fused.sole_reader(id).filter(|reader| reader.experts.is_none()) {
             Some(reader) => Destination::Operand(self.operand_of(reader, false)),
-            None => Destination::Values(self.store(id).first),
+            None => Destination::F32Rows(self.store(id).first),
         };
         let launch = self.over_cache(launch, cache_id, queries, node.shape.heads, scale, cap);
         let bytes = 2 * capacity * node.shape.heads * (cache.key_dim + cache.value_dim);
@@ -61,11 +61,11 @@ impl Lowering<'_> {
     }
 
     /// Room for a node as queries, and the need that fills it.
-    pub(super) fn queries(&mut self, node: NodeId, capacity: usize) -> (Operand, Need) {
+    pub(super) fn queries(&mut self, node: NodeId, capacity: usize) -> (Operand, Requirement) {
         let shape = Shape::flat(self.graph[node].shape.width());
-        let operand = self.operand(capacity, shape.dim.next_multiple_of(CHUNK), 1, false);
+        let operand = self.operand(capacity, shape.dim.next_multiple_of(K_TILE), 1, false);
         self.written.insert(node, operand);
-        (operand, Need::Operand { node, shape, scaled: false, to: Some(operand) })
+        (operand, Requirement::Operand { node, shape, scaled: false, to: Some(operand) })
     }
 
     /// Declares what `attention.cuh` needs.
@@ -118,7 +118,7 @@ impl Lowering<'_> {
         let splits = (self.target.multiprocessors / (capacity * per_row)).clamp(1, MOST_SPLITS);
         let partial_bytes = 4 * heads * (columns + 4);
         let partials = (splits > 1).then(|| self.buffer(capacity * per_row * splits * partial_bytes));
-        self.in_relay(self.launch("attend_rows", 32 * WARPS, rows), [splits, per_row, capacity])
+        self.with_pdl_overlap(self.launch("attention_decode", 32 * WARPS, rows), [splits, per_row, capacity])
             .constant("COLUMNS", columns)
             .constant("HEADS", heads)
             .shared(WARPS * partial_bytes + 16)
@@ -155,8 +155,8 @@ impl Lowering<'_> {
         let stage_bytes =
             2 * keys * (key_stages * key_dim + if latent { 0 } else { value_stages * value_dim });
         let items = cache.kv_heads * self.query_tiles(rows, group, queries);
-        let launch = Launch::new("attend_groups", 256)
-            .helper_warps(4)
+        let launch = Launch::new("attention_prefill_wgmma", 256)
+            .producer_warps(4)
             .constant("COLUMNS", columns)
             .constant("KEYS", keys)
             .constant("KEY_STAGES", key_stages)
@@ -174,7 +174,7 @@ impl Lowering<'_> {
         let columns = cache.value_dim.div_ceil(blocks).next_multiple_of(16);
         let keys = if columns.max(cache.key_dim) <= 128 { 64 } else { 32 };
         self.target.is_amd().then(|| {
-            Launch::new("attend_wmma", 32 * WARPS)
+            Launch::new("attention_prefill_wmma", 32 * WARPS)
                 .constant("COLUMNS", columns)
                 .constant("KEYS", keys)
                 .grid([cache.kv_heads * blocks, self.query_tiles(rows, group, 16 * WARPS), 1])
@@ -191,7 +191,7 @@ impl Lowering<'_> {
         let shapes = [(8, 64), (8, 32), (4, 32), (4, 16)];
         let shape @ (warps, keys) =
             shapes.into_iter().find(|shape| shared(shape) <= self.target.shared_bytes).unwrap_or((2, 16));
-        Launch::new("attend_spans", 32 * warps)
+        Launch::new("attention_prefill_mma", 32 * warps)
             .constant("COLUMNS", columns)
             .constant("KEYS", keys)
             .grid([

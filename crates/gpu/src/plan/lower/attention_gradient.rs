@@ -1,10 +1,10 @@
-//! Sizes `attend_back_queries.cu` and `attend_back_keys.cu`.
+//! Sizes `attention_backward_dq.cu` and `attention_backward_dkv.cu`.
 
 use dacapo_graph::{CacheId, NodeId, Result, Rows, Shape};
 
 use super::Lowering;
-use super::supply::Need;
-use crate::plan::fusion::CHUNK;
+use super::materialize::Requirement;
+use crate::plan::fusion::K_TILE;
 use crate::plan::launch::Launch;
 
 const NOTE_BYTES: usize = 16;
@@ -22,23 +22,23 @@ impl Lowering<'_> {
         };
         let (capacity, heads) = (self.capacity(id), self.graph[queries].shape.heads);
         let shape = Shape::flat(self.graph[d_out].shape.width());
-        let gradients = self.operand(capacity, shape.dim.next_multiple_of(CHUNK), 1, true);
-        self.supply(
+        let gradients = self.operand(capacity, shape.dim.next_multiple_of(K_TILE), 1, true);
+        self.materialize(
             Rows::Tokens,
             vec![
-                Need::Operand { node: d_out, shape, scaled: true, to: Some(gradients) },
-                Need::Values(drifts),
+                Requirement::Operand { node: d_out, shape, scaled: true, to: Some(gradients) },
+                Requirement::F32Rows(drifts),
             ],
         );
 
         // They are there already if the attention was computed again, and its result was not simply kept.
         let queries = self.written.get(&queries).copied().unwrap_or_else(|| {
             let (operand, need) = self.queries(queries, capacity);
-            self.supply(Rows::Tokens, vec![need]);
+            self.materialize(Rows::Tokens, vec![need]);
             operand
         });
 
-        let padded = [cache.key_dim, cache.value_dim].map(|dim| dim.next_multiple_of(CHUNK));
+        let padded = [cache.key_dim, cache.value_dim].map(|dim| dim.next_multiple_of(K_TILE));
         // A lane keeps half of the columns in registers, for keys and for values.
         let columns =
             if padded.iter().all(|dim| dim.is_multiple_of(128)) && self.target.hopper { 128 } else { 64 };
@@ -63,20 +63,23 @@ impl Lowering<'_> {
                 .pointer("const SpanInfo* spans", self.step.spans(Rows::Tokens))
                 .argument("span_count", self.spans)
                 .argument("capacity", capacity)
-                .pointer("u8* notes", notes)
+                .pointer("u8* softmax_stats", notes)
                 .argument("d_out", Some(gradients))
-                .argument("drifts", Some(drifts))
+                .argument("deltas", Some(drifts))
                 .argument("gradients", Some(out));
             let launch = self.over_cache(launch, cache_id, queries, heads, scale, cap);
             launch.covers([self.graph[id].op.name()], self.bytes_of(id))
         };
         let of_queries = launch(
-            "attend_back_queries",
+            "attention_backward_dq",
             cache.key_dim,
             self.query_tiles(Rows::Tokens, heads / cache.kv_heads, own),
         );
-        let of_keys =
-            launch("attend_back_keys", padded[0].max(padded[1]), self.query_tiles(Rows::Tokens, 1, own));
+        let of_keys = launch(
+            "attention_backward_dkv",
+            padded[0].max(padded[1]),
+            self.query_tiles(Rows::Tokens, 1, own),
+        );
         self.launches.push(of_queries);
         Ok(of_keys)
     }

@@ -3,11 +3,11 @@
 
 use super::Lowering;
 use super::matmul::Tiling;
-use super::product::Method;
-use crate::plan::fusion::{CHUNK, Product};
+use super::product::GemmKind;
+use crate::plan::fusion::{FusedGemm, K_TILE};
 use crate::plan::launch::{Launch, Operand, Pointer};
 
-/// What `sort_experts.cu` leaves.
+/// What `moe_sort.cu` leaves.
 #[derive(Clone, Copy)]
 pub struct Sorting {
     /// The most slots that any routing can take.
@@ -19,40 +19,42 @@ pub struct Sorting {
 
 impl Lowering<'_> {
     /// The experts, and the bucket's (row, chosen expert) pairs.
-    fn experts_and_pairs(&self, product: &Product) -> (usize, usize) {
+    fn experts_and_pairs(&self, product: &FusedGemm) -> (usize, usize) {
         (
-            self.fused.weights[product.parts[0].matrix].groups,
+            self.fused.weights[product.segments[0].matrix].groups,
             self.bucket.rows(product.rows) * self.heads(product),
         )
     }
 
     /// It depends on the routing alone, so that all products of one routing agree.
-    pub(super) fn expert_method(&self, product: &Product) -> Method {
+    pub(super) fn expert_method(&self, product: &FusedGemm) -> GemmKind {
         let (experts, pairs) = self.experts_and_pairs(product);
         // Until then few pairs share an expert, and sorting would save less than it costs.
         let are_few = 4 * pairs <= experts.max(32) || self.bucket.rows(product.rows) == 1;
         if are_few && !self.deterministic {
-            return Method::Few(1);
+            return GemmKind::Gemv(1);
         }
         // A quarter above the mean keeps most experts within one tile.
-        Method::Sorted((pairs * 5).div_ceil(experts * 4).next_power_of_two().clamp(self.smallest_tile(), 128))
+        GemmKind::GroupedGemm(
+            (pairs * 5).div_ceil(experts * 4).next_power_of_two().clamp(self.smallest_tile(), 128),
+        )
     }
 
-    pub(super) fn slots(&self, product: &Product, tile: usize) -> usize {
+    pub(super) fn slots(&self, product: &FusedGemm, tile: usize) -> usize {
         let (experts, pairs) = self.experts_and_pairs(product);
         (pairs + experts.min(pairs) * (tile - 1)) / tile * tile
     }
 
-    pub(super) fn sorted_matmul(&mut self, product: &Product, tile: usize) -> Launch {
+    pub(super) fn sorted_matmul(&mut self, product: &FusedGemm, tile: usize) -> Launch {
         // An operand that an earlier expert product wrote is sorted already.
         let is_sorted = self.operands.contains_key(&product.input);
         let input = self.input(product, 1);
         let sorting = self.sort(product, tile);
         let input = if is_sorted { input } else { self.gather(product, input, sorting, tile) };
-        self.matmul(product, Tiling { tokens: tile, most_cuts: 1 }, input, Some(sorting))
+        self.matmul(product, Tiling { tokens: tile, max_splits: 1 }, input, Some(sorting))
     }
 
-    fn sort(&mut self, product: &Product, tile: usize) -> Sorting {
+    fn sort(&mut self, product: &FusedGemm, tile: usize) -> Sorting {
         let choice = product.experts.expect("only expert products are sorted");
         if let Some(&sorting) = self.sortings.get(&choice) {
             return sorting;
@@ -60,9 +62,9 @@ impl Lowering<'_> {
         let (slots, (experts, pairs)) = (self.slots(product, tile), self.experts_and_pairs(product));
         let [live_slots, tile_experts, slot_pairs] =
             [1, slots / tile, slots].map(|words| self.buffer(4 * words));
-        let launch = Launch::new("sort_experts", 1024)
+        let launch = Launch::new("moe_sort", 1024)
             .constant("EXPERTS", experts)
-            .constant("USED", self.heads(product))
+            .constant("TOP_K", self.heads(product))
             .shared(8 * experts)
             .argument("tile", tile)
             .argument("experts", self.values(choice))
@@ -75,13 +77,13 @@ impl Lowering<'_> {
         *self.sortings.entry(choice).or_insert(Sorting { slots, live_slots, tile_experts, slot_pairs })
     }
 
-    fn gather(&mut self, product: &Product, input: Operand, sorting: Sorting, tile: usize) -> Operand {
+    fn gather(&mut self, product: &FusedGemm, input: Operand, sorting: Sorting, tile: usize) -> Operand {
         const WARPS: usize = 8;
-        let (columns, (_, pairs)) = (self.chunks(product) * CHUNK, self.experts_and_pairs(product));
+        let (columns, (_, pairs)) = (self.chunks(product) * K_TILE, self.experts_and_pairs(product));
         let sorted = self.operand(sorting.slots, columns, tile, input.scales.is_some());
-        let launch = Launch::new("gather_experts", 32 * WARPS)
+        let launch = Launch::new("moe_gather", 32 * WARPS)
             .constant("COLUMNS", columns)
-            .constant("USED", self.heads(product))
+            .constant("TOP_K", self.heads(product))
             .constant("INPUT_HEADS", self.graph[product.input].shape.heads)
             .grid([sorting.slots.div_ceil(WARPS), 1, 1])
             .argument("input", Some(input))

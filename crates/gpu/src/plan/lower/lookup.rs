@@ -14,7 +14,7 @@ impl Lowering<'_> {
             .constant("COLUMNS", columns)
             .grid([self.capacity(node), (table.chunks / table.tile_chunks()).div_ceil(WARPS), 1])
             .pointer("const u8* tiles", table.tiles)
-            .pointer("const float* unlift", table.unlift)
+            .pointer("const float* inverse_scales", table.inverse_scales)
             .argument("out", Some(self.store(node)))
             .sizes(format!("{} {columns}", table.block_type))
             .covers([], self.bytes_of(node) + self.capacity(node) * table.block_type.bytes_for(columns))

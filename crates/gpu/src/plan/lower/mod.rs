@@ -6,13 +6,13 @@ mod attention_gradient;
 mod experts;
 mod handover;
 mod lookup;
+mod materialize;
 mod matmul;
 mod matvec;
 mod product;
 mod recurrent;
 mod relay;
 mod row_program;
-mod supply;
 mod training;
 
 use std::collections::HashMap;
@@ -23,10 +23,10 @@ use crate::Target;
 use crate::plan::arena::Arena;
 use crate::plan::bucket::Bucket;
 use crate::plan::fusion::{Fused, Unit};
-use crate::plan::launch::{Launch, Operand, Place, Pointer, Values};
+use crate::plan::launch::{F32Rows, Launch, Operand, Place, Pointer};
 use crate::plan::memory::CacheLayout;
 use crate::plan::step_data::StepLayout;
-use supply::Need;
+use materialize::Requirement;
 
 /// The most blocks along a grid's second and third axes.
 const GRID_LIMIT: usize = 65_535;
@@ -58,10 +58,11 @@ pub fn lower(fused: &Fused, target: &Target, limits: &Limits, bucket: Bucket) ->
     fused.units.iter().try_for_each(|&unit| lowering.unit(unit))?;
 
     // A step without outputs has skipped the attention that would have asked for the last cache entries.
-    let appends = graph.ids().filter(|&id| matches!(graph[id].op, Op::Append(_))).map(Need::Append).collect();
-    lowering.supply(Rows::Tokens, appends);
+    let appends =
+        graph.ids().filter(|&id| matches!(graph[id].op, Op::Append(_))).map(Requirement::Append).collect();
+    lowering.materialize(Rows::Tokens, appends);
     if bucket.outputs > 0 {
-        lowering.supply(Rows::Outputs, vec![Need::Values(graph.logits())]);
+        lowering.materialize(Rows::Outputs, vec![Requirement::F32Rows(graph.logits())]);
     }
     lowering.launches.iter().try_for_each(|launch| check_fits(launch, target))?;
     Ok(Lowered { arena: Arena::plan(&lowering.launches, &lowering.buffers), launches: lowering.launches })
@@ -94,7 +95,7 @@ struct Lowering<'a> {
     /// The nodes that a launch so far computes, or that the launch in the making will.
     done: Vec<bool>,
     /// The nodes whose values are in memory.
-    stored: HashMap<NodeId, Values>,
+    stored: HashMap<NodeId, F32Rows>,
     /// By a product's input: the operand that an earlier launch wrote for it.
     operands: HashMap<NodeId, Operand>,
     /// Every node that has become an operand, which the backward pass reads instead of its f32 rows.
@@ -107,7 +108,7 @@ impl Lowering<'_> {
     fn unit(&mut self, unit: Unit) -> Result<()> {
         let nodes = match &unit {
             Unit::Lookup(node, _) | Unit::Single(node) => std::slice::from_ref(node),
-            &Unit::Product(index) => &self.fused.products[index].nodes,
+            &Unit::FusedGemm(index) => &self.fused.products[index].nodes,
         };
         if self.capacity(nodes[0]) == 0 {
             return Ok(());
@@ -115,7 +116,7 @@ impl Lowering<'_> {
         nodes.iter().for_each(|node| self.done[node.0] = true);
         let launch = match unit {
             Unit::Lookup(node, matrix) => self.lookup(node, &self.fused.weights[matrix]),
-            Unit::Product(index) => self.product(&self.fused.products[index]),
+            Unit::FusedGemm(index) => self.product(&self.fused.products[index]),
             Unit::Single(node) => match self.graph[node].op {
                 Op::Attention { cache, scale, cap } => self.attention(node, cache, scale, cap)?,
                 Op::Convolution { taps, state } => self.convolution(node, taps, state),
@@ -144,24 +145,24 @@ impl Lowering<'_> {
     }
 
     /// Room for rows of `width` values, the first of which are `node`'s.
-    fn room_for(&mut self, node: NodeId, width: usize) -> Values {
+    fn room_for(&mut self, node: NodeId, width: usize) -> F32Rows {
         let first = if node == self.graph.logits() {
             Place::Logits.at(0)
         } else {
             self.buffer(4 * self.capacity(node) * width)
         };
-        Values { first, stride: width }
+        F32Rows { first, stride: width }
     }
 
     /// Gives `node` a place in memory, for the launch in the making to write.
-    fn store(&mut self, node: NodeId) -> Values {
+    fn store(&mut self, node: NodeId) -> F32Rows {
         let values = self.room_for(node, self.graph[node].shape.width());
         self.stored.insert(node, values);
         values
     }
 
     /// Where a node's rows are, if they or the rows that they are a plain piece of are in memory.
-    fn values(&self, id: NodeId) -> Option<Values> {
+    fn values(&self, id: NodeId) -> Option<F32Rows> {
         let node = &self.graph[id];
         self.stored.get(&id).copied().or_else(|| match node.op {
             Op::Reshape => self.values(node.inputs[0]),

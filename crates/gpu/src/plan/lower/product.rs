@@ -3,36 +3,36 @@
 use dacapo_graph::{Binary, NodeId, Op};
 
 use super::Lowering;
+use super::materialize::Requirement;
 use super::matmul::Tiling;
-use super::supply::Need;
-use crate::plan::fusion::{CHUNK, Ending, Part, Product};
+use crate::plan::fusion::{Epilogue, FusedGemm, K_TILE, Segment};
 use crate::plan::launch::{Argument, Destination, Launch, Operand, Word};
-use crate::plan::weights::{Matrix, STRIP};
+use crate::plan::weights::{Matrix, ROW_TILE};
 
 #[derive(Clone, Copy)]
-pub enum Method {
+pub enum GemmKind {
     /// `matvec`, over tiles of this many rows.
-    Few(usize),
-    Many(Tiling),
+    Gemv(usize),
+    Gemm(Tiling),
     /// `matmul`, over rows that are sorted by expert into tiles of this many.
-    Sorted(usize),
+    GroupedGemm(usize),
 }
 
 impl<'a> Lowering<'a> {
-    pub(super) fn product(&mut self, product: &Product) -> Launch {
+    pub(super) fn product(&mut self, product: &FusedGemm) -> Launch {
         let launch = match self.method(product) {
-            Method::Few(tile) => self.matvec(product, tile),
-            Method::Many(tiling) => {
+            GemmKind::Gemv(tile) => self.matvec(product, tile),
+            GemmKind::Gemm(tiling) => {
                 let input = self.input(product, tiling.tokens);
                 let adapters = self.adapters(product, input);
                 self.matmul(product, tiling, input, None).arguments(adapters)
             }
-            Method::Sorted(tile) => self.sorted_matmul(product, tile),
+            GemmKind::GroupedGemm(tile) => self.sorted_matmul(product, tile),
         };
         self.described(launch, product)
     }
 
-    pub(super) fn described(&self, launch: Launch, product: &Product) -> Launch {
+    pub(super) fn described(&self, launch: Launch, product: &FusedGemm) -> Launch {
         let matrices: Vec<_> = self.matrices(product).collect();
         let sizes: Vec<_> =
             matrices.iter().map(|matrix| format!("{} {}", matrix.block_type, matrix.rows)).collect();
@@ -45,7 +45,7 @@ impl<'a> Lowering<'a> {
             .covers([], bytes)
     }
 
-    fn method(&self, product: &Product) -> Method {
+    fn method(&self, product: &FusedGemm) -> GemmKind {
         let capacity = self.bucket.rows(product.rows);
         if product.experts.is_some() {
             self.expert_method(product)
@@ -53,32 +53,32 @@ impl<'a> Lowering<'a> {
             && !self.fused.is_training()
             && self.suits_matvec(product, capacity.next_power_of_two())
         {
-            Method::Few(capacity.next_power_of_two())
+            GemmKind::Gemv(capacity.next_power_of_two())
         } else {
-            Method::Many(self.tiling(product, self.largest_tile()))
+            GemmKind::Gemm(self.tiling(product, self.largest_tile()))
         }
     }
 
     /// Whether weights pass through shared memory. On AMD's GPUs they go straight to registers.
-    pub(super) fn has_rings(&self) -> bool {
+    pub(super) fn has_weight_pipeline(&self) -> bool {
         !self.target.is_amd()
     }
 
     pub(super) fn matrices<'p>(
         &self,
-        product: &'p Product,
+        product: &'p FusedGemm,
     ) -> impl Iterator<Item = &'a Matrix> + Clone + use<'a, 'p> {
         let weights = &self.fused.weights;
-        product.parts.iter().map(move |part| &weights[part.matrix])
+        product.segments.iter().map(move |part| &weights[part.matrix])
     }
 
     /// The heads of each result: one, or one for each head's matrix, or one for each chosen expert.
-    pub(super) fn heads(&self, product: &Product) -> usize {
+    pub(super) fn heads(&self, product: &FusedGemm) -> usize {
         self.graph[product.nodes[0]].shape.heads
     }
 
-    pub(super) fn chunks(&self, product: &Product) -> usize {
-        self.graph[product.input].shape.dim.div_ceil(CHUNK)
+    pub(super) fn chunks(&self, product: &FusedGemm) -> usize {
+        self.graph[product.input].shape.dim.div_ceil(K_TILE)
     }
 
     /// Whether a node's rows need scales of their own to be sure of fitting f16. A norm's do not.
@@ -94,16 +94,16 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    pub(super) fn input_need(&self, product: &Product, to: Option<Operand>) -> Need {
+    pub(super) fn input_need(&self, product: &FusedGemm, to: Option<Operand>) -> Requirement {
         let node = product.input;
-        Need::Operand { node, shape: self.graph[node].shape, scaled: self.needs_scales(node), to }
+        Requirement::Operand { node, shape: self.graph[node].shape, scaled: self.needs_scales(node), to }
     }
 
     /// The product's input in global memory, in tiles of `tile` rows, with its experts chosen.
-    pub(super) fn input(&mut self, product: &Product, tile: usize) -> Operand {
-        let mut needs: Vec<_> = product.experts.map(Need::Values).into_iter().collect();
+    pub(super) fn input(&mut self, product: &FusedGemm, tile: usize) -> Operand {
+        let mut needs: Vec<_> = product.experts.map(Requirement::F32Rows).into_iter().collect();
         let operand = self.operands.get(&product.input).copied().unwrap_or_else(|| {
-            let width = self.graph[product.input].shape.heads * self.chunks(product) * CHUNK;
+            let width = self.graph[product.input].shape.heads * self.chunks(product) * K_TILE;
             let operand =
                 self.operand(self.bucket.rows(product.rows), width, tile, self.needs_scales(product.input));
             needs.push(self.input_need(product, Some(operand)));
@@ -112,47 +112,53 @@ impl<'a> Lowering<'a> {
             }
             operand
         });
-        self.supply(product.rows, needs);
+        self.materialize(product.rows, needs);
         self.written.insert(product.input, operand);
         operand
     }
 
     /// The operand of `reader`, for the launch in the making to write.
-    pub(super) fn operand_of(&mut self, reader: &Product, scaled: bool) -> Operand {
+    pub(super) fn operand_of(&mut self, reader: &FusedGemm, scaled: bool) -> Operand {
         let (shape, capacity) = (self.graph[reader.input].shape, self.bucket.rows(reader.rows));
         let operand = match self.method(reader) {
-            Method::Few(tile) | Method::Many(Tiling { tokens: tile, .. }) => {
-                self.operand(capacity, shape.width().next_multiple_of(CHUNK), tile, scaled)
+            GemmKind::Gemv(tile) | GemmKind::Gemm(Tiling { tokens: tile, .. }) => {
+                self.operand(capacity, shape.width().next_multiple_of(K_TILE), tile, scaled)
             }
-            Method::Sorted(tile) => self.operand(self.slots(reader, tile), shape.dim, tile, scaled),
+            GemmKind::GroupedGemm(tile) => self.operand(self.slots(reader, tile), shape.dim, tile, scaled),
         };
         self.operands.insert(reader.input, operand);
         operand
     }
 
     /// Declares `Parts` and `parts`, given each part's step and shares.
-    pub(super) fn parts(&mut self, launch: Launch, product: &Product, dealt: &[(usize, usize)]) -> Launch {
+    pub(super) fn segments(
+        &mut self,
+        launch: Launch,
+        product: &FusedGemm,
+        dealt: &[(usize, usize)],
+    ) -> Launch {
         let (mut types, mut words) = (Vec::new(), Vec::new());
-        for ((part, matrix), (step, shares)) in product.parts.iter().zip(self.matrices(product)).zip(dealt) {
-            let (ending, cap) = match part.ending {
-                Ending::Capped(cap) => ("Capped".into(), cap),
-                ending => (format!("{ending:?}"), 0.0),
+        for ((part, matrix), (step, shares)) in product.segments.iter().zip(self.matrices(product)).zip(dealt)
+        {
+            let (epilogue, cap) = match part.epilogue {
+                Epilogue::Capped(cap) => ("Capped".into(), cap),
+                epilogue => (format!("{epilogue:?}"), 0.0),
             };
             let rank = part.adapter.map_or(0, |(narrow, _)| self.graph[narrow].shape.dim);
             let (index, format, rows) = (types.len(), matrix.format(), matrix.rows);
-            types.push(format!("Part<{index}, {format}, {ending}, {rows}, {step}, {shares}, {rank}>"));
+            types.push(format!("Segment<{index}, {format}, {epilogue}, {rows}, {step}, {shares}, {rank}>"));
             words.extend(self.placed(matrix).map(Word::Pointer));
             words.extend(self.destination(part, self.heads(product) * matrix.rows).words());
             words.extend(cap.words());
         }
         launch
-            .alias("Parts", format_args!("PartList<{}>", types.join(", ")))
-            .constant("CHUNKS", self.chunks(product))
-            .field(format_args!("PartData parts[{}]", types.len()), words)
+            .alias("Segments", format_args!("SegmentList<{}>", types.join(", ")))
+            .constant("K_TILES", self.chunks(product))
+            .field(format_args!("SegmentData segments[{}]", types.len()), words)
     }
 
-    fn destination(&mut self, part: &Part, width: usize) -> Destination {
-        if matches!(part.ending, Ending::SiluGated | Ending::GeluGated) {
+    fn destination(&mut self, part: &Segment, width: usize) -> Destination {
+        if matches!(part.epilogue, Epilogue::SiluGated | Epilogue::GeluGated) {
             let reader =
                 self.fused.sole_reader(part.results[0]).expect("fusion gates only what one product reads");
             return Destination::Operand(self.operand_of(reader, false));
@@ -161,9 +167,9 @@ impl<'a> Lowering<'a> {
         let mut start = 0;
         for &result in &part.results {
             self.stored.insert(result, all.skip(start));
-            start += self.graph[result].shape.dim.next_multiple_of(STRIP);
+            start += self.graph[result].shape.dim.next_multiple_of(ROW_TILE);
         }
-        Destination::Values(all.first)
+        Destination::F32Rows(all.first)
     }
 }
 
@@ -172,7 +178,7 @@ pub fn step_of(matrix: &Matrix, steps: [usize; 3], most_bytes: usize) -> usize {
     let fits = |step: &usize| {
         step.is_multiple_of(matrix.tile_chunks())
             && matrix.chunks.is_multiple_of(*step)
-            && step * matrix.chunk_bytes() <= most_bytes
+            && step * matrix.k_tile_bytes() <= most_bytes
     };
     steps.into_iter().find(fits).unwrap_or(matrix.tile_chunks())
 }

@@ -2,7 +2,7 @@
 
 use dacapo_graph::{NodeId, Result, Rows, Shape, StateId, WeightId};
 
-use super::supply::Need;
+use super::materialize::Requirement;
 use super::{Lowering, check_head_sizes};
 use crate::plan::launch::Launch;
 
@@ -17,12 +17,12 @@ const DELTA_INPUTS: [&str; 5] = ["queries", "keys", "values", "log_decay", "beta
 impl Lowering<'_> {
     pub(super) fn convolution(&mut self, id: NodeId, taps: WeightId, state: StateId) -> Launch {
         let (input, channels) = (self.graph[id].inputs[0], self.graph[id].shape.dim);
-        self.supply(Rows::Tokens, vec![Need::Values(input)]);
+        self.materialize(Rows::Tokens, vec![Requirement::F32Rows(input)]);
         let rows_each = if self.bucket.decode || self.bucket.tokens <= 128 { 1 } else { 8 };
         self.launch("convolution", THREADS, Rows::Tokens)
             .constant("CHANNELS", channels)
             .constant("TAPS", self.graph[taps].columns)
-            .constant("ROWS_EACH", rows_each)
+            .constant("ROWS_PER_THREAD", rows_each)
             .grid([channels.div_ceil(THREADS), self.bucket.tokens.div_ceil(rows_each), 1])
             .pointer("const int* live_rows", self.step.live_rows(Rows::Tokens))
             .pointer("const SpanInfo* spans", self.step.spans(Rows::Tokens))
@@ -38,7 +38,7 @@ impl Lowering<'_> {
         let node = &self.graph[id];
         let (keys, values) = (self.graph[node.inputs[0]].shape, node.shape);
         check_head_sizes("a delta net", [keys.dim, values.dim], 576)?;
-        self.supply(Rows::Tokens, node.inputs.iter().copied().map(Need::Values).collect());
+        self.materialize(Rows::Tokens, node.inputs.iter().copied().map(Requirement::F32Rows).collect());
         let stages = (self.target.shared_bytes - 64) / (directions_bytes(keys) + COUPLINGS_BYTES);
         let is_long = !self.bucket.decode && self.bucket.tokens > FEW_TOKENS;
         let launch = if is_long && stages > 0 && !self.deterministic {
@@ -70,9 +70,12 @@ impl Lowering<'_> {
         let bytes_for = |tokens: usize| 2 * tokens * 4 * (2 * keys.dim + COLUMNS + 4);
         let tokens =
             [16, 8].into_iter().find(|&tokens| bytes_for(tokens) <= self.target.shared_bytes).unwrap_or(4);
-        self.in_relay(Launch::new("delta_net", THREADS), [values.dim / COLUMNS, values.heads, self.spans])
-            .constant("STAGE_TOKENS", tokens)
-            .shared(bytes_for(tokens))
+        self.with_pdl_overlap(
+            Launch::new("delta_net", THREADS),
+            [values.dim / COLUMNS, values.heads, self.spans],
+        )
+        .constant("STAGE_TOKENS", tokens)
+        .shared(bytes_for(tokens))
     }
 
     /// Launches the preparation, and returns the scan.
@@ -84,8 +87,8 @@ impl Lowering<'_> {
         let couplings = self.buffer(chunks * values.heads * COUPLINGS_BYTES);
         let linked = |launch| {
             self.with_delta_inputs(launch, id)
-                .pointer("u8* directions", directions)
-                .pointer("u8* couplings", couplings)
+                .pointer("u8* qk_tiles", directions)
+                .pointer("u8* chunk_matrices", couplings)
         };
         let system_bytes = 4 * CHUNK_TOKENS * (CHUNK_TOKENS + 4);
         let prepare = linked(Launch::new("delta_prepare", 2 * CHUNK_TOKENS))
@@ -98,7 +101,7 @@ impl Lowering<'_> {
         let warps = sizes
             .min_by_key(|warps| (values.width() / (16 * warps)).div_ceil(self.target.multiprocessors))
             .unwrap_or(2);
-        let scan = linked(Launch::new("delta_scan", 32 * warps).helper_warps(1))
+        let scan = linked(Launch::new("delta_scan", 32 * warps).producer_warps(1))
             .constant("STAGES", stages)
             .grid([values.dim / (16 * warps), values.heads, self.spans])
             .shared(stages * (directions_bytes(keys) + COUPLINGS_BYTES + 16));

@@ -1,4 +1,4 @@
-//! Writes a row program: one call into `rows.cuh` for each operation.
+//! Writes a row program: one call into `row_ops.cuh` for each operation.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use dacapo_gguf::BlockType;
 use dacapo_graph::{Binary, CacheId, NodeId, Op, Pairing, Rope, Shape, Unary};
 
 use super::Lowering;
-use super::supply::{Need, is_view};
-use crate::plan::fusion::{CHUNK, SHORT_ROWS};
-use crate::plan::launch::{Argument, Arguments, Pointer, Values, Word};
+use super::materialize::{Requirement, is_view};
+use crate::plan::fusion::{K_TILE, SHORT_ROWS};
+use crate::plan::launch::{Argument, Arguments, F32Rows, Pointer, Word};
 
 /// The registers of a thread that loads may take before their values are wanted.
 const EARLY_REGISTERS: usize = 64;
@@ -20,7 +20,7 @@ pub struct RowProgram {
     pub arguments: Arguments,
     pub scratch_floats: usize,
     /// The nodes that it leaves in memory.
-    pub stores: Vec<(NodeId, Values)>,
+    pub stores: Vec<(NodeId, F32Rows)>,
     /// The values that it reads for a row, weights included.
     pub reads: usize,
     /// The bytes of a row that it reads and writes, weights aside.
@@ -59,7 +59,7 @@ impl RowProgram {
     /// Only allocates buffers in `lowering`, so a program can be dropped again.
     pub(super) fn write(
         lowering: &mut Lowering<'_>,
-        needs: &[Need],
+        needs: &[Requirement],
         nodes: &BTreeSet<NodeId>,
         threads: usize,
     ) -> Self {
@@ -75,7 +75,8 @@ impl RowProgram {
             names: 0,
             early_registers: 0,
         };
-        let is_needed = |id| needs.iter().any(|need| matches!(*need, Need::Values(node) if node == id));
+        let is_needed =
+            |id| needs.iter().any(|need| matches!(*need, Requirement::F32Rows(node) if node == id));
         for &id in nodes {
             writer.compute(id);
             if !is_view(&graph[id].op)
@@ -88,7 +89,7 @@ impl RowProgram {
         }
         needs.iter().for_each(|&need| writer.meet(need));
         let [before, after, in_order] = writer.lines;
-        let wait = "await_previous(row ? nullptr : args.stamp);";
+        let wait = "pdl_wait(row ? nullptr : args.timestamp);";
         Self {
             text: format!("  const RowInfo info = args.rows[row];\n{before}  {wait}\n{after}{in_order}"),
             ..writer.program
@@ -146,7 +147,7 @@ impl Writer<'_, '_> {
         })
     }
 
-    fn memory(&mut self, values: Values, row: &str, width: usize) -> View {
+    fn memory(&mut self, values: F32Rows, row: &str, width: usize) -> View {
         self.program.reads += width;
         self.program.row_bytes += 4 * width;
         let text = format!("Memory<{}>{{{}.row({row})}}", values.is_aligned(), self.argument(Some(values)));
@@ -163,7 +164,7 @@ impl Writer<'_, '_> {
         } else if node.op == Op::Reshape {
             self.view(node.inputs[0])
         } else {
-            let text = format!("share({}, {})", self.row(id), self.scratch(width));
+            let text = format!("to_shared({}, {})", self.row(id), self.scratch(width));
             View { text: self.bind(Stage::InOrder, &text), stage: Stage::InOrder }
         };
         self.views.insert(id, view.clone());
@@ -318,7 +319,7 @@ impl Writer<'_, '_> {
             self.weights(self.lowering.fused.weights.frequencies(rope).expect("fusion placed every rope"));
         let (pairs, magnitude) = (rope.frequencies.len(), literal(rope.magnitude));
         let text = format!(
-            "rope_turns<{pairs}>({frequencies}, {magnitude}, info.position, {})",
+            "rope_cos_sin<{pairs}>({frequencies}, {magnitude}, info.position, {})",
             self.scratch(2 * pairs)
         );
         let name = self.bind(Stage::BeforeWait, &text);
@@ -365,16 +366,16 @@ impl Writer<'_, '_> {
         self.program.row_bytes += 4 * width;
     }
 
-    fn meet(&mut self, need: Need) {
+    fn meet(&mut self, need: Requirement) {
         match need {
-            Need::Values(node) if self.program.stores.iter().any(|&(stored, _)| stored == node) => {}
-            Need::Values(node) => self.store(node, ""),
-            Need::Append(_) => {}
-            Need::Operand { node, shape, scaled, to } => {
+            Requirement::F32Rows(node) if self.program.stores.iter().any(|&(stored, _)| stored == node) => {}
+            Requirement::F32Rows(node) => self.store(node, ""),
+            Requirement::Append(_) => {}
+            Requirement::Operand { node, shape, scaled, to } => {
                 let to = to.map_or("staged, staged_row".into(), |operand| {
                     format!("{}, row", self.argument(Some(operand)))
                 });
-                let (dim, padded) = (shape.dim, shape.dim.next_multiple_of(CHUNK));
+                let (dim, padded) = (shape.dim, shape.dim.next_multiple_of(K_TILE));
                 let text = format!(
                     "store_operand<{dim}, {padded}, {scaled}>({}, {to}, {})",
                     self.row(node),

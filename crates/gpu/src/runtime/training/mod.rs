@@ -173,7 +173,7 @@ impl Trainer for GpuTrainer {
 
     fn profile(&mut self, batch: Batch<'_>) -> Result<Vec<Task>> {
         self.upload(batch, None)?;
-        let launches = [&self.blueprint.lowered.launches[..], &[Launch::new("stamp", 32)]].concat();
+        let launches = [&self.blueprint.lowered.launches[..], &[Launch::new("timestamp", 32)]].concat();
         let stamps = self.card.allocate(8 * launches.len())?;
         let calls = self.calls(&launches, Some(&stamps))?;
         let plan = self.plan(calls)?;

@@ -6,7 +6,7 @@ use crate::Target;
 use crate::plan::fusion::Fused;
 use crate::plan::launch::{Launch, Place, Pointer, Word};
 use crate::plan::memory::Cursor;
-use crate::plan::weights::{Contents, STRIP};
+use crate::plan::weights::{Contents, ROW_TILE};
 
 const THREADS: usize = 512;
 const MOST_BLOCKS: usize = 4096;
@@ -86,7 +86,7 @@ impl Parameters {
                 .pointer("const Update* update", self.step)
                 .field("u64 count", [Word::Bits(self.count as u64)])
                 .field("float *values, *gradients, *means, *squares", self.lists.map(Word::Pointer))
-                .pointer("float* shares", self.norm_shares)
+                .pointer("float* partial_norms", self.norm_shares)
                 .covers(["OPT_STEP_ADAMW"], bytes * self.count)
         };
         [launch("gradient_norm", 4), launch("adamw", 32)]
@@ -112,14 +112,15 @@ pub fn copies(fused: &Fused) -> Vec<[u64; 7]> {
                 true => [1, weight.columns, weight.columns, weight.rows],
                 false => [weight.columns, 1, weight.rows, weight.columns],
             };
-            let (tiles, unlift) = (
-                matrix.tiles.offset + strip * matrix.strip_bytes(),
-                matrix.unlift.offset + 4 * STRIP * strip,
+            let (tiles, inverse_scales) = (
+                matrix.tiles.offset + strip * matrix.row_tile_bytes(),
+                matrix.inverse_scales.offset + 4 * ROW_TILE * strip,
             );
             copies.push(
-                [tiles, unlift, first, along_rows, along_columns, rows, columns].map(|word| word as u64),
+                [tiles, inverse_scales, first, along_rows, along_columns, rows, columns]
+                    .map(|word| word as u64),
             );
-            strip += rows.div_ceil(STRIP);
+            strip += rows.div_ceil(ROW_TILE);
         }
     }
     copies

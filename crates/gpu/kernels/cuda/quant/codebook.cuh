@@ -2,7 +2,7 @@
 // with only their units lifted: for each 16 bits of a block and then each g, a word with both rows'.
 // Codebooks stay in global memory, and so in the L1 cache.
 #pragma once
-#include "quant/tile.cuh"
+#include "quant/layout.cuh"
 
 template <int FIELD_SPAN, int FIELD_WIDTH, int START, int STEP, int PERIOD> struct Field {
   static constexpr int SPAN = FIELD_SPAN, WIDTH = FIELD_WIDTH;

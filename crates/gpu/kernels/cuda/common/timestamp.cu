@@ -2,4 +2,4 @@
 #include "common/common.cuh"
 #include "launch.h"
 
-KERNEL(stamp, 1) { await_previous(args.stamp); }
+KERNEL(timestamp, 1) { pdl_wait(args.timestamp); }

@@ -14,18 +14,18 @@ const PROLOGUE_READS: usize = 16 << 10;
 
 /// What a launch wants to find when it starts.
 #[derive(Clone, Copy)]
-pub enum Need {
+pub enum Requirement {
     /// The node's f32 rows, aligned.
-    Values(NodeId),
+    F32Rows(NodeId),
     /// The node's cache entries.
     Append(NodeId),
     /// The node's rows, read as `shape`, in an operand: `to`, or the one in the block's shared memory.
     Operand { node: NodeId, shape: Shape, scaled: bool, to: Option<Operand> },
 }
 
-impl Need {
+impl Requirement {
     pub fn node(self) -> NodeId {
-        let (Self::Values(node) | Self::Append(node) | Self::Operand { node, .. }) = self;
+        let (Self::F32Rows(node) | Self::Append(node) | Self::Operand { node, .. }) = self;
         node
     }
 }
@@ -37,7 +37,7 @@ pub fn is_view(op: &Op) -> bool {
 
 impl Lowering<'_> {
     /// Meets the needs with a launch of their own, unless they are met already.
-    pub(super) fn supply(&mut self, rows: Rows, needs: Vec<Need>) {
+    pub(super) fn materialize(&mut self, rows: Rows, needs: Vec<Requirement>) {
         let (needs, nodes) = self.unmet(rows, needs);
         let Some(widest) = nodes
             .iter()
@@ -51,8 +51,10 @@ impl Lowering<'_> {
         let threads =
             widest.div_ceil(8).next_power_of_two().clamp(32, if widest > 1 << 14 { 1024 } else { 512 });
         let program = RowProgram::write(self, &needs, &nodes, threads);
-        let launch =
-            self.launch("rows", threads, rows).grid([self.bucket.rows(rows), 1, 1]).sizes(widest.to_string());
+        let launch = self
+            .launch("rowwise", threads, rows)
+            .grid([self.bucket.rows(rows), 1, 1])
+            .sizes(widest.to_string());
         let launch = self.adopt(launch, program, &nodes, rows);
         self.launches.push(launch);
     }
@@ -63,7 +65,7 @@ impl Lowering<'_> {
         &mut self,
         host: &Launch,
         rows: Rows,
-        needs: Vec<Need>,
+        needs: Vec<Requirement>,
         room: usize,
     ) -> Option<(Launch, usize)> {
         let (needs, nodes) = self.unmet(rows, needs);
@@ -78,16 +80,17 @@ impl Lowering<'_> {
 
     /// The needs that are still open, and the nodes that a program for `rows` has to compute for
     /// them. Whatever output rows want from all tokens' rows is supplied right here.
-    fn unmet(&mut self, rows: Rows, mut needs: Vec<Need>) -> (Vec<Need>, BTreeSet<NodeId>) {
+    fn unmet(&mut self, rows: Rows, mut needs: Vec<Requirement>) -> (Vec<Requirement>, BTreeSet<NodeId>) {
         let graph = self.graph;
         needs.retain(|need| match *need {
-            Need::Values(node) if node == graph.logits() => !self.stored.contains_key(&node),
-            Need::Values(node) => !self.values(node).is_some_and(|values| values.is_aligned()),
-            Need::Append(node) => !self.done[node.0],
-            Need::Operand { .. } => true,
+            Requirement::F32Rows(node) if node == graph.logits() => !self.stored.contains_key(&node),
+            Requirement::F32Rows(node) => !self.values(node).is_some_and(|values| values.is_aligned()),
+            Requirement::Append(node) => !self.done[node.0],
+            Requirement::Operand { .. } => true,
         });
-        let mut earlier: Vec<_> =
-            needs.extract_if(.., |need| rows == Rows::Outputs && matches!(need, Need::Append(_))).collect();
+        let mut earlier: Vec<_> = needs
+            .extract_if(.., |need| rows == Rows::Outputs && matches!(need, Requirement::Append(_)))
+            .collect();
         let mut nodes = BTreeSet::new();
         let mut open: Vec<_> = needs.iter().map(|need| need.node()).collect();
         while let Some(id) = open.pop() {
@@ -96,13 +99,13 @@ impl Lowering<'_> {
             }
             match (&graph[id].op, &graph[id].inputs[..]) {
                 (Op::SelectOutputs, &[input]) => {
-                    earlier.extend(self.values(input).is_none().then_some(Need::Values(input)))
+                    earlier.extend(self.values(input).is_none().then_some(Requirement::F32Rows(input)))
                 }
                 (_, inputs) => open.extend(inputs),
             }
         }
         if !earlier.is_empty() {
-            self.supply(Rows::Tokens, earlier);
+            self.materialize(Rows::Tokens, earlier);
         }
         (needs, nodes)
     }

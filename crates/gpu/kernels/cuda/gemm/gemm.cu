@@ -5,16 +5,16 @@
 // each tile of it has one expert's rows. RDNA has no room for the weights' ring: there each warp
 // reads its strip from global memory, while the others multiply. An input may have been laid out
 // for another product, whose tiles each hold SPREAD of these.
-#include "gemm/low_rank.cuh"
-#include "gemm/product.cuh"
-#include "common/ring.cuh"
+#include "gemm/lora.cuh"
+#include "gemm/epilogue.cuh"
+#include "common/pipeline.cuh"
 #include "launch.h"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int UNITS = CHUNKS / UNIT_CHUNKS;  // A tile's columns can be cut between these.
+constexpr int UNITS = K_TILES / SPLIT_GRANULE;  // A tile's columns can be cut between these.
 constexpr int CHUNK_BYTES = TOKENS * 128;    // of the input
 constexpr int WEIGHTS_AT = INPUT_STAGES * INPUT_STAGE_BYTES, BARRIERS_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_STAGE_BYTES;
-static_assert(BARRIERS_AT + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BYTES && INPUT_STAGES >= 2 && SPREAD >= 1);
+static_assert(BARRIERS_AT + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BYTES && INPUT_STAGES >= 2 && INPUT_TILE_RATIO >= 1);
 
 template <class P> constexpr int INPUT_STEP = P::STEP * CHUNK_BYTES <= INPUT_STAGE_BYTES ? P::STEP : 1;
 
@@ -24,34 +24,34 @@ struct Walk {
   int token_tiles, tiles, cut_tiles, runs, at, run_end, next_whole;
   int tile, first_chunk, end_chunk;
 
-  DEV Walk(int token_tiles, int most_cuts) : token_tiles(token_tiles), tiles(token_tiles * HEADS * Parts::SHARES) {
+  DEV Walk(int token_tiles, int max_splits) : token_tiles(token_tiles), tiles(token_tiles * HEADS * Segments::SHARES) {
     const int blocks = gridDim.x, last_wave = tiles % blocks;
-    cut_tiles = most_cuts > 1 && last_wave ? min(tiles, last_wave + blocks) : 0;
-    runs = max(1, min(blocks, cut_tiles * most_cuts));
+    cut_tiles = max_splits > 1 && last_wave ? min(tiles, last_wave + blocks) : 0;
+    runs = max(1, min(blocks, cut_tiles * max_splits));
     at = run_start(blockIdx.x), run_end = run_start(blockIdx.x + 1), next_whole = cut_tiles + blockIdx.x;
   }
   DEV int run_start(int block) const { return min(block, runs) * cut_tiles * UNITS / runs; }
   DEV bool next() {
     if (at < run_end) {
       const int first = at % UNITS, end = min(UNITS, first + run_end - at);
-      tile = at / UNITS, first_chunk = first * UNIT_CHUNKS, end_chunk = end * UNIT_CHUNKS, at += end - first;
+      tile = at / UNITS, first_chunk = first * SPLIT_GRANULE, end_chunk = end * SPLIT_GRANULE, at += end - first;
     } else {
-      tile = next_whole, first_chunk = 0, end_chunk = CHUNKS, next_whole += gridDim.x;
+      tile = next_whole, first_chunk = 0, end_chunk = K_TILES, next_whole += gridDim.x;
     }
     return tile < tiles;
   }
   // Neighbours share whatever is larger: an expert's input, or else the weights.
-  DEV int token_tile() const { return ROUTED ? tile / Parts::SHARES : tile % token_tiles; }
-  DEV int share() const { return (ROUTED ? tile : tile / token_tiles) % Parts::SHARES; }
-  DEV int head() const { return HEADS == 1 ? 0 : tile / token_tiles / Parts::SHARES; }
+  DEV int token_tile() const { return ROUTED ? tile / Segments::SHARES : tile % token_tiles; }
+  DEV int share() const { return (ROUTED ? tile : tile / token_tiles) % Segments::SHARES; }
+  DEV int head() const { return HEADS == 1 ? 0 : tile / token_tiles / Segments::SHARES; }
   DEV int group(const Args& args) const { return ROUTED ? args.tile_experts[token_tile()] : head(); }
 };
 
 DEV void feed_weights(const Args& args, Walk walk, u32 base, Ring<WEIGHT_STAGES> ring) {
   while (walk.next())
-    Parts::with_share(walk.share(), args.parts, [&](auto part, const PartData& data, int share) {
+    Segments::with_share(walk.share(), args.segments, [&](auto part, const SegmentData& data, int share) {
       using P = decltype(part);
-      constexpr int STRIP_BYTES = CHUNKS * P::Format::CHUNK_BYTES;
+      constexpr int STRIP_BYTES = K_TILES * P::Format::CHUNK_BYTES;
       const u8* strips = data.tiles + (u64(walk.group(args)) * P::STRIPS + share * WARPS) * STRIP_BYTES;
       const int last = P::STRIPS % WARPS ? P::STRIPS - 1 - share * WARPS : WARPS;  // Warps past the end repeat it.
       ROLLED for (int chunk = walk.first_chunk; chunk < walk.end_chunk; chunk += P::STEP, ring.advance()) {
@@ -66,11 +66,11 @@ DEV void feed_weights(const Args& args, Walk walk, u32 base, Ring<WEIGHT_STAGES>
 
 DEV void feed_input(const Args& args, Walk walk, u32 base, Ring<INPUT_STAGES> ring) {
   while (walk.next())
-    Parts::with_share(walk.share(), args.parts, [&](auto part, const PartData&, int) {
+    Segments::with_share(walk.share(), args.segments, [&](auto part, const SegmentData&, int) {
       using P = decltype(part);
-      constexpr int STEP = INPUT_STEP<P>, PIECES = SPREAD > 1 ? STEP : 1, PITCH = SPREAD * CHUNK_BYTES;
-      const u8* chunks = (const u8*)args.input.values + (u64(walk.token_tile() / SPREAD) * HEADS + walk.head()) * (CHUNKS * PITCH);
-      chunks += walk.token_tile() % SPREAD * CHUNK_BYTES;
+      constexpr int STEP = INPUT_STEP<P>, PIECES = INPUT_TILE_RATIO > 1 ? STEP : 1, PITCH = INPUT_TILE_RATIO * CHUNK_BYTES;
+      const u8* chunks = (const u8*)args.input.values + (u64(walk.token_tile() / INPUT_TILE_RATIO) * HEADS + walk.head()) * (K_TILES * PITCH);
+      chunks += walk.token_tile() % INPUT_TILE_RATIO * CHUNK_BYTES;
       ROLLED for (int chunk = walk.first_chunk; chunk < walk.end_chunk; chunk += STEP, ring.advance()) {
         ring.await_empty();
         copy_bulk<PIECES, false>(base + ring.at * INPUT_STAGE_BYTES, STEP / PIECES * CHUNK_BYTES, ring.full(), [&](int piece) {
@@ -91,7 +91,7 @@ DEV void feed_input(const Args& args, Walk walk, u32 base, Ring<INPUT_STAGES> ri
 
 // Adds the product of a chunk, which is zero after 16 * STEPS columns. It may still be in flight afterwards, but the one before it is not.
 template <int STEPS = 4> DEV void multiply_chunk(float (&sums)[TOKENS / 2], u32* a, u32 input, int lane) {
-#if HOPPER
+#if HAS_WGMMA
   UNROLL for (int i = 0; i < 4 * STEPS; i++) pin(a[i]);
   wgmma_begin();
   UNROLL for (int step = 0; step < STEPS; step++) wgmma(sums, a + 4 * step, (input & 0x3ffff) / 16 + 2 * step);
@@ -119,7 +119,7 @@ template <int STEPS = 4> DEV void multiply_chunk(float (&sums)[TOKENS / 2], u32*
 }
 
 DEV void await_products() {
-#if HOPPER
+#if HAS_WGMMA
   wgmma_await<0>();
 #else
   __syncwarp();
@@ -130,14 +130,14 @@ DEV void await_products() {
 // order. They computed those first of all, so it never waits long. Returns whether this block owns it.
 DEV bool join_cut(const Args& args, const Walk& walk, float (&sums)[TOKENS / 2], int warp, int lane) {
   const int slot = blockIdx.x * WARPS + warp;
-  float4* cut = args.cut_sums + slot * TOKENS * 4 + lane;
+  float4* cut = args.partials + slot * TOKENS * 4 + lane;
   if (walk.first_chunk > 0) {
     UNROLL for (int i = 0; i < TOKENS / 2; i += 4) __stcg(cut + 8 * i, float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
     __syncwarp();
     if (!lane) raise_flag(args.flags + slot);
     return false;
   }
-  if (walk.end_chunk == CHUNKS) return true;
+  if (walk.end_chunk == K_TILES) return true;
   const bool is_peer = walk.run_start(blockIdx.x + 1 + lane) < (walk.tile + 1) * UNITS;
   u32* flag = args.flags + slot + (1 + lane) * WARPS;
   for (bool waiting = is_peer; __ballot_sync(~0u, waiting);) waiting = waiting && !is_raised(flag);
@@ -158,11 +158,11 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
   const int lane = RDNA ? threadIdx.x % 32 : __shfl_sync(~0u, threadIdx.x % 32, threadIdx.x % 32);
   // Without this __syncwarp the compiler takes the loop for divergent, and builds descriptors in vector registers.
   for (; walk.next(); __syncwarp())
-    Parts::with_share(walk.share(), args.parts, [&](auto part, const PartData& data, int share) {
+    Segments::with_share(walk.share(), args.segments, [&](auto part, const SegmentData& data, int share) {
       using P = decltype(part);
       constexpr int STEP = INPUT_STEP<P>;
       const int strip = share * WARPS + warp;
-      float2 unlift = ((const float2*)data.unlift)[8 * (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) + lane / 4];
+      float2 inverse_scales = ((const float2*)data.inverse_scales)[8 * (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) + lane / 4];
       // What the ending needs of each input row is fetched ahead, spread over the lanes.
       const int first_row = walk.token_tile() * TOKENS;
       constexpr bool SCATTERS = ROUTED && !StripOutput<P, HEADS>::GATED;
@@ -180,7 +180,7 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
       u32 held = 0;  // the input stage that the product in flight still reads
       ROLLED for (int first = walk.first_chunk; first < walk.end_chunk; first += P::STEP, weights.advance()) {
 #if RDNA
-        const u64 chunks_before = (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) * CHUNKS + first;
+        const u64 chunks_before = (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) * K_TILES + first;
         const typename P::Format format(data.tiles + chunks_before * P::Format::CHUNK_BYTES, lane);
 #else
         weights.await_full();
@@ -203,7 +203,7 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
 
       if (!ROUTED && !join_cut(args, walk, sums, warp, unhoisted(lane))) return;
       if constexpr (P::RANK > 0) {
-        expansion.template adopt<SCALED>(sums, unlift, row_scales);
+        expansion.template adopt<SCALED>(sums, inverse_scales, row_scales);
         UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
         input.await_full();
         multiply_chunk<ceil_div(P::RANK, 16)>(sums, expansion.weights, base + input.at * INPUT_STAGE_BYTES, lane);
@@ -216,7 +216,7 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
 #if RDNA
       UNROLL for (int i = 0; i < TOKENS / 2; i += 8) to_fragments(sums + i);
 #endif
-      const StripOutput<P, HEADS> output(data, unlift, walk.head(), strip, SCATTERS ? 0 : first_row, live_rows - first_row);
+      const StripOutput<P, HEADS> output(data, inverse_scales, walk.head(), strip, SCATTERS ? 0 : first_row, live_rows - first_row);
       const int own = unhoisted(lane);
       UNROLL for (int row = 0; row < TOKENS; row += 8) {
         float scales[2];
@@ -232,7 +232,7 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
     });
 }
 
-KERNEL(matmul, 1) {
+KERNEL(gemm, 1) {
   const u32 base = __shfl_sync(~0u, shared_address(shared_memory), 0);
   const int warp = warp_index();
   const Ring<WEIGHT_STAGES> weights{base + BARRIERS_AT};
@@ -242,21 +242,21 @@ KERNEL(matmul, 1) {
   __syncthreads();
   launch_next();
   // Unless routing decides which they are, or training has just written them, weights need not wait for the previous kernel.
-  if (ROUTED || FRESH || warp != WARPS) await_previous(args.stamp);
+  if (ROUTED || MUTABLE_WEIGHTS || warp != WARPS) pdl_wait(args.timestamp);
   const int live_rows = __shfl_sync(~0u, *args.live_rows, 0);
-  const Walk walk(ceil_div(live_rows, TOKENS), args.most_cuts);
+  const Walk walk(ceil_div(live_rows, TOKENS), args.max_splits);
 
   // The largest tiles need the registers of the feeders, which then form a warpgroup of their own.
-  constexpr bool BORROWS = HELPERS == 128;
+  constexpr bool BORROWS = PRODUCER_THREADS == 128;
   if (warp >= WARPS) {
-#if HOPPER
+#if HAS_WGMMA
     if (BORROWS) keep_registers<40>();
 #endif
     if (!RDNA && warp == WARPS) feed_weights(args, walk, base, weights);
     else if (RDNA || warp == WARPS + 1) feed_input(args, walk, base, input);
     await_own_copies();
   } else {
-#if HOPPER
+#if HAS_WGMMA
     if (BORROWS) claim_registers<232>();
 #endif
     multiply(args, walk, live_rows, base, weights, input, warp);

@@ -109,7 +109,7 @@ template <int WIDTH> DEV void store(const Row<WIDTH>& row, float* to) {
 }
 
 // Lets every thread see a row.
-template <int WIDTH> DEV Memory<true> share(const Row<WIDTH>& row, float* scratch) {
+template <int WIDTH> DEV Memory<true> to_shared(const Row<WIDTH>& row, float* scratch) {
   store(row, scratch);
   meet();
   return {scratch};
@@ -165,7 +165,7 @@ template <class Fold, int DIM, int WIDTH> DEV Row<WIDTH> fold_heads(const Row<WI
     }
     return tabulate<WIDTH>([&](int quad, int) { return totals[quad]; });
   } else {
-    share(x, scratch);
+    to_shared(x, scratch);
     return tabulate<WIDTH>([&](int quad, int i) { return x.holds(quad, i) ? of_scratch(x.index(quad, i) / DIM * DIM, DIM) : 0; });
   }
 }
@@ -174,7 +174,7 @@ template <class Fold, int DIM, int WIDTH> DEV Row<WIDTH> fold_heads(const Row<WI
 template <int DIM, int WIDTH> DEV auto sum(const Row<WIDTH>& x, float* scratch, float* totals) {
   const Row<WIDTH> folded = fold_heads<Add, DIM>(x, scratch);
   if constexpr (DIM == WIDTH) return Scalar{folded.values[0][0]};
-  else return slice<DIM, 0, 1>(share(folded, totals));
+  else return slice<DIM, 0, 1>(to_shared(folded, totals));
 }
 
 template <int DIM, int WIDTH> DEV Row<WIDTH> rms_norm(const Row<WIDTH>& x, float epsilon, float* scratch) {
@@ -206,7 +206,7 @@ DEV void store_operand(const Row<WIDTH>& x, const Operand& to, int row, float* s
 // ---- Positions and caches ----
 
 // The cosines, then the sines. They depend on no earlier kernel.
-template <int PAIRS> DEV Memory<PAIRS % 4 == 0> rope_turns(const float* frequencies, float magnitude, int position, float* scratch) {
+template <int PAIRS> DEV Memory<PAIRS % 4 == 0> rope_cos_sin(const float* frequencies, float magnitude, int position, float* scratch) {
   for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) {
     // Whole turns are removed with 2 pi in two pieces, as the hardware's sine is only exact near zero.
     const float angle = __fmul_rn(position, frequencies[pair]), turns = rintf(angle * 0.159154943f);

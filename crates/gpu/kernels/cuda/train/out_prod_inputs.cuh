@@ -2,9 +2,9 @@
 //   fetch(held, k)      starts to load the terms from k on. What lies outside the side is zero.
 //   each(held, visit)   calls visit(term, column, two or four neighbours) for this thread's share
 #pragma once
-#include "quant/all.cuh"
+#include "quant/formats.cuh"
 
-struct Side {
+struct OutProdInput {
   const u8* first;
   const float* scales;
   u64 along_width, along_terms, along_inner, along_outer;
@@ -26,17 +26,17 @@ template <int TERMS, int WIDE, int RUN, bool TERMS_FIRST = false> struct Runs {
   DEV static int column(int i) { return RUN * (TERMS_FIRST ? threadIdx.x / ACROSS : threadIdx.x % ACROSS) + i * COLUMN_STEP; }
 };
 
-enum Access { Quads, QuadsOnce, Singles, SinglesAlongTerms };
+enum Access { Vectors, VectorsOnce, Scalars, ScalarsAlongK };
 
 // Floats or halves with any strides, counted in values. Quads are aligned floats, read Once if no other block needs them.
 template <int TERMS, int WIDE, class Value, Access ACCESS> struct Strided {
-  using Own = Runs<TERMS, WIDE, 4, ACCESS == SinglesAlongTerms>;
-  const Side& side;
+  using Own = Runs<TERMS, WIDE, 4, ACCESS == ScalarsAlongK>;
+  const OutProdInput& side;
   const Value* first;  // The thread's first value, and how far the side reaches from there.
   int columns, terms;
   using Held = float4[Own::OWN];
 
-  DEV Strided(const Side& side, u32 inner, u32 outer, int column, int terms)
+  DEV Strided(const OutProdInput& side, u32 inner, u32 outer, int column, int terms)
       : side(side),
         first((const Value*)side.first + side.start(inner, outer) + (column + Own::column(0)) * side.along_width + Own::term(0) * side.along_terms),
         columns(side.width - column - Own::column(0)),
@@ -48,8 +48,8 @@ template <int TERMS, int WIDE, class Value, Access ACCESS> struct Strided {
     UNROLL for (int i = 0; i < Own::OWN; i++, row += Own::TERM_STEP * side.along_terms) {
       auto is_inside = [&](int offset) { return Own::exists(i) && i * Own::TERM_STEP < terms - k && i * Own::COLUMN_STEP + offset < columns; };
       auto single = [&](int offset) { return is_inside(offset) ? widened(row[(i * Own::COLUMN_STEP + offset) * side.along_width]) : 0; };
-      if constexpr (ACCESS == Quads) quads[i] = is_inside(0) ? *(const float4*)row : float4{};
-      else if constexpr (ACCESS == QuadsOnce) quads[i] = is_inside(0) ? load_once((const float4*)row) : float4{};
+      if constexpr (ACCESS == Vectors) quads[i] = is_inside(0) ? *(const float4*)row : float4{};
+      else if constexpr (ACCESS == VectorsOnce) quads[i] = is_inside(0) ? load_once((const float4*)row) : float4{};
       else quads[i] = {single(0), single(1), single(2), single(3)};
     }
   }
@@ -70,7 +70,7 @@ template <int TERMS, int WIDE, int PADDED_WIDTH> struct OperandRows {
     float scales[Own::OWN];
   };
 
-  DEV OperandRows(const Side& side, u32, u32, int column, int terms)
+  DEV OperandRows(const OutProdInput& side, u32, u32, int column, int terms)
       : first(side.first), operand{(u16*)first, (float*)side.scales, int(side.along_terms)}, first_column(column), terms(terms) {}
   DEV void fetch(Held& held, int k) const {
     UNROLL for (int i = 0; i < Own::OWN; i++) {
@@ -94,7 +94,7 @@ template <int TERMS, int WIDE, int PADDED_WIDTH> struct OperandRows {
 // A resident matrix, whose rows are the terms. A strip has `along_terms` chunks, and entries are counted in strips.
 template <int TERMS, int WIDE, class Format> struct ResidentRows {
   static constexpr int WARPS = THREADS / 32, ALL = TERMS / 16 * (WIDE / 64), OWN = ceil_div(ALL, WARPS);
-  const Side& side;
+  const OutProdInput& side;
   const u8* first;
   u64 first_strip;
   int first_chunk, terms, warp, lane;
@@ -103,7 +103,7 @@ template <int TERMS, int WIDE, class Format> struct ResidentRows {
     float2 unlifts[OWN];
   };
 
-  DEV ResidentRows(const Side& side, u32 inner, u32 outer, int column, int terms)
+  DEV ResidentRows(const OutProdInput& side, u32 inner, u32 outer, int column, int terms)
       : side(side), first(side.first), first_strip(side.start(inner, outer)), first_chunk(column / 64), terms(terms), warp(warp_index()), lane(threadIdx.x % 32) {}
   DEV void fetch(Held& held, int k) const {
     UNROLL for (int i = 0; i < OWN; i++) {
@@ -123,8 +123,8 @@ template <int TERMS, int WIDE, class Format> struct ResidentRows {
     UNROLL for (int i = 0; i < OWN; i++)
       UNROLL for (int j = 0; j < 16; j++) {
         const int job = warp + i * WARPS, term = job / (WIDE / 64) * 16 + lane / 4 * 2 + j % 2;
-        const float unlift = j % 2 ? held.unlifts[i].y : held.unlifts[i].x;
-        if (job < ALL) visit(term, job % (WIDE / 64) * 64 + j / 2 * 8 + lane % 4 * 2, widen(held.pairs[i][j]) * unlift, widen(held.pairs[i][j], 1) * unlift);
+        const float inverse_scales = j % 2 ? held.unlifts[i].y : held.unlifts[i].x;
+        if (job < ALL) visit(term, job % (WIDE / 64) * 64 + j / 2 * 8 + lane % 4 * 2, widen(held.pairs[i][j]) * inverse_scales, widen(held.pairs[i][j], 1) * inverse_scales);
       }
   }
 };

@@ -3,7 +3,7 @@
 // The grid is (splits, KV heads x head blocks x column blocks, rows). Each warp takes whole pages straight
 // into registers. Keys are the tensor cores' 16 rows and a group's heads their 8 columns. Only long contexts
 // use more than one split; the last split to finish then merges them all, in a fixed order.
-#include "common/relay.cuh"
+#include "common/pdl.cuh"
 #include "launch.h"
 #include "attention/attention.cuh"
 #include "row_program.h"
@@ -118,14 +118,14 @@ struct Softmax {
   }
 };
 
-KERNEL(attend_rows, 2) {
+KERNEL(attention_decode, 2) {
   launch_next();
-  if (args.line.is_padding()) return await_previous_grid();
-  const int row = args.line.block_z(), unit = args.line.block_y(), split = args.line.block_x(), warp = warp_index();
+  if (args.grid.is_padding()) return await_previous_grid();
+  const int row = args.grid.block_z(), unit = args.grid.block_y(), split = args.grid.block_x(), warp = warp_index();
   const RowInfo info = args.rows[row];
   const int first = first_seen(args, info.position), first_page = first / PAGE_TOKENS, last_page = info.position / PAGE_TOKENS;
   const int pages = last_page - first_page + 1;
-  const int splits = pages <= UNSPLIT_PAGES ? 1 : min(args.line.x, ceil_div(pages, WARPS));
+  const int splits = pages <= UNSPLIT_PAGES ? 1 : min(args.grid.x, ceil_div(pages, WARPS));
   if (info.position < 0 || split >= splits) return await_previous_grid();
 
   const int first_column = unit % COLUMN_BLOCKS * COLUMNS, first_head = unit / COLUMN_BLOCKS % HEAD_BLOCKS * HEADS;
@@ -145,7 +145,7 @@ KERNEL(attend_rows, 2) {
     row_program(args, row, !split && !unit, (float*)shared_memory);
     __syncthreads();
   } else {
-    await_previous(args.stamp);
+    pdl_wait(args.timestamp);
   }
 
   Softmax softmax;
@@ -171,8 +171,8 @@ KERNEL(attend_rows, 2) {
   auto from_shared = [](auto* from) { return *from; };
   if (splits == 1) return merge<WARPS>(of_warps, WARPS, from_shared, finish);
 
-  const int item = row * args.line.y + unit;
-  Partial* of_splits = (Partial*)args.partials + item * args.line.x;
+  const int item = row * args.grid.y + unit;
+  Partial* of_splits = (Partial*)args.partials + item * args.grid.x;
   merge<WARPS>(of_warps, WARPS, from_shared, [&](int head, int column, float4 sums, float top, float total) {
     *(float4*)&of_splits[split].values[head][column] = sums;
     if (!column) of_splits[split].top(head) = top, of_splits[split].total(head) = total;

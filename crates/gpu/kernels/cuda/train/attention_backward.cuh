@@ -4,7 +4,7 @@
 // A row is a key and its value, or a query and its result's gradient. A tile of rows lies in swizzled
 // panels of 64 columns, the keys' or queries' first.
 #pragma once
-#include "attention/query_tiles.cuh"
+#include "attention/prefill.cuh"
 
 constexpr int OWN = THREADS / 2, KEY_PANELS = ceil_div(KEY_DIM, 64), VALUE_PANELS = ceil_div(VALUE_DIM, 64);
 constexpr int ROW_BYTES = 128 * (KEY_PANELS + VALUE_PANELS), PANEL_BYTES = 128 * STREAMED;
@@ -21,7 +21,7 @@ struct alignas(16) Note {
   int end;          // one past its position, so that a note of zeros sees nothing
 };
 
-DEV Note* note_of(const Args& args, int kv_head, int row, int member) { return (Note*)args.notes + (u64(kv_head) * args.capacity + row) * GROUP + member; }
+DEV Note* note_of(const Args& args, int kv_head, int row, int member) { return (Note*)args.softmax_stats + (u64(kv_head) * args.capacity + row) * GROUP + member; }
 DEV const u16* gradient_of(const Args& args, int row, int head) {
   return args.d_out.values + u64(row) * (ceil_div(OUT_WIDTH, 64) * 64) + head * VALUE_DIM;
 }
@@ -73,12 +73,12 @@ template <int N, class T> DEV void pin_all(T (&values)[N]) {
   UNROLL for (int i = 0; i < N; i++) pin(values[i]);
 }
 DEV void begin_products() {
-#if HOPPER
+#if HAS_WGMMA
   wgmma_begin();
 #endif
 }
 DEV void finish_products() {
-#if HOPPER
+#if HAS_WGMMA
   wgmma_commit();
   wgmma_await<0>();
 #endif
@@ -87,7 +87,7 @@ DEV void finish_products() {
 // The dot products of the warp's rows with the streamed ones, over DIM columns from `panel` on.
 template <int DIM> DEV void start_dots(float (&dots)[STREAMED / 2], u32 own, u32 stage, int panel) {
   own += 128 * OWN * panel, stage += PANEL_BYTES * panel;
-#if HOPPER
+#if HAS_WGMMA
   UNROLL for (int k = 0; k < DIM / 16; k++)
     wgmma_shared(dots, (own & 0x3ffff) / 16 + k / 4 * 8 * OWN + k % 4 * 2, (stage & 0x3ffff) / 16 + k / 4 * 8 * STREAMED + k % 4 * 2, k > 0);
 #else
@@ -125,7 +125,7 @@ struct Weights {
 DEV void start_sums(float (&sums)[COLUMNS / 2], const Weights& weights, u32 stage, int panel) {
   stage += PANEL_BYTES * panel;
   UNROLL for (int k = 0; k < STREAMED / 16; k++) {
-#if HOPPER
+#if HAS_WGMMA
     wgmma<PANEL_BYTES>(sums, weights.pairs + 4 * k, (stage & 0x3ffff) / 16 + 128 * k);
 #else
     const int lane = threadIdx.x % 32;

@@ -4,12 +4,12 @@
 // The grid is (KV heads x column blocks, tiles of queries).
 #include "common/common.cuh"
 #include "launch.h"
-#include "train/attend_back.cuh"
+#include "train/attention_backward.cuh"
 
-KERNEL(attend_back_queries, 1) {
+KERNEL(attention_backward_dq, 1) {
   launch_next();
   const QueryTile<OWN> tile(args, blockIdx.y);
-  if (tile.exists || !blockIdx.y) await_previous(args.stamp);
+  if (tile.exists || !blockIdx.y) pdl_wait(args.timestamp);
   if (!__shfl_sync(~0u, tile.exists, 0)) return;
 
   const int kv_head = blockIdx.x % KV_HEADS, first_column = blockIdx.x / KV_HEADS * COLUMNS, t = threadIdx.x % 4;
@@ -26,7 +26,7 @@ KERNEL(attend_back_queries, 1) {
   UNROLL for (int r = 0; r < 2; r++) {
     const int row = tile.row(query(r));
     positions[r] = tile.position(query(r)), scales[r] = args.d_out.scales[row];
-    drifts[r] = args.drifts.row(row)[tile.head(kv_head, query(r))] / scales[r];
+    drifts[r] = args.deltas.row(row)[tile.head(kv_head, query(r))] / scales[r];
   }
 
   ROLLED for (int start = begin, turn = 0; start <= last; start += STREAMED, turn ^= 1) {

@@ -1,10 +1,10 @@
 // Flash attention for the rows of a span, on RDNA.
 //
-// The grid is that of attend_spans.cu. Queries stay out of the little shared memory that there is. Values are
+// The grid is that of attention_prefill_mma.cu. Queries stay out of the little shared memory that there is. Values are
 // transposed on their way into it, as no load can do so. Other blocks compute while one fills its only stage.
 #include "common/common.cuh"
 #include "launch.h"
-#include "attention/query_tiles.cuh"
+#include "attention/prefill.cuh"
 
 constexpr int QUERIES = THREADS / 2, KEY_THREADS = THREADS / PAGE_TOKENS;
 // A query's first steps of 16 stay in the registers that the sums leave. The others come through the caches again.
@@ -52,9 +52,9 @@ DEV Factor factor_at(const u16* terms) {
   return factor_from([&](int eight) { return ((const uint4*)terms)[eight]; });
 }
 
-KERNEL(attend_wmma, 1) {
+KERNEL(attention_prefill_wmma, 1) {
   const QueryTile<QUERIES> tile(args, blockIdx.y);
-  if (tile.exists || !blockIdx.y) await_previous(args.stamp);
+  if (tile.exists || !blockIdx.y) pdl_wait(args.timestamp);
   if (!tile.exists) return;
 
   Shared& shared = *(Shared*)shared_memory;

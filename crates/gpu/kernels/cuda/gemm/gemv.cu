@@ -4,34 +4,34 @@
 // one run of bytes. A helper warp streams that through a ring, starting before the previous kernel has
 // finished, and the other warps take its steps in turn. After each GROUP of strips they add their sums.
 // On RDNA, where nothing copies in the background, there is neither helper nor ring: each warp reads its own steps.
-#include "gemm/product.cuh"
-#include "common/relay.cuh"
-#include "common/ring.cuh"
+#include "gemm/epilogue.cuh"
+#include "common/pdl.cuh"
+#include "common/pipeline.cuh"
 #include "launch.h"
 #include "row_program.h"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int INPUT_BYTES = CHUNKS * TOKENS * 128, MOST_PIECES = 32, PIECE_BYTES = 12 << 10;
+constexpr int INPUT_BYTES = K_TILES * TOKENS * 128, MOST_PIECES = 32, PIECE_BYTES = 12 << 10;
 
 struct Shared {
   // A prologue leaves all heads here. Otherwise only this block's is fetched.
   u8 input[INPUT_BYTES * (HAS_PROLOGUE ? INPUT_HEADS : 1)];
 #if !RDNA
-  u8 ring[RING_BYTES];
+  u8 ring[PIPELINE_BYTES];
 #endif
-  float2 sums[SUM_SETS][GROUP][WARPS][TOKENS][8];
+  float2 sums[REDUCE_BUFFERS][REDUCE_TILES][WARPS][TOKENS][8];
   u64 barriers[2 * MOST_PIECES], input_fetched, padding;
   float scales[8];
   float scratch[SCRATCH_FLOATS + 4];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= WARPS && (TOKENS <= 4 || !HAS_PROLOGUE));
+static_assert(sizeof(Shared) <= SHARED_BYTES && REDUCE_TILES <= WARPS && (TOKENS <= 4 || !HAS_PROLOGUE));
 
 // A block's share of a part. PIECE steps make one copy.
 template <class P> struct Stream {
-  static constexpr int STEPS = CHUNKS / P::STEP, STRIP_BYTES = STEPS * P::STEP_BYTES;
+  static constexpr int STEPS = K_TILES / P::STEP, STRIP_BYTES = STEPS * P::STEP_BYTES;
   static constexpr int PIECE = WARPS * P::STEP_BYTES <= PIECE_BYTES ? WARPS : WARPS / 2;
   // Whole rounds of the warps, so that none can mistake a barrier's earlier phase for its own.
-  static constexpr int ROUND = WARPS / PIECE, PIECES = least(RING_BYTES / (PIECE * P::STEP_BYTES), MOST_PIECES) / ROUND * ROUND;
+  static constexpr int ROUND = WARPS / PIECE, PIECES = least(PIPELINE_BYTES / (PIECE * P::STEP_BYTES), MOST_PIECES) / ROUND * ROUND;
   static_assert(WARPS % PIECE == 0 && (RDNA || PIECES > 0));
 
   int first_strip, strips;
@@ -40,7 +40,7 @@ template <class P> struct Stream {
 };
 
 DEV int group_of(const Args& args) {
-  return ROUTED ? int(__ldcg(args.experts.row(args.line.block_z()) + args.line.block_y())) : args.line.block_y();
+  return ROUTED ? int(__ldcg(args.experts.row(args.grid.block_z()) + args.grid.block_y())) : args.grid.block_y();
 }
 
 #if RDNA
@@ -48,7 +48,7 @@ DEV int group_of(const Args& args) {
 template <class P> DEV void dot_steps(const u8* strip, u32 start, u32 input, float2 (&sums)[TOKENS][8]) {
   const int lane = threadIdx.x % 32;
   float totals[TOKENS][2] = {};
-  ROLLED for (u32 at = start; at < CHUNKS / P::STEP; at += WARPS) {
+  ROLLED for (u32 at = start; at < K_TILES / P::STEP; at += WARPS) {
     const typename P::Format format(strip + at * P::STEP_BYTES, lane);
     const u32* pairs = (const u32*)shared_pointer(input + at * P::STEP * (TOKENS * 128)) + lane % 4;
     UNROLL for (int chunk = 0; chunk < P::STEP; chunk++) {
@@ -64,18 +64,18 @@ template <class P> DEV void dot_steps(const u8* strip, u32 start, u32 input, flo
   }
 }
 #else
-template <class P> DEV void feed(const Args& args, const PartData& part, Stream<P> stream, Shared& shared) {
+template <class P> DEV void feed(const Args& args, const SegmentData& part, Stream<P> stream, Shared& shared) {
   using S = Stream<P>;
   constexpr int BYTES = S::PIECE * P::STEP_BYTES;
   const int bytes = stream.strips * S::STRIP_BYTES;
   auto weights_of = [&](int group) { return part.tiles + stream.first_in(group) * S::STRIP_BYTES; };
   const u32 input_fetched = shared_address(&shared.input_fetched);
-  args.baton.take(input_fetched);
+  args.prefetch_token.take(input_fetched);
   if constexpr (ROUTED) {
     // A choice from an earlier launch is most likely in memory by now, but until the wait it is only a guess.
-    if (HOPPER && !HAS_PROLOGUE) {
+    if (HAS_PDL && !HAS_PROLOGUE) {
       const u8* guessed = weights_of(min(max(group_of(args), 0), EXPERTS - 1));
-      for (int at = 0; at < min(bytes, RING_BYTES); at += BYTES) prefetch_bulk(guessed + at, min(BYTES, bytes - at));
+      for (int at = 0; at < min(bytes, PIPELINE_BYTES); at += BYTES) prefetch_bulk(guessed + at, min(BYTES, bytes - at));
     }
     if (HAS_PROLOGUE) await(input_fetched, 0);
     else await_previous_grid();
@@ -83,7 +83,7 @@ template <class P> DEV void feed(const Args& args, const PartData& part, Stream<
   const u8* weights = weights_of(group_of(args));
 
   // More bytes in flight than fill the bus would only delay the loads that other warps wait for.
-  const int flight = min(max((args.flight_bytes + BYTES / 2) / BYTES, 2), S::PIECES);
+  const int flight = min(max((args.bytes_in_flight + BYTES / 2) / BYTES, 2), S::PIECES);
   Ring<S::PIECES> ring{shared_address(shared.barriers)}, oldest = ring;
   ROLLED for (int at = 0; at < bytes; at += BYTES, ring.advance()) {
     if (at >= flight * BYTES) oldest.await_full(), oldest.advance();
@@ -91,17 +91,17 @@ template <class P> DEV void feed(const Args& args, const PartData& part, Stream<
     copy_bulk<1, true>(shared_address(shared.ring) + ring.at * BYTES, min(BYTES, bytes - at), ring.full(), [&](int) { return weights + at; });
     __syncwarp();
   }
-  args.baton.pass();
+  args.prefetch_token.pass();
   await_own_copies();
 }
 #endif
 
 // Brings the block's rows into shared memory, and returns the address of its head there.
 DEV u32 fetch_input(const Args& args, Shared& shared) {
-  const int tile = args.line.block_z(), first_row = tile * TOKENS, head = INPUT_HEADS == 1 ? 0 : args.line.block_y();
+  const int tile = args.grid.block_z(), first_row = tile * TOKENS, head = INPUT_HEADS == 1 ? 0 : args.grid.block_y();
   if constexpr (HAS_PROLOGUE) {
     const Operand staged{(u16*)shared.input, shared.scales, TOKENS / 2};
-    const bool leader = !args.line.block_x() && !args.line.block_y();
+    const bool leader = !args.grid.block_x() && !args.grid.block_y();
     ROLLED for (int row = 0; row < TOKENS; row++) {
       if (row && args.rows[first_row + row].position < 0) break;
       row_program(args, first_row + row, leader, shared.scratch, staged, row);
@@ -110,7 +110,7 @@ DEV u32 fetch_input(const Args& args, Shared& shared) {
     return shared_address(shared.input) + head * INPUT_BYTES;
   } else {
     const u8* from = (const u8*)args.input.values + (u64(tile) * INPUT_HEADS + head) * INPUT_BYTES;
-    await_previous(args.stamp);
+    pdl_wait(args.timestamp);
     for (int at = 16 * threadIdx.x; at < INPUT_BYTES; at += 16 * THREADS) copy16(shared_address(shared.input) + at, from + at);
     if (threadIdx.x < TOKENS) shared.scales[threadIdx.x] = args.input.scale(first_row + threadIdx.x);
     await_own_copies();
@@ -119,18 +119,18 @@ DEV u32 fetch_input(const Args& args, Shared& shared) {
   }
 }
 
-template <class P> DEV void multiply(const Args& args, const PartData& part, Stream<P> stream, Shared& shared) {
+template <class P> DEV void multiply(const Args& args, const SegmentData& part, Stream<P> stream, Shared& shared) {
   using S = Stream<P>;
   const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
-  const int head = args.line.block_y(), first_row = args.line.block_z() * TOKENS, live_rows = min(TOKENS, *args.live_rows - first_row);
+  const int head = args.grid.block_y(), first_row = args.grid.block_z() * TOKENS, live_rows = min(TOKENS, *args.live_rows - first_row);
   u32 input;
   auto fetch = [&] {
     input = fetch_input(args, shared);
     if (!RDNA && !threadIdx.x) arrive(shared_address(&shared.input_fetched));
   };
   if (ROUTED) fetch();
-  const float2* unlifts = (const float2*)part.unlift + 8 * stream.first_in(group_of(args)) + g;
-  float2 unlift = unlifts[8 * min(warp, stream.strips - 1)];
+  const float2* unlifts = (const float2*)part.inverse_scales + 8 * stream.first_in(group_of(args)) + g;
+  float2 inverse_scales = unlifts[8 * min(warp, stream.strips - 1)];
   if (!ROUTED) fetch();
 
 #if RDNA
@@ -142,9 +142,9 @@ template <class P> DEV void multiply(const Args& args, const PartData& part, Str
   Ring<S::PIECES> ring{shared_address(shared.barriers), u32(warp / S::PIECE)};
 #endif
   u32 step = warp;
-  ROLLED for (int first = 0; first < stream.strips; first += GROUP) {
-    const int count = min(GROUP, stream.strips - first);
-    auto& sums = shared.sums[first / GROUP % SUM_SETS];
+  ROLLED for (int first = 0; first < stream.strips; first += REDUCE_TILES) {
+    const int count = min(REDUCE_TILES, stream.strips - first);
+    auto& sums = shared.sums[first / REDUCE_TILES % REDUCE_BUFFERS];
     while (step < (first + count) * S::STEPS) {
       const u32 strip = step / S::STEPS - first, start = step % S::STEPS;
 #if RDNA
@@ -183,21 +183,21 @@ template <class P> DEV void multiply(const Args& args, const PartData& part, Str
         totals[i] += sum.x, totals[i + 2] += sum.y;
       }
     }
-    StripOutput<P, HEADS>(part, unlift, head, stream.first_strip + first + warp, first_row, live_rows).store(totals, 0, scales);
-    if (first + GROUP < stream.strips) unlift = unlifts[8 * min(first + GROUP + warp, stream.strips - 1)];
+    StripOutput<P, HEADS>(part, inverse_scales, head, stream.first_strip + first + warp, first_row, live_rows).store(totals, 0, scales);
+    if (first + REDUCE_TILES < stream.strips) inverse_scales = unlifts[8 * min(first + REDUCE_TILES + warp, stream.strips - 1)];
   }
 }
 
-KERNEL(matvec, 2) {
+KERNEL(gemv, 2) {
   launch_next();
-  const int tile = args.line.block_z();
-  if (args.line.is_padding() || (tile && args.rows[tile * TOKENS].position < 0)) {
+  const int tile = args.grid.block_z();
+  if (args.grid.is_padding() || (tile && args.rows[tile * TOKENS].position < 0)) {
     if (threadIdx.x) return;
     await_previous_grid();
-    return args.baton.pass();
+    return args.prefetch_token.pass();
   }
   Shared& shared = *(Shared*)shared_memory;
-  Parts::with_share(args.line.block_x(), args.parts, [&](auto part, const PartData& data, int share) {
+  Segments::with_share(args.grid.block_x(), args.segments, [&](auto part, const SegmentData& data, int share) {
     using S = Stream<decltype(part)>;
 #if RDNA
     multiply(args, data, S(share), shared);

@@ -2,13 +2,13 @@
 #include "common/common.cuh"
 #include "launch.h"
 
-KERNEL(gather_experts, 1) {
+KERNEL(moe_gather, 1) {
   launch_next();
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
   const int slot = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   const int pair = slot < *args.live_slots ? args.slot_pairs[slot] : -1;
   if (pair < 0) return;
-  const int row = pair / USED, first = INPUT_HEADS == 1 ? 0 : pair % USED * COLUMNS;
+  const int row = pair / TOP_K, first = INPUT_HEADS == 1 ? 0 : pair % TOP_K * COLUMNS;
   uint4 units[ceil_div(COLUMNS, 256)];
   UNROLL for (int column = 0; column < COLUMNS; column += 256)
     if (column + 8 * lane < COLUMNS) units[column / 256] = *(const uint4*)args.input.at<INPUT_HEADS * COLUMNS>(row, first + column + 8 * lane);

@@ -3,7 +3,7 @@
 #include "launch.h"
 #include "row_program.h"
 
-KERNEL(rows, 1) {
+KERNEL(rowwise, 1) {
   launch_next();
   if (args.rows[blockIdx.x].position >= 0) row_program(args, blockIdx.x, true, (float*)shared_memory);
 }

@@ -5,7 +5,7 @@
 // does not depend on how its sequence was cut into steps.
 #pragma once
 #include "attention/attention.cuh"
-#include "common/tile_sums.cuh"
+#include "common/accumulator.cuh"
 
 // Within a span the longest tiles come first, so that none runs alone at the end.
 template <int QUERIES> struct QueryTile {

@@ -1,11 +1,11 @@
-// Flash attention for the rows of a span on warpgroup products: Hopper's twin of attend_spans.cu.
+// Flash attention for the rows of a span on warpgroup products: Hopper's twin of attention_prefill_mma.cu.
 //
 // The grid is persistent. A warpgroup of helpers gathers queries, keys and values from their pages into
 // swizzled panels of 64 columns. Each of the two other warpgroups has 64 queries, or half of the
 // columns of wide values, and computes a tile's softmax while its products with the previous tile run.
-#include "common/ring.cuh"
+#include "common/pipeline.cuh"
 #include "launch.h"
-#include "attention/query_tiles.cuh"
+#include "attention/prefill.cuh"
 
 constexpr int WARPS = THREADS / 32, QUERIES = 128 / COLUMN_BLOCKS, PANEL_BYTES = 128 * KEYS;
 constexpr int KEY_BYTES = 2 * KEYS * KEY_DIM, VALUE_BYTES = 2 * KEYS * VALUE_DIM;
@@ -161,17 +161,17 @@ DEV void attend(const Args& args, u32 base, Rings rings, int warp) {
   });
 }
 
-KERNEL(attend_groups, 1) {
+KERNEL(attention_prefill_wgmma, 1) {
   const u32 base = __shfl_sync(~0u, shared_address(shared_memory), 0);
   const int warp = warp_index();
   const Rings rings(base + BARRIERS_AT);
-  rings.queries.init(HELPERS, WARPS);
-  rings.keys.init(HELPERS, WARPS);
-  if (!LATENT) rings.values.init(HELPERS, WARPS);
+  rings.queries.init(PRODUCER_THREADS, WARPS);
+  rings.keys.init(PRODUCER_THREADS, WARPS);
+  if (!LATENT) rings.values.init(PRODUCER_THREADS, WARPS);
   if (threadIdx.x < 2) init_barrier(rings.turns + 8 * threadIdx.x, 4);
   __syncthreads();
   launch_next();
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
   if (warp >= WARPS) {
     keep_registers<56>();
     feed(args, base, rings);

@@ -3,16 +3,16 @@
 #include "common/common.cuh"
 #include "launch.h"
 
-KERNEL(sort_experts, 1) {
+KERNEL(moe_sort, 1) {
   int* counts = (int*)shared_memory;
   int* starts = counts + EXPERTS;
   launch_next();
-  const int pairs = *args.live_rows * USED, tile = args.tile;
-  auto expert_of = [&](int pair) { return int(args.experts.row(pair / USED)[pair % USED]); };
+  const int pairs = *args.live_rows * TOP_K, tile = args.tile;
+  auto expert_of = [&](int pair) { return int(args.experts.row(pair / TOP_K)[pair % TOP_K]); };
   auto padded = [&](int count) { return (count + tile - 1) & -tile; };
   for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) counts[expert] = 0;
   __syncthreads();
-  await_previous(args.stamp);
+  pdl_wait(args.timestamp);
   for (int pair = threadIdx.x; pair < pairs; pair += THREADS) atomicAdd(counts + expert_of(pair), 1);
   __syncthreads();
 

@@ -6,7 +6,7 @@
 #include "common/common.cuh"
 #include "launch.h"
 
-constexpr int EACH = ceil_div(VOCABULARY, SLICES * THREADS), MERGED_EACH = ceil_div(SLICES * MOST_CANDIDATES, THREADS);
+constexpr int EACH = ceil_div(VOCABULARY, SLICES * THREADS), MERGED_EACH = ceil_div(SLICES * MAX_CANDIDATES, THREADS);
 constexpr u32 NOT_A_NUMBER = ~0u, NOTHING = ~1u;
 
 // As draws.rs writes them.
@@ -20,15 +20,15 @@ struct Adjustment {
 };
 
 struct Shared {
-  u64 tops[THREADS], best[MOST_CANDIDATES], bar;
+  u64 tops[THREADS], best[MAX_CANDIDATES], bar;
   union {
     float slice[EACH * THREADS];
-    u64 pool[MOST_CANDIDATES * (EACH > MERGED_EACH ? EACH : MERGED_EACH)];
-    float weights[2][MOST_CANDIDATES];
+    u64 pool[MAX_CANDIDATES * (EACH > MERGED_EACH ? EACH : MERGED_EACH)];
+    float weights[2][MAX_CANDIDATES];
   };
   u32 pooled, finished, token;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && MOST_CANDIDATES <= THREADS);
+static_assert(sizeof(Shared) <= SHARED_BYTES && MAX_CANDIDATES <= THREADS);
 
 // NaN becomes infinity, which then comes out on top.
 DEV u64 candidate(float logit, u32 token) {
@@ -49,7 +49,7 @@ template <int N> DEV void keep_best(const u64 (&keys)[N], int count, Shared& sha
   u64 top = 0;
   UNROLL for (int i = 0; i < N; i++) top = keys[i] > top ? keys[i] : top;
   shared.tops[threadIdx.x] = top;
-  if (threadIdx.x < MOST_CANDIDATES) shared.best[threadIdx.x] = 0;
+  if (threadIdx.x < MAX_CANDIDATES) shared.best[threadIdx.x] = 0;
   if (!threadIdx.x) shared.bar = 1, shared.pooled = 0;
   __syncthreads();
   if (top && rank_among(shared.tops, THREADS, top) == count - 1) shared.bar = top;
@@ -73,7 +73,7 @@ DEV void search_slice(const Args& args, const Draw& draw, Shared& shared) {
   }
   __syncthreads();
   for (int i = threadIdx.x; i < draw.adjustments; i += THREADS) {
-    const Adjustment change = ((const Adjustment*)((const Draw*)args.draws + gridDim.y))[draw.first_adjustment + i];
+    const Adjustment change = ((const Adjustment*)((const Draw*)args.params + gridDim.y))[draw.first_adjustment + i];
     if (change.token - first >= EACH * THREADS || change.token >= VOCABULARY) continue;
     float& logit = shared.slice[change.token - first];
     const float biased = logit + change.bias;
@@ -111,14 +111,14 @@ DEV u32 choose(const Draw& draw, Shared& shared) {
   return shared.token;
 }
 
-KERNEL(draw, 2) {
+KERNEL(sample, 2) {
   Shared& shared = *(Shared*)shared_memory;
   const int row = blockIdx.y;
-  const Draw draw = ((const Draw*)args.draws)[row];
+  const Draw draw = ((const Draw*)args.params)[row];
   search_slice(args, draw, shared);
 
   // [rank][slice], so that the threads' maxima are the slices' best.
-  u64* candidates = args.candidates + row * SLICES * MOST_CANDIDATES;
+  u64* candidates = args.candidates + row * SLICES * MAX_CANDIDATES;
   if (threadIdx.x < draw.top_k) candidates[threadIdx.x * SLICES + blockIdx.x] = shared.best[threadIdx.x];
   if (!is_last_to_finish(args.flags + row, SLICES, shared.finished)) return;
   u64 keys[MERGED_EACH];

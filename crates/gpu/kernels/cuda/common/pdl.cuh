@@ -7,7 +7,7 @@
 #include "common/common.cuh"
 
 // A grid that is laid out in a line, and padded.
-struct Line {
+struct LinearGrid {
   alignas(8) int x;
   alignas(8) int y;
   alignas(8) int z;
@@ -19,14 +19,14 @@ struct Line {
 
 // A block starts to fetch once the same block of the product before it has asked for its last weights,
 // which are more urgent. This guards no data, so a stale or lost baton only costs a head start.
-struct Baton {
+struct PrefetchToken {
   volatile int* holders;
   alignas(8) int turn;
 
   DEV volatile int& holder() const { return holders[blockIdx.x % 256 * 8]; }
   // Gives up when the barrier says that the block has nothing left to wait for.
   DEV void take(u32 too_late) const {
-    while (HOPPER && turn && holder() != turn && !has_passed(too_late, 0)) {}
+    while (HAS_PDL && turn && holder() != turn && !has_passed(too_late, 0)) {}
     __syncwarp();
   }
   DEV void pass() const { holder() = turn + 1; }

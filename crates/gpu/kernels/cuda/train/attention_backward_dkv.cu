@@ -1,21 +1,21 @@
-// The gradients of attention's keys and values, from the notes of attend_back_queries.cu.
+// The gradients of attention's keys and values, from the notes of attention_backward_dq.cu.
 //
 // The grid is (KV heads x column blocks, tiles of keys). The queries' rows differ in scale, so each weight
 // is scaled down by its row's share of the largest.
 #include "common/common.cuh"
 #include "launch.h"
-#include "train/attend_back.cuh"
+#include "train/attention_backward.cuh"
 
 // The largest weight in f16.
 constexpr float HEADROOM = 0x1p14f;
 
-KERNEL(attend_back_keys, 1) {
+KERNEL(attention_backward_dkv, 1) {
   launch_next();
   SpanInfo span;
   int start = blockIdx.y * OWN, index = 0;
   for (; index < args.span_count && start >= (span = args.spans[index]).rows; index++) start -= ceil_div(span.rows, OWN) * OWN;
   const bool exists = __shfl_sync(~0u, index < args.span_count, 0);
-  if (exists || !blockIdx.y) await_previous(args.stamp);
+  if (exists || !blockIdx.y) pdl_wait(args.timestamp);
   if (!exists) return;
 
   const int kv_head = blockIdx.x % KV_HEADS, first_column = blockIdx.x / KV_HEADS * COLUMNS, t = threadIdx.x % 4;

@@ -4,7 +4,7 @@
 // pass through two stages of shared memory.
 #include "common/common.cuh"
 #include "launch.h"
-#include "attention/query_tiles.cuh"
+#include "attention/prefill.cuh"
 
 constexpr int QUERIES = THREADS / 2;
 // In bytes. Sixteen more than needed put a matrix's rows into different banks.
@@ -51,10 +51,10 @@ DEV void request_keys(const Args& args, u32 stage, int table, int kv_head, int f
   if constexpr (Q8_VALUES) widen_part<true>(args, stage, table, kv_head, first_column, start, first, last);
 }
 
-KERNEL(attend_spans, 1) {
+KERNEL(attention_prefill_mma, 1) {
   launch_next();
   const QueryTile<QUERIES> tile(args, blockIdx.y);
-  if (tile.exists || !blockIdx.y) await_previous(args.stamp);
+  if (tile.exists || !blockIdx.y) pdl_wait(args.timestamp);
   if (!tile.exists) return;
 
   const int lane = threadIdx.x % 32, warp_query = 16 * warp_index();
