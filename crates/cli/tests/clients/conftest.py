@@ -8,7 +8,8 @@ import os
 from collections.abc import Callable, Iterator
 
 import pytest
-from serve_harness import Server
+
+from tools.lib.serve_harness import Server
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@
 //! back ends can read too.
 //!
 //! The codebooks are part of the format, and are ggml's (MIT licence, copyright the ggml authors).
-//! `tools/block_vectors.py` writes them to `codebooks/`, as 16 bits for each entry.
+//! `tools/generate/block_vectors.py` writes them to `codebooks/`, as 16 bits for each entry.
 
 use super::{Block, BlockType, extreme, inverse, read_f16, write_f16};
 

@@ -1,4 +1,4 @@
-//! Against vectors from Python's `gguf` package, which `tools/block_vectors.py` writes.
+//! Against vectors from Python's `gguf` package, which `tools/generate/block_vectors.py` writes.
 
 use dacapo_gguf::{BlockType, Gguf, Tensor};
 

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 
-from commands import Failure
+from tools.lib.commands import Failure
 
 MIB = 1 << 20
 POLL_SECONDS = 0.01

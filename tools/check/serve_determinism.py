@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Check that under --deterministic a request's log-probabilities have the same bits in any company.
 
-    serve_determinism.py ./dacapo model.gguf [-- SERVER FLAGS]
+    python -m tools.check.serve_determinism ./dacapo model.gguf [-- SERVER FLAGS]
 
 One request runs alone, from the prefix cache, among 8 clients and at -ub 32, and its answer is
 scored again as a part of the prompt. Exits with 1 if any differs from the first.
@@ -13,7 +12,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
-from serve_harness import Json, Server, Stream, argument_parser, parse_with_flags, run_all
+from tools.lib.serve_harness import Json, Server, Stream, argument_parser, parse_with_flags, run_all
 
 # A token's id and log-probability, then those of the likeliest tokens.
 Row = list[tuple[int, float]]

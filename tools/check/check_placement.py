@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Check models that are larger than an NVIDIA GPU's memory, which `--gpu-memory 8GiB` stands in for.
 
-    check_placement.py BINARY [--models A,B] [--files FOLDER] [--json OUT]
+    python -m tools.check.check_placement BINARY [--models A,B] [--files FOLDER] [--json OUT]
 
 Each model gets one `bench` that fills a context of 8,192 tokens and then, with the weights where that
 put them, times pp2048 and tg128 once each, after a warm-up. A second one times the same once with
@@ -22,7 +21,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from spec_files import files
+from tools.specs.spec_files import files
 
 MODELS = "qwen3.5-35b-a3b,qwen3.6-27b"
 CONTEXT, LEAST_MIB, MOST_MIB = 8192, 7 << 10, 8 << 10

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Check `dacapo convert` against transformers, on a tiny random checkpoint of every family.
 
 Each case of tiny_checkpoints.py is converted; `dacapo tokenize` must then give the ids of the
@@ -18,9 +17,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from commands import Failure, run
 from numpy.typing import NDArray
-from tiny_checkpoints import CASES, TEXT, Case, model_class, write
+
+from tools.generate.tiny_checkpoints import CASES, TEXT, Case, model_class, write
+from tools.lib.commands import Failure, run
 
 LIMIT = 1e-4
 POSITIONS = 150

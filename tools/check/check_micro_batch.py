@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
-"""Check the automatic micro-batch and the predicted memory on an NVIDIA GPU, for every spec in models/.
+"""Check the automatic micro-batch and the predicted memory on an NVIDIA GPU, for every spec in tools/specs.
 
-    check_micro_batch.py BINARY [--models A,B] [--files FOLDER] [--repeats N] [--json OUT]
+    python -m tools.check.check_micro_batch BINARY [--models A,B] [--files FOLDER] [--repeats N] [--json OUT]
 
 Each model gets one `inspect` and one `bench -p 8192 -n 0 -ub auto,512,1024,2048,4096,8192`, which must
 show that:
@@ -25,9 +24,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from card import MIB, Card
-from commands import Failure
-from spec_files import PEER, files, rough_size
+from tools.lib.card import MIB, Card
+from tools.lib.commands import Failure
+from tools.specs.spec_files import PEER, files, rough_size
 
 PROMPT, SIZES = 8192, [512, 1024, 2048, 4096, 8192]
 LEAST_SHARE, MOST_ERROR, ALLOWANCE_MIB = 0.97, 0.05, 2048

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Measure the server's throughput and latency, beside `dacapo bench`.
 
-    serve_bench.py ./dacapo model.gguf [-- SERVER FLAGS]
+    python -m tools.bench.serve_bench ./dacapo model.gguf [-- SERVER FLAGS]
 
 Clients start together, each with its own random prompt, and stream their answers with the default
 sampling. Throughput is all generated tokens over the time from the first request to the last
@@ -18,7 +17,7 @@ import time
 from argparse import Namespace
 from itertools import pairwise
 
-from serve_harness import Server, Stream, argument_parser, parse_with_flags, run_all
+from tools.lib.serve_harness import Server, Stream, argument_parser, parse_with_flags, run_all
 
 RANDOM = random.Random(0)
 

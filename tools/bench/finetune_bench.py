@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Time `dacapo finetune` and a bf16 PyTorch LoRA of the same shape on an NVIDIA GPU, one after the other.
 
-    finetune_bench.py BINARY [--model qwen3-4b] [--tokens 2048] [--rank 16] [--files FOLDER]
+    python -m tools.bench.finetune_bench BINARY [--model qwen3-4b] [--tokens 2048] [--rank 16] [--files FOLDER]
 
 Both adapt all seven projections, and a step is a forward and a backward pass, clipping and AdamW. PyTorch runs
 transformers with PEFT, SDPA, adapters in bf16 and fused AdamW, and recomputes nothing, which is its fastest.
@@ -20,9 +19,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from card import Card
-from commands import Failure
-from spec_files import files, spec
+from tools.lib.card import Card
+from tools.lib.commands import Failure
+from tools.lib.paths import TESTDATA
+from tools.specs.spec_files import files, spec
 
 STEPS, WARM_UP = 12, 2
 LEAST_SPEEDUP, MOST_MEMORY = 1.2, 0.5
@@ -95,7 +95,7 @@ def main() -> None:
     card = Card(0)
     with tempfile.TemporaryDirectory() as folder:
         # A synthetic vocabulary has a token for about each character.
-        text = (Path(__file__).parent.parent / "testdata/perplexity.txt").read_text()
+        text = (TESTDATA / "perplexity.txt").read_text()
         Path(folder, "data.txt").write_text((text * args.tokens)[: STEPS * args.tokens])
         flags = f"--device cuda -f {folder}/data.txt -o {folder}/a.gguf -c {args.tokens} --rank {args.rank}"
         for _, file in files([args.model], args.files):

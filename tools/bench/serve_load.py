@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Load the server for minutes with clients of which a tenth hang up, and watch its memory. Linux only.
 
-    serve_load.py ./dacapo model.gguf [-- SERVER FLAGS]
+    python -m tools.bench.serve_load ./dacapo model.gguf [-- SERVER FLAGS]
 
 Each client streams one answer after another. Half of the prompts start alike. Exits with 1 if a client
 that stayed lacks a token, or if resident memory grows by 5% after the first minute.
@@ -15,7 +14,7 @@ from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
-from serve_harness import Server, Stream, argument_parser, parse_with_flags
+from tools.lib.serve_harness import Server, Stream, argument_parser, parse_with_flags
 
 SETTLING_SECONDS = 60
 

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Tiny random transformers checkpoints of every family, for check_convert.py.
 
-    tiny_checkpoints.py CASE DIR
+    python -m tools.generate.tiny_checkpoints CASE DIR
 
 writes one of them; testdata/checkpoint is the case `llama-sharded`. Sizes and layer patterns
 differ from those of testdata/fixtures. Needs torch, transformers and sentencepiece.
@@ -21,7 +20,9 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-TEXT = (Path(__file__).parent.parent / "testdata" / "perplexity.txt").read_text(encoding="utf-8")
+from tools.lib.paths import TESTDATA
+
+TEXT = (TESTDATA / "perplexity.txt").read_text(encoding="utf-8")
 TOKENS = 400
 SPECIAL = ["<pad>", "<eos>", "<bos>", "<unk>"]
 WORDS = (

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Write testdata/blocks.gguf: every block type as Python's gguf package reads and writes it.
 
     TYPE.blocks   random bytes of that type, so that every bit of a block matters
@@ -10,16 +9,15 @@ It also writes the codebooks that crates/gguf compiles in, from the package's.
 Needs the gguf package.
 """
 
-from pathlib import Path
-
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter, quants
 from numpy.typing import NDArray
 
+from tools.lib.paths import ROOT, TESTDATA
+
 ENCODED = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4")
 CODEBOOKS = ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 TYPES = (*ENCODED, "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "IQ1_M", *CODEBOOKS)
-ROOT = Path(__file__).parent.parent
 ROWS, COLUMNS = 3, 256
 
 
@@ -40,7 +38,7 @@ def main() -> None:
     values[0, :32] = 0
     values[0, 32:64] = 0.75
 
-    writer = GGUFWriter(ROOT / "testdata" / "blocks.gguf", "none")
+    writer = GGUFWriter(TESTDATA / "blocks.gguf", "none")
     writer.add_tensor("values", values)
     for name in TYPES:
         kind = GGMLQuantizationType[name]

@@ -1,10 +1,9 @@
-#!/usr/bin/env python3
 """Compare dacapo with llama.cpp on this CPU, side by side. Exits with 1 if a target is missed.
 
     pip install llama-cpp-python    # compiles for this CPU
-    compare_cpu.py BINARY SMOLLM2_Q8_0.gguf [-t THREADS] [-r ROUNDS] [--only speed,depth,memory,start]
+    python -m tools.bench.compare_cpu BINARY SMOLLM2_Q8_0.gguf [-t THREADS] [-r ROUNDS] [--only speed,depth,memory,start]
 
-The models are the given file and three specs from models/, taken from --files if it has them. Figures are
+The models are the given file and three specs from tools/specs, taken from --files if it has them. Figures are
 medians, and the tables are Markdown.
 
 speed   pp512 and tg64. The engines take turns, a run at a time, and memory's bandwidth is measured in
@@ -24,8 +23,9 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import llama_cpp as lc
-from peer_bench import Run, Test, load
-from spec_files import HERE, files
+
+from tools.bench.peer_bench import Run, Test, load
+from tools.specs.spec_files import files
 
 SPECS = ["qwen2.5-0.5b", "qwen3.5-0.8b", "qwen3-1.7b"]
 PROMPT, GENERATION, DEEP = "pp512", "tg64", "tg64@d4096"
@@ -86,7 +86,7 @@ class Comparison:
         text = "a " * 256  # Specs have a token for each byte, and real vocabularies one for each word.
         prompt = text if self.file.stem in SPECS else 2 * text
         ours = peak_mib(self.binary, "run", *self.flags, "-c", 4096, "-p", prompt, "-n", 8, "--ignore-eos")
-        peer = [sys.executable, HERE / "peer_bench.py"]
+        peer = [sys.executable, "-m", "tools.bench.peer_bench"]
         theirs = peak_mib(*peer, self.file, f"{PROMPT}@c4096", "-t", self.threads, "-r", 1)
         return ours, theirs - peak_mib(*peer, "--help")
 
@@ -135,7 +135,15 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         reader = Path(folder) / "read_bandwidth"
-        output("cc", "-O3", "-march=native", "-fopenmp", HERE / "read_bandwidth.c", "-o", reader)
+        output(
+            "cc",
+            "-O3",
+            "-march=native",
+            "-fopenmp",
+            Path(__file__).with_name("read_bandwidth.c"),
+            "-o",
+            reader,
+        )
         given = Comparison(args, args.model, reader)
         compare(args.model.stem, given)
         # Nothing may be synthesized while something is timed, so one file is asked for at a time.

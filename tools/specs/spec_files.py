@@ -1,4 +1,4 @@
-"""The specs in models/ as files, of the types that llama.cpp was timed with."""
+"""The specs as GGUF files, in the block types that llama.cpp was timed with."""
 
 import json
 import subprocess
@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-PEER = json.loads((HERE / "peer-h100.json").read_text())
+SPEC_FOLDER = Path(__file__).resolve().parent
+PEER = json.loads((SPEC_FOLDER / "baselines/peer-h100.json").read_text())
 AHEAD = 4
 
 
 def spec(model: str) -> Path:
-    return HERE / "models" / f"{model}.json"
+    return SPEC_FOLDER / f"{model}.json"
 
 
 def rough_size(model: str) -> int:
@@ -36,7 +36,7 @@ def files(models: list[str], given: Path | None) -> Iterator[tuple[str, Path]]:
             if given and (file := given / f"{model}.gguf").exists():
                 return file
             file = Path(folder) / f"{model}.gguf"
-            synth = [HERE / "synth_gguf.py", spec(model), file, "--type", PEER[model]["type"]]
+            synth = ["-m", "tools.generate.synth_gguf", spec(model), file, "--type", PEER[model]["type"]]
             subprocess.run([sys.executable, *map(str, synth)], check=True, stdout=subprocess.DEVNULL)
             return file
 

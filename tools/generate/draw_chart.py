@@ -1,11 +1,11 @@
-#!/usr/bin/env python3
 """Draw docs/decode.svg from the table under "Generation" in docs/performance.md."""
 
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
+from tools.lib.paths import ROOT
+
+DOCS = ROOT / "docs"
 WIDTH, TOP, ROW = 760, 84, 30
 LEFT, SPAN = 150, 540
 OURS, PEER, TRACK, INK = "#1565c0", "#e08a1e", "#e9ecef", "#212529"

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Check `dacapo finetune` on a real model against PyTorch, and its adapter against llama.cpp.
 
-    check_finetune.py BINARY REPOSITORY F16_FILE [--quantized FILE] [--llama-cpp FOLDER] [--device NAME]
+    python -m tools.check.check_finetune BINARY REPOSITORY F16_FILE [--quantized FILE] [--llama-cpp FOLDER] [--device NAME]
 
 losses   From the same adapter and text, the first 20 losses are within 1% of PyTorch's, which runs the
          repository's own weights in f32. F16_FILE is its conversion, of the llama architecture.
@@ -22,9 +21,11 @@ from pathlib import Path
 import gguf
 import torch
 import transformers
-from commands import run
 
-TEXT = (Path(__file__).parent.parent / "testdata/perplexity.txt").read_text()
+from tools.lib.commands import run
+from tools.lib.paths import TESTDATA
+
+TEXT = (TESTDATA / "perplexity.txt").read_text()
 STEPS, TOKENS, RANK, RATE = 20, 32, 8, 1e-3
 PROJECTIONS = {
     "attn_q": "self_attn.q_proj",

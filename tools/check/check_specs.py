@@ -1,9 +1,8 @@
-#!/usr/bin/env python3
 """Check a dacapo binary on one device against the shapes of real models.
 
-    check_specs.py BINARY [--device cuda] [--checks logits,loud,graphs,launches,training,full] [--models A,B]
+    python -m tools.check.check_specs BINARY [--device cuda] [--checks logits,loud,graphs,launches,training,full] [--models A,B]
 
-Each spec in models/ keeps its widths and its Q4_K_M mix. It is cut to a few blocks that include
+Each spec in tools/specs keeps its widths and its Q4_K_M mix. It is cut to a few blocks that include
 every kind it has, to a small vocabulary, and to a window that the tokens pass several times.
 
 logits    The NMSE against `--device reference` is below 1e-3 at -ub 1, 8 and 512. For every spec.
@@ -42,12 +41,14 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-import synth_gguf as synth
-from commands import Failure, run
 
-HERE = Path(__file__).resolve().parent
-SPECS = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("models/*.json"))}
-FIXTURES = {path.stem: path for path in sorted(HERE.parent.glob("testdata/fixtures/*.gguf"))}
+from tools.generate import synth_gguf as synth
+from tools.lib.commands import Failure, run
+from tools.lib.paths import TESTDATA
+from tools.specs.spec_files import SPEC_FOLDER
+
+SPECS = {path.stem: json.loads(path.read_text()) for path in sorted(SPEC_FOLDER.glob("*.json"))}
+FIXTURES = {path.stem: path for path in sorted(TESTDATA.glob("fixtures/*.gguf"))}
 
 TOKENS, VOCABULARY, WINDOW = 520, 1000, 150
 LIMIT = 1e-3
@@ -201,7 +202,7 @@ def check_launches(subject: Subject) -> Findings:
 def check_training(subject: Subject) -> Findings:
     # A synthetic vocabulary has a token for about each character.
     text = subject.folder / "text.txt"
-    text.write_text((HERE.parent / "testdata/perplexity.txt").read_text()[:TOKENS])
+    text.write_text((TESTDATA / "perplexity.txt").read_text()[:TOKENS])
 
     def factors(name: str, device: str, *more: str) -> dict[str, np.ndarray]:
         flags = ["-f", str(text), "-o", str(subject.folder / name), "-c", str(TRAINED_TOKENS), "-epochs", "1"]

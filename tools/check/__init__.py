@@ -1,0 +1,1 @@
+"""Correctness checks that need a GPU, a real model or another engine."""

@@ -1,0 +1,1 @@
+"""Writers of test data, synthetic models and the README's chart."""
