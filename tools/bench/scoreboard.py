@@ -1,6 +1,7 @@
 """Score an engine on the H100 against llama.cpp's best figures there.
 
-    python -m tools.bench.scoreboard [--models A,B] [--tests tg128,pp2048] [--json OUT] [--files FOLDER] -- ./dacapo bench
+    python -m tools.bench.scoreboard [--models A,B] [--tests tg128,pp2048] [--json OUT] [--files FOLDER]
+        -- ./dacapo bench
 
 Each model is synthesized, timed and deleted, unless FOLDER/NAME.gguf exists. A figure is the median of
 the repeats. Needs numpy.
@@ -15,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tools.specs.spec_files import PEER, files
+from tools.specs.files import PEER, files
 
 # Tests that one run of the engine covers, in the order in which it prints them.
 RUNS = {

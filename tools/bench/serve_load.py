@@ -14,7 +14,7 @@ from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
-from tools.lib.serve_harness import Server, Stream, argument_parser, parse_with_flags
+from tools.lib.server import Server, Stream, argument_parser, parse_with_flags
 
 SETTLING_SECONDS = 60
 

@@ -1,4 +1,4 @@
-"""Tiny random transformers checkpoints of every family, for check_convert.py.
+"""Tiny random transformers checkpoints of every family, for tools.check.convert.
 
     python -m tools.generate.tiny_checkpoints CASE DIR
 

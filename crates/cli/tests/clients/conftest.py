@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import pytest
 
-from tools.lib.serve_harness import Server
+from tools.lib.server import Server
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,5 @@
 //! Conversions of `testdata/checkpoint`, a tiny sharded Llama, and of edited copies of it.
-//! `tools/check/check_convert.py` compares every family's logits with those of transformers.
+//! `tools/check/convert.py` compares every family's logits with those of transformers.
 
 mod refusals;
 mod tensors;

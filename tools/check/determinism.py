@@ -1,6 +1,6 @@
-"""Check that under --deterministic a request's log-probabilities have the same bits in any company.
+"""Check that under --deterministic a request's log-probabilities have the same bits in any batch.
 
-    python -m tools.check.serve_determinism ./dacapo model.gguf [-- SERVER FLAGS]
+    python -m tools.check.determinism ./dacapo model.gguf [-- SERVER FLAGS]
 
 One request runs alone, from the prefix cache, among 8 clients and at -ub 32, and its answer is
 scored again as a part of the prompt. Exits with 1 if any differs from the first.
@@ -12,7 +12,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
-from tools.lib.serve_harness import Json, Server, Stream, argument_parser, parse_with_flags, run_all
+from tools.lib.server import Json, Server, Stream, argument_parser, parse_with_flags, run_all
 
 # A token's id and log-probability, then those of the likeliest tokens.
 Row = list[tuple[int, float]]
@@ -49,9 +49,9 @@ def cases(args: Namespace, flags: list[str]) -> Iterator[tuple[str, list[Row]]]:
 
         # They start and end at different times, so that steps have many sizes.
         others = server.random_prompts(RANDOM, [1, 9, 40, 75, 18, 130, 260])
-        company = [request(tokens, args.out * (8 - index) // 5) for index, tokens in enumerate(others)]
-        company.insert(3, request(prompt, args.out, cache_prompt=False))
-        yield "among 8 clients", answer(server, *company, place=3)
+        batch = [request(tokens, args.out * (8 - index) // 5) for index, tokens in enumerate(others)]
+        batch.insert(3, request(prompt, args.out, cache_prompt=False))
+        yield "among 8 clients", answer(server, *batch, place=3)
 
         whole = prompt + [row[0][0] for row in alone]
         yield "as a prompt", answer(server, request(whole, 0, echo=True))[len(prompt) :]

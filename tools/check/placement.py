@@ -1,6 +1,6 @@
 """Check models that are larger than an NVIDIA GPU's memory, which `--gpu-memory 8GiB` stands in for.
 
-    python -m tools.check.check_placement BINARY [--models A,B] [--files FOLDER] [--json OUT]
+    python -m tools.check.placement BINARY [--models A,B] [--files FOLDER] [--json OUT]
 
 Each model gets one `bench` that fills a context of 8,192 tokens and then, with the weights where that
 put them, times pp2048 and tg128 once each, after a warm-up. A second one times the same once with
@@ -9,7 +9,7 @@ put them, times pp2048 and tg128 once each, after a warm-up. A second one times 
 memory   The peak of nvidia-smi's `memory.used`, less what it was before, is from 7 to 8 GiB.
 speed    pp2048 is at least 5 times the CPU's, and tg128 1.2 times.
 
-Nothing else may use the card meanwhile. FOLDER/NAME.gguf is used if it exists. Other models are
+Nothing else may use the GPU meanwhile. FOLDER/NAME.gguf is used if it exists. Other models are
 synthesized in memory and deleted after use, which takes about 70 GiB with the runs. Needs numpy.
 """
 
@@ -21,10 +21,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tools.specs.spec_files import files
+from tools.specs.files import files
 
 MODELS = "qwen3.5-35b-a3b,qwen3.6-27b"
-CONTEXT, LEAST_MIB, MOST_MIB = 8192, 7 << 10, 8 << 10
+CONTEXT, MIN_MIB, MAX_MIB = 8192, 7 << 10, 8 << 10
 # The `-pg` of each timed test, and the least ratio to the CPU.
 TESTS = {"pp2048": ("2048,0", 5.0), "tg128": ("0,128", 1.2)}
 USED_MIB = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
@@ -43,7 +43,7 @@ def bench(binary: str, file: Path, flags: list[str]) -> list[Row]:
 
 def measure(binary: str, file: Path) -> Row:
     idle = int(subprocess.check_output(USED_MIB, text=True))
-    flags = ["--device", "cuda", "--gpu-memory", f"{MOST_MIB}MiB", "-pg", f"{CONTEXT - 1},1"]
+    flags = ["--device", "cuda", "--gpu-memory", f"{MAX_MIB}MiB", "-pg", f"{CONTEXT - 1},1"]
     with subprocess.Popen([*USED_MIB, "--loop-ms=100"], stdout=subprocess.PIPE, text=True) as watcher:
         try:
             split = bench(binary, file, flags)
@@ -56,7 +56,7 @@ def measure(binary: str, file: Path) -> Row:
 
 def judge(model: str, result: Row) -> bool:
     peak = result["peak_mib"]
-    verdicts = [(LEAST_MIB <= peak <= MOST_MIB, f"peak {peak} MiB (from {LEAST_MIB} to {MOST_MIB})")]
+    verdicts = [(MIN_MIB <= peak <= MAX_MIB, f"peak {peak} MiB (from {MIN_MIB} to {MAX_MIB})")]
     for (name, (_, least)), split, cpu in zip(TESTS.items(), result["split"], result["cpu"], strict=True):
         ratio = split["avg_ts"] / cpu["avg_ts"]
         rates = f"{split['avg_ts']:.1f} t/s, the CPU {cpu['avg_ts']:.1f} on {cpu['n_threads']} threads"

@@ -1,6 +1,7 @@
 """Check a dacapo binary on one device against the shapes of real models.
 
-    python -m tools.check.check_specs BINARY [--device cuda] [--checks logits,loud,graphs,launches,training,full] [--models A,B]
+    python -m tools.check.specs BINARY [--device cuda] [--models A,B]
+        [--checks logits,loud,graphs,launches,training,full]
 
 Each spec in tools/specs keeps its widths and its Q4_K_M mix. It is cut to a few blocks that include
 every kind it has, to a small vocabulary, and to a window that the tokens pass several times.
@@ -45,7 +46,7 @@ import numpy as np
 from tools.generate import synth_gguf as synth
 from tools.lib.commands import Failure, run
 from tools.lib.paths import TESTDATA
-from tools.specs.spec_files import SPEC_FOLDER
+from tools.specs.files import SPEC_FOLDER
 
 SPECS = {path.stem: json.loads(path.read_text()) for path in sorted(SPEC_FOLDER.glob("*.json"))}
 FIXTURES = {path.stem: path for path in sorted(TESTDATA.glob("fixtures/*.gguf"))}

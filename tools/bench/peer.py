@@ -1,7 +1,7 @@
 """Time llama.cpp on a GGUF through its Python package, by llama-bench's method.
 
     pip install llama-cpp-python    # compiles for this CPU, so AVX2 is on
-    python -m tools.bench.peer_bench MODEL.gguf pp512 tg128 [-t THREADS] [-r REPEATS]
+    python -m tools.bench.peer MODEL.gguf pp512 tg128 [-t THREADS] [-r REPEATS]
 
 A test is ppN (a prompt of N random tokens) or tgN (N decode steps, each waited for),
 followed by any of: @dN (N tokens of context first), @bN (batch), @ubN (micro-batch,

@@ -1,16 +1,16 @@
 """Check the automatic micro-batch and the predicted memory on an NVIDIA GPU, for every spec in tools/specs.
 
-    python -m tools.check.check_micro_batch BINARY [--models A,B] [--files FOLDER] [--repeats N] [--json OUT]
+    python -m tools.check.micro_batch BINARY [--models A,B] [--files FOLDER] [--repeats N] [--json OUT]
 
 Each model gets one `inspect` and one `bench -p 8192 -n 0 -ub auto,512,1024,2048,4096,8192`, which must
 show that:
 
 speed    `auto` is within 3% of the best explicit size, and no slower than 512. Rates are medians.
-memory   The card's peak use, from the start of `bench` to the end of `auto`'s test, is within 5% of what
+memory   The GPU's peak use, from the start of `bench` to the end of `auto`'s test, is within 5% of what
          `inspect` predicts, and at most the file's size + the caches + 2 GiB.
 
-The peak includes the driver's context. `bare` is what `inspect` itself took, which opens the card and
-allocates nothing. Nothing else may use the card meanwhile. A profile of `dacapo tune` changes `auto`.
+The peak includes the driver's context. `bare` is what `inspect` itself took, which opens the GPU and
+allocates nothing. Nothing else may use the GPU meanwhile. A profile of `dacapo tune` changes `auto`.
 
 FOLDER/NAME.gguf is used if it exists. Other models are synthesized in the background, a few ahead,
 and deleted after use. Needs numpy.
@@ -24,24 +24,24 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tools.lib.card import MIB, Card
 from tools.lib.commands import Failure
-from tools.specs.spec_files import PEER, files, rough_size
+from tools.lib.gpu_memory import MIB, MemoryMonitor
+from tools.specs.files import PEER, files, rough_size
 
 PROMPT, SIZES = 8192, [512, 1024, 2048, 4096, 8192]
-LEAST_SHARE, MOST_ERROR, ALLOWANCE_MIB = 0.97, 0.05, 2048
+MIN_SHARE, MAX_ERROR, ALLOWANCE_MIB = 0.97, 0.05, 2048
 
 Row = dict[str, Any]
 
 
-def measure(args: argparse.Namespace, card: Card, file: Path) -> Row:
+def measure(args: argparse.Namespace, monitor: MemoryMonitor, file: Path) -> Row:
     def command(name: str, flags: str) -> list[str]:
         return [str(args.binary.resolve()), name, "-m", str(file), "--device", args.device, *flags.split()]
 
-    lines, bare = card.watch(command("inspect", f"-c {PROMPT} --no-cache-prompt"), first_line_only=False)
+    lines, bare = monitor.watch(command("inspect", f"-c {PROMPT} --no-cache-prompt"), first_line_only=False)
     predicted = dict(re.findall(r"^  (caches|total) +([\d.]+) MiB$", "".join(lines), re.MULTILINE))
     flags = f"-p {PROMPT} -n 0 -ub auto,{','.join(map(str, SIZES))} -r {args.repeats} -o jsonl"
-    lines, peak = card.watch(command("bench", flags), first_line_only=True)
+    lines, peak = monitor.watch(command("bench", flags), first_line_only=True)
     tests = [json.loads(line) for line in lines]
     auto, *rates = (statistics.median(test["samples_ts"]) for test in tests)
     return {
@@ -60,9 +60,9 @@ def measure(args: argparse.Namespace, card: Card, file: Path) -> Row:
 def faults(row: Row) -> list[str]:
     slower_than_512 = row["auto_size"] != SIZES[0] and row["auto_rate"] < row["rates"][SIZES[0]]
     found = {
-        "not near the best": row["share"] < LEAST_SHARE,
+        "not near the best": row["share"] < MIN_SHARE,
         "slower than 512": slower_than_512,
-        "memory mispredicted": abs(row["error"]) > MOST_ERROR,
+        "memory mispredicted": abs(row["error"]) > MAX_ERROR,
         "memory past the bound": row["peak_mib"] > row["bound_mib"],
     }
     return [fault for fault, holds in found.items() if holds]
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--files", type=Path, metavar="FOLDER")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--gpu", type=int, default=0, help="the card's index in nvidia-smi")
+    parser.add_argument("--gpu", type=int, default=0, help="the GPU's index in nvidia-smi")
     parser.add_argument("--json", type=Path, help="is rewritten after each model")
     args = parser.parse_args()
     models = list(dict.fromkeys(args.models.split(","))) if args.models else sorted(PEER, key=rough_size)
@@ -96,7 +96,7 @@ def main() -> None:
     if not args.binary.is_file():
         parser.error(f"there is no file {args.binary}")
     try:
-        card = Card(args.gpu)
+        monitor = MemoryMonitor(args.gpu)
     except OSError as error:
         parser.error(f"an NVIDIA driver is needed: {error}")
 
@@ -104,7 +104,7 @@ def main() -> None:
     rows: list[Row] = []
     for model, file in files(models, args.files):
         try:
-            row = measure(args, card, file)
+            row = measure(args, monitor, file)
             shown, found = cells(row), faults(row)
         except Failure as failure:
             row, shown, found = {}, "", [str(failure)]

@@ -1,7 +1,8 @@
 """Compare dacapo with llama.cpp on this CPU, side by side. Exits with 1 if a target is missed.
 
     pip install llama-cpp-python    # compiles for this CPU
-    python -m tools.bench.compare_cpu BINARY SMOLLM2_Q8_0.gguf [-t THREADS] [-r ROUNDS] [--only speed,depth,memory,start]
+    python -m tools.bench.cpu BINARY SMOLLM2_Q8_0.gguf [-t THREADS] [-r ROUNDS]
+        [--only speed,depth,memory,start]
 
 The models are the given file and three specs from tools/specs, taken from --files if it has them. Figures are
 medians, and the tables are Markdown.
@@ -24,13 +25,13 @@ from statistics import geometric_mean, median
 
 import llama_cpp as lc
 
-from tools.bench.peer_bench import Run, Test, load
-from tools.specs.spec_files import files
+from tools.bench.peer import Run, Test, load
+from tools.specs.files import files
 
 SPECS = ["qwen2.5-0.5b", "qwen3.5-0.8b", "qwen3-1.7b"]
 PROMPT, GENERATION, DEEP = "pp512", "tg64", "tg64@d4096"
 TARGETS = {PROMPT: 1.6, GENERATION: 1.2, DEEP: 1.4}
-MOST_START_SECONDS = 0.3
+MAX_START_SECONDS = 0.3
 # A child starts with its parent's peak, so a small process stands between.
 PEAK = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, capture_output=True)
@@ -86,7 +87,7 @@ class Comparison:
         text = "a " * 256  # Specs have a token for each byte, and real vocabularies one for each word.
         prompt = text if self.file.stem in SPECS else 2 * text
         ours = peak_mib(self.binary, "run", *self.flags, "-c", 4096, "-p", prompt, "-n", 8, "--ignore-eos")
-        peer = [sys.executable, "-m", "tools.bench.peer_bench"]
+        peer = [sys.executable, "-m", "tools.bench.peer"]
         theirs = peak_mib(*peer, self.file, f"{PROMPT}@c4096", "-t", self.threads, "-r", 1)
         return ours, theirs - peak_mib(*peer, "--help")
 
@@ -163,7 +164,7 @@ def main() -> None:
     if "start" in args.only:
         seconds = median(given.start_seconds() for _ in range(args.rounds))
         print(f"First token of {args.model.stem}: {seconds:.3f} s")
-        missed.extend(["first token"] * (seconds > MOST_START_SECONDS))
+        missed.extend(["first token"] * (seconds > MAX_START_SECONDS))
     if missed:
         sys.exit("Missed: " + ", ".join(missed))
 

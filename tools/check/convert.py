@@ -1,6 +1,6 @@
 """Check `dacapo convert` against transformers, on a tiny random checkpoint of every family.
 
-Each case of tiny_checkpoints.py is converted; `dacapo tokenize` must then give the ids of the
+Each case of tools.generate.tiny_checkpoints is converted; `dacapo tokenize` must then give the ids of the
 checkpoint's tokenizer and `dacapo logits` the logits of transformers. With --llama-cpp, the last
 logits of llama.cpp on the converted file must match too. Needs torch, transformers and sentencepiece.
 A device that rounds its cache may tip a nearly tied router, and then fails a case with experts.

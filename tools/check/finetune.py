@@ -1,6 +1,7 @@
 """Check `dacapo finetune` on a real model against PyTorch, and its adapter against llama.cpp.
 
-    python -m tools.check.check_finetune BINARY REPOSITORY F16_FILE [--quantized FILE] [--llama-cpp FOLDER] [--device NAME]
+    python -m tools.check.finetune BINARY REPOSITORY F16_FILE [--quantized FILE]
+        [--llama-cpp FOLDER] [--device NAME]
 
 losses   From the same adapter and text, the first 20 losses are within 1% of PyTorch's, which runs the
          repository's own weights in f32. F16_FILE is its conversion, of the llama architecture.

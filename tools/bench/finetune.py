@@ -1,12 +1,12 @@
 """Time `dacapo finetune` and a bf16 PyTorch LoRA of the same shape on an NVIDIA GPU, one after the other.
 
-    python -m tools.bench.finetune_bench BINARY [--model qwen3-4b] [--tokens 2048] [--rank 16] [--files FOLDER]
+    python -m tools.bench.finetune BINARY [--model qwen3-4b] [--tokens 2048] [--rank 16] [--files FOLDER]
 
 Both adapt all seven projections, and a step is a forward and a backward pass, clipping and AdamW. PyTorch runs
 transformers with PEFT, SDPA, adapters in bf16 and fused AdamW, and recomputes nothing, which is its fastest.
-A rate is from the median step. Memory is the card's peak use as NVML sees it, the driver's context included.
+A rate is from the median step. Memory is the GPU's peak use as NVML sees it, the driver's context included.
 
-It passes if dacapo is at least 1.2 times as fast in less than half the memory. Nothing else may use the card
+It passes if dacapo is at least 1.2 times as fast in less than half the memory. Nothing else may use the GPU
 meanwhile. Needs numpy, torch, transformers and peft.
 """
 
@@ -19,13 +19,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from tools.lib.card import Card
 from tools.lib.commands import Failure
+from tools.lib.gpu_memory import MemoryMonitor
 from tools.lib.paths import TESTDATA
-from tools.specs.spec_files import files, spec
+from tools.specs.files import files, spec
 
 STEPS, WARM_UP = 12, 2
-LEAST_SPEEDUP, MOST_MEMORY = 1.2, 0.5
+MIN_SPEEDUP, MAX_MEMORY = 1.2, 0.5
 
 
 def train_in_pytorch(args: argparse.Namespace) -> None:
@@ -68,8 +68,8 @@ def train_in_pytorch(args: argparse.Namespace) -> None:
         print(f"{args.tokens} tokens in {time.perf_counter() - start} s")
 
 
-def measure(name: str, card: Card, command: list[str], tokens: int) -> tuple[float, float]:
-    lines, mib = card.watch(command, first_line_only=False)
+def measure(name: str, monitor: MemoryMonitor, command: list[str], tokens: int) -> tuple[float, float]:
+    lines, mib = monitor.watch(command, first_line_only=False)
     seconds = [float(found) for found in re.findall(rf"\b{tokens} tokens in ([\d.]+) s", "".join(lines))]
     if len(seconds) <= WARM_UP:
         raise Failure(f"{name} took only {len(seconds)} full steps")
@@ -92,7 +92,7 @@ def main() -> None:
     if args.pytorch_only:
         return train_in_pytorch(args)
 
-    card = Card(0)
+    monitor = MemoryMonitor(0)
     with tempfile.TemporaryDirectory() as folder:
         # A synthetic vocabulary has a token for about each character.
         text = (TESTDATA / "perplexity.txt").read_text()
@@ -100,10 +100,11 @@ def main() -> None:
         flags = f"--device cuda -f {folder}/data.txt -o {folder}/a.gguf -c {args.tokens} --rank {args.rank}"
         for _, file in files([args.model], args.files):
             command = [str(args.binary.resolve()), "finetune", "-m", str(file), *flags.split()]
-            step, mib = measure("dacapo", card, command, args.tokens)
-    peer_step, peer_mib = measure("PyTorch", card, [sys.executable, *sys.argv, "--pytorch-only"], args.tokens)
+            step, mib = measure("dacapo", monitor, command, args.tokens)
+    peer = [sys.executable, "-m", "tools.bench.finetune", *sys.argv[1:], "--pytorch-only"]
+    peer_step, peer_mib = measure("PyTorch", monitor, peer, args.tokens)
     print(f"{peer_step / step:.2f} times as fast in {mib / peer_mib:.0%} of the memory")
-    sys.exit(0 if peer_step / step >= LEAST_SPEEDUP and mib / peer_mib < MOST_MEMORY else 1)
+    sys.exit(0 if peer_step / step >= MIN_SPEEDUP and mib / peer_mib < MAX_MEMORY else 1)
 
 
 if __name__ == "__main__":

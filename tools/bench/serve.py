@@ -1,6 +1,6 @@
 """Measure the server's throughput and latency, beside `dacapo bench`.
 
-    python -m tools.bench.serve_bench ./dacapo model.gguf [-- SERVER FLAGS]
+    python -m tools.bench.serve ./dacapo model.gguf [-- SERVER FLAGS]
 
 Clients start together, each with its own random prompt, and stream their answers with the default
 sampling. Throughput is all generated tokens over the time from the first request to the last
@@ -17,7 +17,7 @@ import time
 from argparse import Namespace
 from itertools import pairwise
 
-from tools.lib.serve_harness import Server, Stream, argument_parser, parse_with_flags, run_all
+from tools.lib.server import Server, Stream, argument_parser, parse_with_flags, run_all
 
 RANDOM = random.Random(0)
 

@@ -13,7 +13,7 @@ POLL_SECONDS = 0.01
 SECONDS_PER_COMMAND = 300
 
 
-class Card:
+class MemoryMonitor:
     """The memory in use on one GPU, as NVML reports it."""
 
     def __init__(self, index: int) -> None:
