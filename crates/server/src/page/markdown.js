@@ -37,7 +37,8 @@ function spans(text, depth = 0) {
     const tag = ["strong", "del", "em"].find((name) => match.groups[name]);
     nodes.push(text.slice(end, match.index));
     if (tag) nodes.push(element(tag, spans(match.groups[tag], depth + 1)));
-    else if (href) nodes.push(element("a", spans(label, depth + 1), { href, target: "_blank", rel: "noreferrer" }));
+    else if (href)
+      nodes.push(element("a", spans(label, depth + 1), { href, target: "_blank", rel: "noreferrer" }));
     else nodes.push(escaped ?? element("code", [code]));
     end = match.index + match[0].length;
   }
@@ -63,18 +64,30 @@ function code(lines) {
 function list(lines, depth) {
   const start = lines[0].match(ITEM)[2];
   const node = start ? element("ol", [], { start: Number(start) }) : element("ul");
-  for (let item; (item = lines[0]?.match(ITEM)) && !item[2] === !start; ) {
+  while (lines.length) {
+    const item = lines[0].match(ITEM);
+    if (!item || !item[2] !== !start) break;
     const first = lines.shift().slice(item[0].length);
     const rest = take(lines, (line) => !line.trim() || indentOf(line) > item[1].length);
-    node.append(element("li", blocks([first, ...rest.map((line) => outdent(line, item[0].length))], depth + 1)));
+    node.append(
+      element("li", blocks([first, ...rest.map((line) => outdent(line, item[0].length))], depth + 1)),
+    );
   }
   return node;
 }
 
 function table(lines) {
   const [head, , ...rows] = take(lines, (line) => line.includes("|"));
-  const cells = (line) => line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  const row = (line, tag) => element("tr", cells(line).map((cell) => element(tag, spans(cell.trim()))));
+  const cells = (line) =>
+    line
+      .trim()
+      .replace(/^\||\|$/g, "")
+      .split(/(?<!\\)\|/);
+  const row = (line, tag) =>
+    element(
+      "tr",
+      cells(line).map((cell) => element(tag, spans(cell.trim()))),
+    );
   return element("table", [row(head, "th"), ...rows.map((line) => row(line, "td"))]);
 }
 

@@ -23,7 +23,7 @@ function report(text) {
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const blocks = (pending + read.value).split("\n\n");
     pending = blocks.pop();
     for (const block of blocks) {
@@ -37,7 +37,10 @@ async function* events(response) {
 async function request(messages, signal) {
   const response = await fetch("v1/chat/completions", {
     method: "POST",
-    headers: { "Content-Type": "application/json", ...(key.value && { Authorization: `Bearer ${key.value}` }) },
+    headers: {
+      "Content-Type": "application/json",
+      ...(key.value && { Authorization: `Bearer ${key.value}` }),
+    },
     body: JSON.stringify({ messages, stream: true }),
     signal,
   });
@@ -52,9 +55,13 @@ class Answer {
   reasoning = "";
   note = "";
   #thoughts = element("div");
-  #folded = element("details", [element("summary", ["Reasoning"]), this.#thoughts], { className: "reasoning", hidden: true });
+  #folded = element("details", [element("summary", ["Reasoning"]), this.#thoughts], {
+    className: "reasoning",
+    hidden: true,
+  });
   #body = element("div", ["…"], { className: "content" });
   #speed = element("div", [], { className: "speed" });
+  // biome-ignore lint/correctness/noUnusedPrivateClassMembers: `||=` reads it.
   #frame = 0;
   node = element("article", [this.#folded, this.#body, this.#speed], { className: "assistant" });
 
@@ -147,7 +154,9 @@ document.getElementById("clear").addEventListener("click", () => {
 
 async function showModel() {
   const response = await fetch("v1/models");
-  document.getElementById("model").textContent = response.ok ? (await response.json()).data[0].id : "loading…";
+  document.getElementById("model").textContent = response.ok
+    ? (await response.json()).data[0].id
+    : "loading…";
   if (response.status === 503) setTimeout(showModel, 1000);
 }
 
