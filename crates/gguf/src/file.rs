@@ -5,7 +5,12 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 
-use crate::{Bytes, Metadata, Problem, Result, SplitName, Tensor, header, limits};
+use crate::bytes::Bytes;
+use crate::error::{Problem, Result};
+use crate::metadata::Metadata;
+use crate::split::SplitName;
+use crate::tensor::Tensor;
+use crate::{header, limits};
 
 /// A model's metadata and tensors. Tensor data stays in the mapped file.
 #[derive(Clone, Debug)]

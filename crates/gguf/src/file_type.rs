@@ -1,6 +1,9 @@
 //! `general.file_type`, which names a file's mix of block types by llama.cpp's numbers.
 
-use crate::{BlockType, Gguf, Metadata, Tensor};
+use crate::block::BlockType;
+use crate::file::Gguf;
+use crate::metadata::Metadata;
+use crate::tensor::Tensor;
 
 const KEY: &str = "general.file_type";
 

@@ -1,6 +1,6 @@
 //! Recognises the files that people mistake for a GGUF model.
 
-use crate::Problem;
+use crate::error::Problem;
 
 const DOWNLOAD: &str = "download the model's .gguf file, for example with `-hf USER/REPO`";
 const CONVERT: &str = "convert its folder with `dacapo convert DIR -o OUT.gguf`";

@@ -1,8 +1,14 @@
 //! The layout of one file: magic, version, counts, keys, tensor table, then aligned data.
 
+use crate::block::BlockType;
+use crate::bytes::Bytes;
+use crate::error::Problem;
+use crate::metadata::Metadata;
 use crate::reader::Reader;
+use crate::tensor::{Tensor, TensorInfo};
 use crate::value::write_string;
-use crate::{BlockType, Bytes, Metadata, Problem, Tensor, TensorInfo, Value, ValueType, foreign, limits};
+use crate::value::{Value, ValueType};
+use crate::{foreign, limits};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const VERSION: u32 = 3;

@@ -2,7 +2,8 @@
 
 use indexmap::IndexMap;
 
-use crate::{Array, Error, Result, Value};
+use crate::error::{Error, Result};
+use crate::value::{Array, Value};
 
 /// Keys and values, in the order of the file.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,6 +1,8 @@
 //! A bounds-checked cursor over a file's header.
 
-use crate::{Bytes, Problem, limits};
+use crate::bytes::Bytes;
+use crate::error::Problem;
+use crate::limits;
 
 pub struct Reader<'a> {
     bytes: &'a Bytes,

@@ -1,6 +1,7 @@
 //! Named arrays of weights.
 
-use crate::{BlockType, Bytes};
+use crate::block::BlockType;
+use crate::bytes::Bytes;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {

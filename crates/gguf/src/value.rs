@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use crate::bytes::Bytes;
+use crate::error::Problem;
+use crate::limits;
 use crate::reader::Reader;
-use crate::{Bytes, Problem, limits};
 
 /// Declares the types once; `$id` is the number that the file gives each.
 macro_rules! values {

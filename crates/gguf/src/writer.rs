@@ -4,8 +4,11 @@ use std::collections::VecDeque;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
+use crate::error::{Error, Result};
+use crate::header;
+use crate::metadata::Metadata;
 use crate::staged::StagedFile;
-use crate::{Error, Metadata, Result, Tensor, TensorInfo, header};
+use crate::tensor::{Tensor, TensorInfo};
 
 /// Writes tensors that are already at hand.
 pub fn write(path: impl AsRef<Path>, metadata: &Metadata, tensors: &[Tensor]) -> Result<()> {

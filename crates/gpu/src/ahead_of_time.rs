@@ -98,8 +98,8 @@ fn compile(launches: &[Launch], target: &Target) -> Result<Vec<KernelReport>> {
 mod tests {
     use std::collections::BTreeSet;
 
+    use dacapo_conformance::ops;
     use dacapo_gguf::BlockType;
-    use dacapo_graph::check::ops;
     use dacapo_models::fixtures::{Fixture, training_graph};
 
     use super::*;

@@ -2,40 +2,42 @@
 //!
 //! A model file describes one token's computation through a [`Builder`]. The resulting [`Graph`]
 //! knows nothing of batch sizes, context lengths or devices: those arrive with each [`Step`].
+//!
+//! A module may use those listed above it, never those below:
+//!
+//! | Module | What it holds |
+//! |---|---|
+//! | `ir` | The graph, its operations and their classes |
+//! | `step`, `sampling` | What an executor is given: packed sequences, and how to sample from their logits |
+//! | `builder` | The tensors that model files compute with |
+//! | `passes` | LoRA adapters, gradients, and the split between a device and its host |
+//! | `backend` | The traits that a back end implements |
+//! | `reference` | The plain f32 definition of every operation |
 
-mod adapter;
 mod backend;
 mod builder;
 mod capacity;
-pub mod check;
-mod draw;
 mod error;
 mod folder;
-mod gradients;
-mod graph;
-mod op;
-mod out_prod;
+mod ir;
 mod passes;
 mod reference;
-mod split;
+mod sampling;
 mod step;
-mod tensor;
-mod training;
-mod weight;
 
-pub use adapter::LowRank;
-pub use backend::{Backend, Counters, Device, Executor, MemoryNeeds, Resident, Task};
-pub use builder::Builder;
+pub use backend::{
+    Backend, Batch, Counters, Device, Example, Executor, Host, HostExecutor, MemoryNeeds, NO_TARGET, OutProd,
+    Pair, Repeated, Resident, Strided, Task, Trainer, TrainingState, Update,
+};
+pub use builder::{Builder, Cached, Indices, Tensor};
 pub use capacity::{capacities, capacity};
-pub use draw::{Adjustment, Draw, Drawn};
 pub use error::{Error, Result};
 pub use folder::cache_folder;
-pub use graph::{CacheId, Graph, KvCache, Node, NodeId, Profile, Rows, Shape, StateId, WeightId, Window};
-pub use op::{Binary, Op, Pairing, Rope, Training, Unary};
-pub use out_prod::{OutProd, Repeated, Strided};
+pub use ir::{
+    Binary, CacheId, Graph, KvCache, Node, NodeId, Op, Pairing, Profile, Rope, Rows, Shape, StateId,
+    Training, Unary, Weight, WeightId, Window,
+};
+pub use passes::{LowRank, Offload, Split};
 pub use reference::{Interpreted, Reference};
-pub use split::{Host, HostExecutor, Offload, Pair, Split};
+pub use sampling::{Adjustment, Draw, Drawn};
 pub use step::{Limits, NO_PAGE, PAGE_TOKENS, Span, StateSlots, Step};
-pub use tensor::{Cached, Indices, Tensor};
-pub use training::{Batch, Example, NO_TARGET, Trainer, TrainingState, Update};
-pub use weight::Weight;

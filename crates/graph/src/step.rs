@@ -1,6 +1,7 @@
 //! What changes from one replay of a plan to the next.
 
-use crate::{Error, Graph, Result};
+use crate::error::{Error, Result};
+use crate::ir::Graph;
 
 /// Positions in a page of a cache. It is also the grain at which a prefix can be shared.
 pub const PAGE_TOKENS: usize = 16;

@@ -218,7 +218,7 @@ impl<W: Lanes<Values = FloatLine, Halves = Line>> Wide for W {}
 
 #[cfg(test)]
 mod tests {
-    use dacapo_graph::check::ops;
+    use dacapo_conformance::ops;
 
     use super::*;
     use crate::Cpu;

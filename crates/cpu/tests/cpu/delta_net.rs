@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use dacapo_graph::check::{nmse, ops};
+use dacapo_conformance::{nmse, ops};
 use dacapo_graph::{Backend, Limits};
 
 use crate::{bits, each_instruction_set};

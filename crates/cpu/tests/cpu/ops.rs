@@ -1,6 +1,6 @@
 //! The small cases of `ops test`.
 
-use dacapo_graph::check::ops::{self, Case};
+use dacapo_conformance::ops::{self, Case};
 
 use crate::each_instruction_set;
 

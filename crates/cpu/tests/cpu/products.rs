@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
+use dacapo_conformance::{Script, nmse};
 use dacapo_gguf::{BlockType, Tensor};
-use dacapo_graph::check::{Script, nmse};
 use dacapo_graph::{Builder, Graph, Reference, Weight};
 
 use crate::{bits, each_instruction_set, random_weight};

@@ -1,7 +1,7 @@
 //! OUT_PROD, gradients and adapters, none of which depends on the instruction set.
 
+use dacapo_conformance::ops;
 use dacapo_cpu::Cpu;
-use dacapo_graph::check::ops;
 use dacapo_models::fixtures;
 
 fn cpu() -> Cpu {

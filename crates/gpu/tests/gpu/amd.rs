@@ -1,7 +1,7 @@
 //! AMD's kernels on the host, with WMMA as `emulated_rdna.h` takes it from AMD's documents.
 
+use dacapo_conformance::ops;
 use dacapo_cpu::Cpu;
-use dacapo_graph::check::ops;
 use dacapo_graph::{Offload, Pair};
 use dacapo_models::fixtures;
 use rayon::prelude::*;

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use dacapo_conformance::ops::{self, Check};
 use dacapo_cpu::Cpu;
 use dacapo_gpu::{Gpu, Target};
-use dacapo_graph::check::ops::{self, Check};
 use dacapo_graph::{Backend, Offload, Pair};
 use dacapo_models::fixtures::{self, Fixture, LIMIT};
 

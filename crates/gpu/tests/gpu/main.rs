@@ -9,7 +9,7 @@ mod emulated;
 
 use std::sync::Arc;
 
-use dacapo_graph::check::Script;
+use dacapo_conformance::Script;
 use dacapo_graph::{Backend, Graph, Limits, PAGE_TOKENS, Span, StateSlots};
 use dacapo_models::fixtures::Fixture;
 

@@ -7,7 +7,8 @@ use rayon::prelude::*;
 
 use super::rowwise::{capped, softmax};
 use super::value::{Row, Value, add_scaled, dot};
-use crate::{KvCache, PAGE_TOKENS, Shape, Span, Step};
+use crate::ir::{KvCache, Shape};
+use crate::step::{PAGE_TOKENS, Span, Step};
 
 pub struct Cache {
     layout: KvCache,

@@ -2,7 +2,8 @@
 
 use super::rowwise::capped;
 use super::value::Value;
-use crate::{NO_TARGET, Shape};
+use crate::backend::NO_TARGET;
+use crate::ir::Shape;
 
 pub fn losses(logits: &Value, cap: Option<f32>, targets: &[u32]) -> Value {
     Value::by_rows(Shape::flat(1), targets.len(), |row, out| {

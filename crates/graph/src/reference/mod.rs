@@ -15,10 +15,14 @@ use self::attention::Cache;
 use self::recurrent::State;
 pub use self::training::Interpreted;
 use self::value::{Row, Value};
-use crate::{
-    Backend, Counters, Device, Draw, Drawn, Error, Executor, Graph, Host, HostExecutor, Limits, MemoryNeeds,
-    Node, NodeId, Op, OutProd, PAGE_TOKENS, Profile, Resident, Result, Rows, Split, Step, Task, Trainer,
+use crate::backend::{
+    Backend, Counters, Device, Executor, Host, HostExecutor, MemoryNeeds, OutProd, Resident, Task, Trainer,
 };
+use crate::error::{Error, Result};
+use crate::ir::{Graph, Node, NodeId, Op, Profile, Rows};
+use crate::passes::Split;
+use crate::sampling::{Draw, Drawn};
+use crate::step::{Limits, PAGE_TOKENS, Step};
 
 /// The back end that fuses nothing and rounds nothing.
 #[derive(Clone, Copy, Debug, Default)]

@@ -3,7 +3,8 @@
 use rayon::prelude::*;
 
 use super::value::{Value, add_scaled};
-use crate::{OutProd, Shape, Weight};
+use crate::backend::OutProd;
+use crate::ir::{Shape, Weight};
 
 /// Weight rows that a thread decodes and multiplies at a time.
 const BAND: usize = 64;

@@ -5,7 +5,8 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::value::{Value, add_scaled};
-use crate::{Shape, Step, Weight};
+use crate::ir::{Shape, Weight};
+use crate::step::Step;
 
 pub struct State {
     len: usize,

@@ -3,7 +3,7 @@
 use std::f32::consts::FRAC_2_PI;
 
 use super::value::{Row, add_scaled, dot};
-use crate::{Binary, Graph, Node, Op, Pairing, Rope, Unary};
+use crate::ir::{Binary, Graph, Node, Op, Pairing, Rope, Unary};
 
 /// `out` starts as zeros.
 pub fn evaluate(graph: &Graph, node: &Node, row: Row, inputs: &[&[f32]], out: &mut [f32]) {

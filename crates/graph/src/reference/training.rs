@@ -8,10 +8,10 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::value::{Row, Value, add_scaled};
 use super::{Interpreter, f32_bytes, last_reads, loss, peak_len};
-use crate::{
-    Batch, Error, Graph, NodeId, Op, OutProd, Result, Step, Trainer, Training, TrainingState, Update, Weight,
-    WeightId,
-};
+use crate::backend::{Batch, OutProd, Trainer, TrainingState, Update};
+use crate::error::{Error, Result};
+use crate::ir::{Graph, NodeId, Op, Shape, Training, Weight, WeightId};
+use crate::step::Step;
 
 /// The reference's trainer. With a faster OUT_PROD, which is half of the work, it is also the CPU's.
 pub struct Interpreted {
@@ -85,7 +85,7 @@ impl Interpreted {
             Training::Transposed(weight) => {
                 let weight = &graph[weight];
                 let product = OutProd::single(weight.clone(), inputs[0].data(), tokens, [weight.rows, 1]);
-                Value::new(crate::Shape::flat(weight.columns), (self.out_prod)(&product))
+                Value::new(Shape::flat(weight.columns), (self.out_prod)(&product))
             }
             Training::OutProd(weight) => {
                 let Weight { rows, columns, .. } = graph[weight];

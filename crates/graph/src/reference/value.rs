@@ -1,6 +1,7 @@
 use rayon::prelude::*;
 
-use crate::{Shape, Step};
+use crate::ir::Shape;
+use crate::step::Step;
 
 /// The result of a node.
 #[derive(Clone)]

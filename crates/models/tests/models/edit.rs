@@ -1,8 +1,8 @@
 //! Fixtures with some keys or tensors changed.
 
+use dacapo_conformance::Script;
 use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor, Value};
 use dacapo_graph::Reference;
-use dacapo_graph::check::Script;
 use dacapo_models::fixtures::Fixture;
 use dacapo_models::{Model, Result};
 

@@ -1,6 +1,6 @@
 //! The ways in which published files differ from the fixtures.
 
-use dacapo_graph::check::nmse;
+use dacapo_conformance::nmse;
 use dacapo_graph::{Op, Window};
 
 use crate::edit::Edit;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use dacapo::Device;
-use dacapo_graph::check::ops::{self, Check};
+use dacapo_conformance::ops::{self, Check};
 use regex_automata::meta::Regex;
 
 use crate::options;

@@ -4,8 +4,8 @@ use std::io::{Write, stdout};
 
 use anyhow::{Result, ensure};
 use dacapo::DeviceInfo;
+use dacapo_conformance::ops::{Check, Timing, Verdict};
 use dacapo_graph::Error;
-use dacapo_graph::check::ops::{Check, Timing, Verdict};
 use serde_json::json;
 
 use super::Mode;

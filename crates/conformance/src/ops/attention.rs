@@ -1,0 +1,194 @@
+//! Cases for caches and attention.
+
+use dacapo_gguf::BlockType;
+
+use super::case::Case;
+use super::feed::Feed;
+use super::limit::{HALF, MIXER, PRODUCTS};
+use super::rowwise::rope;
+use dacapo_graph::{Pairing, Window};
+
+/// What a cache quantizes.
+const KEYS: [BlockType; 2] = [BlockType::Q8_0, BlockType::F16];
+const VALUES: [BlockType; 2] = [BlockType::F16, BlockType::Q8_0];
+const BOTH: [BlockType; 2] = [BlockType::Q8_0; 2];
+
+#[derive(Clone, Copy)]
+struct Attention {
+    kv_heads: usize,
+    /// Query heads for each of them.
+    group: usize,
+    key_dim: usize,
+    value_dim: usize,
+    latent: bool,
+    window: Window,
+    cap: Option<f32>,
+    /// The standard deviation of the scores.
+    spread: f32,
+}
+
+fn heads(kv_heads: usize, group: usize, dim: usize) -> Attention {
+    let (key_dim, value_dim) = (dim, dim);
+    Attention {
+        kv_heads,
+        group,
+        key_dim,
+        value_dim,
+        latent: false,
+        window: Window::Full,
+        cap: None,
+        spread: 2.0,
+    }
+}
+
+fn latent(group: usize, key_dim: usize, value_dim: usize) -> Attention {
+    Attention { value_dim, latent: true, ..heads(1, group, key_dim) }
+}
+
+pub fn tests() -> Vec<Case> {
+    // Each head size has another group size, which covers 1 to 20 with the two cases that follow.
+    let sizes = (1..=18).map(|step| heads(1 + step % 2, 1 + step * 7 % 18, 32 * step));
+    let mut cases: Vec<_> = sizes.map(|shape| shape.case(Feed::steps(&[33, 1, 3, 100, 8]))).collect();
+    let several = || Feed::steps(&[1, 17, 2, 40]).sequences(3);
+    let decoding = |sequences| Feed::steps(&[1, 1]).sequences(sequences);
+    cases.extend([
+        heads(1, 19, 64).case(Feed::brief()),
+        heads(2, 20, 32).case(Feed::brief()),
+        heads(2, 1, 32).case(Feed::brief()),
+        heads(1, 3, 96).case(Feed::brief()),
+        heads(1, 2, 256).case(Feed::brief()),
+        heads(1, 2, 512).case(Feed::brief()),
+        heads(2, 2, 64).case(several()),
+        heads(1, 2, 64).case(several().depth(50).outputs(1)),
+        heads(1, 2, 32).case(decoding(9).depth(20)),
+        heads(1, 1, 32).case(Feed::steps(&[1, 9]).depth(300)),
+        Attention { spread: 12.0, ..heads(2, 2, 64) }.case(Feed::brief()),
+        Attention { cap: Some(2.0), ..heads(2, 2, 64) }.case(Feed::brief()),
+        Attention { value_dim: 128, ..heads(2, 2, 192) }.case(Feed::brief()),
+        heads(2, 2, 64).sliding(1).case(Feed::brief()),
+        heads(2, 2, 64).sliding(16).case(Feed::brief()),
+        heads(1, 2, 64).sliding(24).case(several().depth(70)),
+        heads(1, 4, 128).sliding(200).case(Feed::every_size()),
+        latent(2, 576, 512).case(Feed::brief()),
+        latent(5, 96, 64).case(several()),
+        // Published models, deep into their contexts.
+        heads(8, 4, 128).case(Feed::every_size()),
+        heads(2, 7, 64).case(Feed::steps(&[1, 4, 100]).depth(4000)),
+        heads(8, 4, 128).case(Feed::steps(&[1, 33]).depth(16_500)),
+        heads(4, 6, 256).case(decoding(33).depth(700)),
+        heads(2, 8, 512).case(Feed::steps(&[1, 2, 100]).depth(2100)),
+        heads(4, 2, 256).sliding(1024).case(Feed::steps(&[1, 300, 8]).sequences(2).depth(3000)),
+        Attention { cap: Some(50.0), ..heads(4, 2, 256).sliding(4096) }.case(Feed::prompt(33).depth(5000)),
+        latent(20, 576, 512).case(Feed::steps(&[1, 7, 33]).sequences(3).depth(3000)),
+        latent(20, 576, 512).case(Feed::prompt(300)),
+        append(),
+        borrowed(),
+        layer(BlockType::F16, 64, [4, 2, 64], Pairing::Adjacent, several()),
+        layer(BlockType::Q4K, 2560, [32, 8, 128], Pairing::Halves, Feed::steps(&[300, 1, 8])),
+    ]);
+    cases.extend(quantized());
+    cases
+}
+
+fn quantized() -> Vec<Case> {
+    let several = || Feed::steps(&[1, 17, 2, 40]).sequences(3);
+    let each_mix = [KEYS, VALUES, BOTH].into_iter().flat_map(|types| {
+        [
+            append(),
+            heads(2, 2, 64).sliding(40).case(several().depth(70)),
+            heads(2, 3, 96).case(Feed::prompt(33)),
+            heads(8, 4, 128).case(Feed::every_size()),
+            heads(4, 2, 256).sliding(1024).case(Feed::steps(&[1, 300, 8]).sequences(2).depth(3000)),
+        ]
+        .map(|case| case.cached_as(types))
+    });
+    let both = [
+        heads(1, 2, 128).case(Feed::steps(&[1, 20]).depth(300)),
+        heads(1, 2, 256).case(Feed::prompt(33)),
+        Attention { value_dim: 288, ..heads(1, 2, 32) }.case(Feed::prompt(33)),
+        latent(2, 576, 512).case(Feed::prompt(33)),
+        layer(BlockType::F16, 64, [4, 2, 64], Pairing::Adjacent, Feed::prompt(20)),
+        heads(2, 7, 64).case(Feed::steps(&[1, 4, 100]).depth(4000)),
+        heads(4, 6, 256).case(Feed::steps(&[1, 1]).sequences(33).depth(700)),
+        heads(2, 8, 512).case(Feed::steps(&[1, 2, 100]).depth(2100)),
+        latent(20, 576, 512).case(Feed::steps(&[1, 7, 33]).sequences(3).depth(3000)),
+        layer(BlockType::Q4K, 2560, [32, 8, 128], Pairing::Halves, Feed::steps(&[300, 1, 8])),
+    ];
+    each_mix.chain(both.map(|case| case.cached_as(BOTH))).collect()
+}
+
+pub fn benchmarks() -> Vec<Case> {
+    let shapes =
+        [heads(2, 7, 64), heads(8, 4, 128), heads(4, 2, 256), heads(2, 8, 512), latent(20, 576, 512)];
+    let feeds = [(1, 1, 512), (1, 1, 8192), (1, 32, 1024), (512, 1, 0), (512, 1, 8192)]
+        .map(|(tokens, sequences, depth)| Feed::steps(&[tokens]).sequences(sequences).depth(depth));
+    let cases = shapes.iter().flat_map(|shape| feeds.iter().map(|feed| shape.case(feed.clone())));
+    cases.chain(feeds.iter().map(|feed| heads(8, 4, 128).case(feed.clone()).cached_as(BOTH))).collect()
+}
+
+impl Attention {
+    fn sliding(self, positions: usize) -> Self {
+        Self { window: Window::Last(positions), ..self }
+    }
+
+    fn case(self, feed: Feed) -> Case {
+        let Self { kv_heads, group, key_dim, value_dim, latent, window, cap, spread } = self;
+        let size = if let Window::Last(size) = window { size } else { 0 };
+        let params = format!(
+            "hsk={key_dim},hsv={value_dim},nh={kv_heads},nr={group},latent={},window={size},logit_softcap={},spread={spread}",
+            u8::from(latent),
+            cap.unwrap_or(0.0)
+        );
+        let seen = feed.context() - window.first_seen(feed.context() - 1);
+        let work = kv_heads * group * (key_dim + value_dim) * seen / 2;
+        Case::new("FLASH_ATTN_EXT", params, feed, work, MIXER, move |inputs| {
+            let keys = inputs.heads(kv_heads, key_dim);
+            let cache = match latent {
+                true => keys.cache_latent(value_dim, window),
+                false => keys.cache_with(inputs.heads(kv_heads, value_dim), window),
+            };
+            // A product of two inputs has a deviation of a third.
+            cache.attend(inputs.heads(kv_heads * group, key_dim), 3.0 * spread / (key_dim as f32).sqrt(), cap)
+        })
+    }
+}
+
+/// A window of one reads back what was just written.
+fn append() -> Case {
+    Case::new("SET_ROWS", "ne=[96,3]", Feed::brief().sequences(3).depth(20), 3 * 96, HALF, |inputs| {
+        let cache = inputs.heads(3, 96).cache_with(inputs.heads(3, 96), Window::Last(1));
+        cache.attend(inputs.heads(3, 96), 1.0, None)
+    })
+}
+
+/// Two pools, and a second reader of the first cache after the other one.
+fn borrowed() -> Case {
+    let feed = Feed::steps(&[20, 1, 35]).sequences(2).outputs(3);
+    Case::new("FLASH_ATTN_EXT", "hsk=64,hsv=64,fused=borrowed_cache", feed, 20_000, MIXER, |inputs| {
+        let sliding = inputs.row(64).cache_with(inputs.row(64), Window::Last(20));
+        let x = sliding.attend(inputs.heads(2, 64), 0.5, None);
+        let x = x.cache_with(x, Window::Full).attend(inputs.heads(2, 64), 1.0, None);
+        x.concat(sliding.attend(x, 1.0, None))
+    })
+}
+
+/// A whole attention layer, from the norm to the output projection.
+fn layer(
+    stored: BlockType,
+    width: usize,
+    [heads, kv_heads, dim]: [usize; 3],
+    pairing: Pairing,
+    feed: Feed,
+) -> Case {
+    let params =
+        format!("hsk={dim},hsv={dim},nh={kv_heads},nr={},type_a={stored},fused=layer", heads / kv_heads);
+    let (rope, work) = (rope(pairing, 0, dim, 1.0), 2 * (heads + kv_heads) * dim * width);
+    Case::new("FLASH_ATTN_EXT", params, feed, work, PRODUCTS, move |inputs| {
+        let x = inputs.norm(inputs.row(width));
+        let [q, k, v] =
+            [heads, kv_heads, kv_heads].map(|count| inputs.linear(x, stored, count * dim).split_heads(count));
+        let [q, k] = [q, k].map(|x| inputs.norm(x).rope(&rope));
+        let read = k.cache_with(v, Window::Full).attend(q, 4.0 / (dim as f32).sqrt(), None);
+        inputs.linear(read.merge_heads(), stored, width)
+    })
+}

@@ -1,0 +1,87 @@
+//! Tiny graphs that compare a back end with the reference, or time it, one operation at a time.
+//!
+//! A back end may compile a kernel for each shape. So a case keeps one shape and feeds it steps of
+//! several sizes, and sizes are spread over the cases instead of being crossed.
+
+mod attention;
+mod case;
+mod feed;
+mod gradients;
+mod inputs;
+mod out_prod;
+mod products;
+mod recurrent;
+mod rowwise;
+
+use std::fmt;
+use std::time::Duration;
+
+pub use case::{Case, Timing, Verdict};
+
+use dacapo_graph::{Backend, Error, Result};
+
+/// Whatever `dacapo ops` can run.
+pub trait Check: Send + Sync {
+    /// The name of the operation under test.
+    fn op(&self) -> &'static str;
+    fn params(&self) -> String;
+    /// Whether it is little enough work for a GPU's kernels emulated on the host.
+    fn is_small(&self) -> bool;
+    fn test(&self, backend: &dyn Backend) -> Result<Verdict>;
+
+    fn time(&self, _backend: &dyn Backend, _duration: Duration) -> Result<Timing> {
+        Err(Error::Unsupported("this case cannot be timed".into()))
+    }
+}
+
+impl fmt::Display for dyn Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}({})", self.op(), self.params())
+    }
+}
+
+fn boxed(cases: Vec<impl Check + 'static>) -> impl Iterator<Item = Box<dyn Check>> {
+    cases.into_iter().map(|case| Box::new(case) as Box<dyn Check>)
+}
+
+/// [`tests`], then the cases of OUT_PROD, which is no graph.
+pub fn all_tests() -> Vec<Box<dyn Check>> {
+    boxed(tests()).chain(boxed(out_prod::tests())).collect()
+}
+
+pub fn all_benchmarks() -> Vec<Box<dyn Check>> {
+    boxed(benchmarks()).chain(boxed(out_prod::benchmarks())).collect()
+}
+
+/// The cases that check gradients.
+pub fn gradients() -> Vec<Box<dyn Check>> {
+    boxed(gradients::tests()).collect()
+}
+
+/// The cases that check results.
+pub fn tests() -> Vec<Case> {
+    [rowwise::tests, products::tests, attention::tests, recurrent::tests]
+        .iter()
+        .flat_map(|cases| cases())
+        .collect()
+}
+
+/// The cases worth timing: real models' shapes, each with one step.
+fn benchmarks() -> Vec<Case> {
+    let lists = [rowwise::benchmarks, products::benchmarks, attention::benchmarks, recurrent::benchmarks];
+    lists.iter().flat_map(|cases| cases()).collect()
+}
+
+/// Limits on the NMSE, by what a fast back end may round.
+mod limit {
+    /// Only the order of f32 arithmetic differs.
+    pub const EXACT: f64 = 1e-7;
+    /// Results pass through f16, or come from an approximate exponential or sine.
+    pub const HALF: f64 = 1e-6;
+    /// Queries, keys, values and the weights between them are all rounded to f16.
+    pub const MIXER: f64 = 2e-5;
+    /// One operand is rounded to eight bits.
+    pub const PRODUCT: f64 = 1e-4;
+    /// Several are, one after another, and some have outliers.
+    pub const PRODUCTS: f64 = 5e-4;
+}

@@ -1,0 +1,214 @@
+//! Cases for products with weights: `m` rows of `k` columns, times `n` tokens.
+
+use dacapo_gguf::BlockType::{self, BF16, F16, F32, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
+
+use super::case::Case;
+use super::feed::Feed;
+use super::limit::{PRODUCT, PRODUCTS};
+use super::rowwise::HUGE;
+use dacapo_graph::{Op, Unary};
+
+pub fn tests() -> Vec<Case> {
+    [plain(), fused(), per_head(), expert_products()].into_iter().flatten().collect()
+}
+
+pub fn benchmarks() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for tokens in [1, 2, 4, 8, 32, 512, 2048] {
+        let feed = || Feed::steps(&[tokens]);
+        let types = if matches!(tokens, 1 | 512) { &BlockType::ALL[..] } else { &[F16, Q8_0, Q4K, Q6K] };
+        cases.extend(types.iter().map(|&stored| product(stored, [1, 4096, 14336], feed())));
+        cases.push(product(Q4K, [1, 14336, 4096], feed()));
+        cases.push(Experts { count: 128, used: 8, ..FEW }.product(Q4K, [768, 2048], feed()));
+    }
+    cases
+}
+
+/// Columns that fill an odd number of blocks, so never a multiple of 256 unless blocks are.
+fn ragged(stored: BlockType) -> usize {
+    if stored.block_len() == 256 { 768 } else { 352 }
+}
+
+fn plain() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for stored in BlockType::ALL {
+        cases.push(product(stored, [1, 43, ragged(stored)], Feed::brief()));
+        cases.push(product(stored, [1, 333, 1280 + ragged(stored)], Feed::every_size()));
+    }
+    let narrow = [
+        (F32, 4, 4),
+        (F32, 16, 4),
+        (F16, 4, 32),
+        (F16, 19, 40),
+        (F32, 1, 2048),
+        (Q8_0, 17, 32),
+        (Q4K, 5, 256),
+    ];
+    cases.extend(narrow.map(|(stored, m, k)| product(stored, [1, m, k], Feed::steps(&[8, 33]).sequences(2))));
+    cases.extend([
+        product(F32, [1, 4, 4], Feed::few()),
+        product(Q5_0, [1, 40, 96], Feed::every_size()),
+        product(Q4K, [1, 4096, 4096], Feed::every_size()),
+        product(Q6K, [1, 4096, 14336], Feed::steps(&[1, 8, 100])),
+        product(Q4K, [1, 5120, 17408], Feed::steps(&[1, 4, 33])),
+        product(Q5_0, [1, 4864, 896], Feed::prompt(512)),
+        product(Q8_0, [1, 2816, 2112], Feed::prompt(300)),
+        product(F16, [1, 1536, 576], Feed::prompt(2048)),
+        product(F32, [1, 256, 2048], Feed::prompt(512)),
+        product(Q6K, [1, 151_936, 1024], Feed::steps(&[1, 3, 9])),
+    ]);
+    cases
+}
+
+fn product(stored: BlockType, [heads, m, k]: [usize; 3], feed: Feed) -> Case {
+    let batch = if heads > 1 { format!(",bs={heads}") } else { String::new() };
+    let params = format!("type_a={stored},m={m},k={k}{batch}");
+    Case::new("MUL_MAT", params, feed, heads * m * k, PRODUCT, move |inputs| {
+        inputs.linear(inputs.heads(heads, k), stored, m)
+    })
+}
+
+fn per_head() -> Vec<Case> {
+    vec![
+        product(F16, [2, 40, 32], Feed::brief()),
+        product(Q8_0, [3, 19, 96], Feed::brief()),
+        product(Q4K, [3, 48, 256], Feed::brief()),
+        product(Q5_0, [20, 512, 192], Feed::steps(&[1, 4, 100])),
+        product(Q4K, [20, 256, 512], Feed::steps(&[1, 8, 300])),
+    ]
+}
+
+/// The patterns that back ends turn into one task.
+fn fused() -> Vec<Case> {
+    let mut cases = vec![
+        siblings([(Q4K, 96), (Q4K, 32), (Q6K, 32)], 256, Feed::brief()),
+        siblings([(Q5_0, 70), (F16, 6), (Q8_0, 35)], 160, Feed::brief()),
+        siblings([(Q5K, 64), (BF16, 33), (F32, 1)], 256, Feed::brief()),
+        siblings([(Q4K, 4096), (Q4K, 1024), (Q6K, 1024)], 2560, Feed::steps(&[1, 2, 7, 300])),
+        mlp(Unary::Silu, [F16, F16, F16], [96, 32], 1.0, Feed::every_size()),
+        mlp(Unary::Gelu, [Q8_0, Q8_0, Q8_0], [160, 96], 1.0, Feed::brief()),
+        mlp(Unary::Silu, [Q4_1, Q5_1, Q4_0], [96, 160], 1.0, Feed::brief()),
+        mlp(Unary::Gelu, [Q4K, Q6K, Q5_0], [96, 256], HUGE, Feed::brief()),
+        mlp(Unary::Silu, [Q4K, Q4K, Q6K], [9728, 2560], 1.0, Feed::steps(&[1, 3, 8, 100])),
+        mlp(Unary::Gelu, [Q4K, Q4K, Q8_0], [2112, 2816], HUGE, Feed::prompt(512)),
+    ];
+    for (stored, m, k) in [(F16, 50, 96), (Q6K, 1003, 512)] {
+        let params = format!("type_a={stored},m={m},k={k},fused=head");
+        cases.push(Case::new("MUL_MAT", params, Feed::brief(), m * k, PRODUCT, move |inputs| {
+            inputs.linear(inputs.norm(inputs.row(k)), stored, m).cap(1.5)
+        }));
+        // Operands fit f16, but sums and results do not.
+        let params = format!("type_a={stored},m={m},k={k},scale={HUGE}");
+        cases.push(Case::new("MUL_MAT", params, Feed::brief(), m * k, PRODUCT, move |inputs| {
+            inputs.row(m) * HUGE + inputs.linear(inputs.row(k) * (0.6 * HUGE), stored, m)
+        }));
+    }
+    cases
+}
+
+/// Products of one normed input, each with a bias.
+fn siblings(parts: [(BlockType, usize); 3], k: usize, feed: Feed) -> Case {
+    let (types, rows) = (parts.map(|(stored, _)| stored.name()), parts.map(|(_, m)| m));
+    let params = format!("type_a=[{}],m={rows:?},k={k},fused=siblings", types.join(",")).replace(' ', "");
+    Case::new("MUL_MAT", params, feed, rows.iter().sum::<usize>() * k, PRODUCT, move |inputs| {
+        let x = inputs.norm(inputs.row(k));
+        let [a, b, c] = parts.map(|(stored, m)| inputs.linear(x, stored, m) + inputs.constant(m));
+        a.concat(b).concat(c)
+    })
+}
+
+/// A gated MLP behind a norm, of a stream whose values reach `scale`.
+fn mlp(
+    activation: Unary,
+    [gate, up, down]: [BlockType; 3],
+    [m, k]: [usize; 2],
+    scale: f32,
+    feed: Feed,
+) -> Case {
+    let name = Op::Unary(activation).name().to_lowercase();
+    let params = format!("type_a=[{gate},{up},{down}],m={m},k={k},scale={scale},fused={name}_mlp");
+    Case::new("MUL_MAT", params, feed, 3 * m * k, PRODUCTS, move |inputs| {
+        let stream = inputs.row(k) * scale;
+        let x = inputs.norm(stream);
+        let hidden = inputs.linear(x, gate, m).unary(activation) * inputs.linear(x, up, m);
+        // The branch is made as large as the stream, which would otherwise hide its errors.
+        stream + inputs.norm(inputs.linear(hidden, down, k)) * scale
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Experts {
+    count: usize,
+    used: usize,
+    /// How much all tokens agree on their experts.
+    skew: f32,
+    /// Whether each of a token's experts has an input of its own.
+    own_inputs: bool,
+}
+
+const FEW: Experts = Experts { count: 5, used: 2, skew: 0.0, own_inputs: false };
+
+fn expert_products() -> Vec<Case> {
+    let of = |count, used| Experts { count, used, ..FEW };
+    let mut cases: Vec<_> = (BlockType::ALL.into_iter().zip([false, true].into_iter().cycle()))
+        .map(|(stored, own_inputs)| {
+            Experts { own_inputs, ..FEW }.product(stored, [43, ragged(stored)], Feed::brief())
+        })
+        .collect();
+    cases.extend([
+        of(1, 1).product(F16, [32, 32], Feed::brief()),
+        of(4, 4).product(Q8_0, [32, 64], Feed::brief()),
+        of(60, 4).product(Q4_0, [24, 96], Feed::every_size()),
+        Experts { skew: 100.0, ..of(16, 3) }.product(Q8_0, [40, 96], Feed::every_size()),
+        Experts { skew: 1.0, ..of(256, 8) }.product(Q4K, [512, 2048], Feed::steps(&[1, 2, 8, 512])),
+        of(8, 3).mlp(Unary::Silu, [F16, F16], [32, 32], false, Feed::every_size()),
+        of(8, 3).mlp(Unary::Gelu, [Q4K, Q5_0], [64, 256], true, Feed::brief()),
+        of(64, 4).mlp(Unary::Silu, [Q4K, Q6K], [1536, 2048], false, Feed::steps(&[1, 7, 100])),
+        of(128, 8).mlp(Unary::Gelu, [Q4K, Q8_0], [704, 2816], true, Feed::steps(&[1, 4, 300])),
+    ]);
+    cases
+}
+
+impl Experts {
+    fn product(self, stored: BlockType, [m, k]: [usize; 2], feed: Feed) -> Case {
+        let Self { count, used, skew, own_inputs } = self;
+        let shared = u8::from(!own_inputs);
+        let params =
+            format!("type_a={stored},n_mats={count},n_used={used},b={shared},skew={skew},m={m},k={k}");
+        Case::new("MUL_MAT_ID", params, feed, used * m * k, PRODUCT, move |inputs| {
+            let chosen = (inputs.row(count) + inputs.constant(count) * skew).top_k(used);
+            let x = inputs.heads(if own_inputs { used } else { 1 }, k);
+            x.expert_matmul(&inputs.weight(stored, [count, m, k]), chosen)
+        })
+    }
+
+    /// The whole layer. If `joined`, gate and up are halves of one tensor.
+    fn mlp(
+        self,
+        activation: Unary,
+        [inward, down]: [BlockType; 2],
+        [m, k]: [usize; 2],
+        joined: bool,
+        feed: Feed,
+    ) -> Case {
+        let Self { count, used, .. } = self;
+        let name = Op::Unary(activation).name().to_lowercase();
+        let params = format!(
+            "type_a=[{inward},{down}],n_mats={count},n_used={used},joined={},m={m},k={k},fused={name}_mlp",
+            u8::from(joined)
+        );
+        Case::new("MUL_MAT_ID", params, feed, 3 * used * m * k, PRODUCTS, move |inputs| {
+            let [gate, up] = if joined {
+                let both = inputs.weight(inward, [count, 2 * m, k]);
+                [0..m, m..2 * m].map(|rows| both.row_range(rows).expect("there are 2m rows"))
+            } else {
+                [(); 2].map(|()| inputs.weight(inward, [count, m, k]))
+            };
+            let (x, scores) = (inputs.norm(inputs.row(k)), (inputs.row(count) * 4.0).softmax());
+            let chosen = scores.top_k(used);
+            let weights = scores.take(chosen);
+            let hidden = x.expert_matmul(&gate, chosen).unary(activation) * x.expert_matmul(&up, chosen);
+            hidden.expert_matmul(&inputs.weight(down, [count, k, m]), chosen).mix(weights / weights.sum())
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! What a back end provides: a device, a model's weights on it, and plans that run steps there.
+
+mod executor;
+mod host;
+mod out_prod;
+mod split;
+mod training;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use executor::{Counters, Executor, Resident, Task};
+pub use host::{Host, HostExecutor};
+pub use out_prod::{OutProd, Repeated, Strided};
+pub use split::Pair;
+pub use training::{Batch, Example, NO_TARGET, Trainer, TrainingState, Update};
+
+use crate::error::{Error, Result};
+use crate::ir::{Graph, Profile};
+use crate::passes::Split;
+use crate::step::Limits;
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// As `ops -b` spells it: `CPU`, `CUDA0`, `reference`.
+    pub name: String,
+    pub description: String,
+}
+
+/// Bytes of a device's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MemoryNeeds {
+    pub weights: u64,
+    /// Keys, values and recurrent state.
+    pub caches: u64,
+    /// The arena that all plans share, logits included.
+    pub scratch: u64,
+}
+
+pub trait Backend: Send + Sync {
+    fn device(&self) -> Device;
+
+    /// The bytes that can still be allocated, where that is known.
+    fn free_memory(&self) -> Option<u64>;
+
+    /// Whether what it allocates is taken from the host's memory, as on an integrated GPU.
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
+
+    /// The micro-batch that this device runs such a model best at, if it has a preference.
+    fn preferred_micro_batch(&self, profile: Profile) -> Option<usize>;
+
+    /// What the device's driver takes for this process, whatever the model. It is not among the free bytes.
+    fn driver_bytes(&self) -> u64 {
+        0
+    }
+
+    /// What this process has taken of the device or must leave for its driver, over all models.
+    fn committed_bytes(&self) -> u64 {
+        0
+    }
+
+    /// A dry run of loading: nothing is allocated.
+    fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds>;
+
+    /// Puts the weights on the device, in the one layout that all plans use.
+    fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>>;
+
+    /// Loads a graph of [`Graph::for_training`] and reserves all that steps of up to `tokens` need.
+    fn trainer(&self, _graph: Arc<Graph>, _tokens: usize) -> Result<Box<dyn Trainer>> {
+        Err(Error::Unsupported(format!("{} cannot train; use another --device", self.device().name)))
+    }
+
+    /// Computes a product by itself, as checks and benchmarks do.
+    fn out_prod(&self, _product: &OutProd) -> Result<Vec<f32>> {
+        Err(Error::Unsupported(format!("{} has no {}", self.device().name, OutProd::NAME)))
+    }
+
+    /// Repeats a product for about `duration`. Other ways to compute it may follow, for comparison.
+    fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Repeated>> {
+        Ok(vec![Repeated::time("", duration, || self.out_prod(product).map(|_| 1))?])
+    }
+
+    /// A dry run of [`load_split`](Self::load_split).
+    fn split_needs(&self, _split: Split, _limits: &Limits) -> Result<MemoryNeeds> {
+        Err(cannot_split(self.device()))
+    }
+
+    /// Loads the device's side of a split. Its executors run the whole model, with the help of `host`.
+    fn load_split(&self, _split: Split, _host: Host) -> Result<Arc<dyn Resident>> {
+        Err(cannot_split(self.device()))
+    }
+}
+
+fn cannot_split(device: Device) -> Error {
+    Error::Unsupported(format!("{} cannot share a model with the CPU; drop -ngl and -ncmoe", device.name))
+}

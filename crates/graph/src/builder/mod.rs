@@ -1,0 +1,92 @@
+//! How a model file describes its graph: a [`Builder`], and the [`Tensor`]s that it hands out.
+
+mod narrow;
+mod tensor;
+
+use std::cell::RefCell;
+
+pub use tensor::{Cached, Indices, Tensor};
+
+use crate::error::{Error, Result};
+use crate::ir::{
+    CacheId, Graph, KvCache, Node, NodeId, Op, Rows, Shape, StateId, Training, Weight, WeightId,
+};
+
+/// Collects a model's operations.
+///
+/// Operations never fail on the spot, so that a model reads as its equations. The first shapes that
+/// disagree are remembered, and [`finish`](Self::finish) reports them.
+#[derive(Default)]
+pub struct Builder {
+    graph: RefCell<Graph>,
+    mistake: RefCell<Option<String>>,
+}
+
+impl Builder {
+    /// For a pass that adds to a graph.
+    pub(crate) fn extending(graph: Graph) -> Self {
+        Self { graph: graph.into(), ..Self::default() }
+    }
+
+    /// Each token's row of `table`.
+    pub fn lookup(&self, table: &Weight) -> Tensor<'_> {
+        self.require(table.groups == 1, || format!("the table {} has more than two axes", table.name));
+        self.node(Op::Lookup(self.weight(table)), &[], Shape::flat(table.columns))
+    }
+
+    /// All of a weight's values as one row, the same for every token.
+    pub fn constant(&self, values: &Weight) -> Tensor<'_> {
+        self.node(Op::Constant(self.weight(values)), &[], Shape::flat(values.len()))
+    }
+
+    /// Ends the model at `logits` and runs the passes that every back end wants.
+    pub fn finish(&self, logits: Tensor<'_>) -> Result<Graph> {
+        Ok(narrow::narrow(self.take()?, logits.id))
+    }
+
+    pub(crate) fn take(&self) -> Result<Graph> {
+        self.mistake.take().map_or_else(|| Ok(self.graph.take()), |mistake| Err(Error::Shape(mistake)))
+    }
+
+    pub(crate) fn require(&self, holds: bool, mistake: impl FnOnce() -> String) {
+        if !holds && self.mistake.borrow().is_none() {
+            // The weight last used tells the reader where in the model this is.
+            let near = self.graph.borrow().weights.last().map(|weight| format!(" (near {})", weight.name));
+            self.mistake.replace(Some(mistake() + &near.unwrap_or_default()));
+        }
+    }
+
+    pub(crate) fn node(&self, op: Op, inputs: &[NodeId], shape: Shape) -> Tensor<'_> {
+        let empty = shape.heads == 0 || shape.dim == 0;
+        let is_effect = matches!(op, Op::Append(_) | Op::Training(Training::OutProd(_)));
+        self.require(!empty || is_effect, || format!("{} has no values", op.name()));
+        let id =
+            self.graph.borrow_mut().push(Node { op, inputs: inputs.to_vec(), shape, rows: Rows::Tokens });
+        Tensor { builder: self, id, shape }
+    }
+
+    pub(crate) fn weight(&self, weight: &Weight) -> WeightId {
+        let weights = &mut self.graph.borrow_mut().weights;
+        WeightId(weights.iter().position(|known| known.is(weight)).unwrap_or_else(|| {
+            weights.push(weight.clone());
+            weights.len() - 1
+        }))
+    }
+
+    /// Declares a cache, in the pool of its window.
+    pub(crate) fn cache(&self, cache: KvCache) -> CacheId {
+        let graph = &mut *self.graph.borrow_mut();
+        let pool = graph.pools.iter().position(|&window| window == cache.window).unwrap_or_else(|| {
+            graph.pools.push(cache.window);
+            graph.pools.len() - 1
+        });
+        graph.caches.push(KvCache { pool, ..cache });
+        CacheId(graph.caches.len() - 1)
+    }
+
+    pub(crate) fn state(&self, len: usize) -> StateId {
+        let states = &mut self.graph.borrow_mut().states;
+        states.push(len);
+        StateId(states.len() - 1)
+    }
+}

@@ -1,0 +1,218 @@
+//! A model's nodes, weights, KV caches and recurrent states.
+
+use std::ops::Index;
+
+use dacapo_gguf::BlockType;
+
+use super::ids::{CacheId, NodeId, StateId, WeightId};
+use super::op::Op;
+use super::weight::Weight;
+use crate::error::{Error, Result};
+
+macro_rules! index {
+    ($($id:ident => $field:ident: $item:ty;)*) => {$(
+        impl Index<$id> for Graph {
+            type Output = $item;
+
+            fn index(&self, id: $id) -> &$item {
+                &self.$field[id.0]
+            }
+        }
+    )*};
+}
+
+index! {
+    NodeId => nodes: Node;
+    WeightId => weights: Weight;
+    CacheId => caches: KvCache;
+    StateId => states: usize;
+}
+
+/// Which rows of a step a value has. The count itself is data of the step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rows {
+    /// One for every token, span after span.
+    Tokens,
+    /// One for every token whose logits are wanted, in the same order.
+    Outputs,
+}
+
+/// The f32 values of one row, as `[heads, dim]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub heads: usize,
+    pub dim: usize,
+}
+
+impl Shape {
+    pub fn flat(dim: usize) -> Self {
+        Self { heads: 1, dim }
+    }
+
+    pub fn width(self) -> usize {
+        self.heads * self.dim
+    }
+}
+
+impl std::fmt::Display for Shape {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "[{}, {}]", self.heads, self.dim)
+    }
+}
+
+/// An operation and its result. Inputs have the node's own [`Rows`], with three exceptions: that
+/// of [`Op::SelectOutputs`], an [`Op::Append`], and an [`Op::Constant`], which fits any rows.
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<NodeId>,
+    pub shape: Shape,
+    pub rows: Rows,
+}
+
+/// How far back attention sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Window {
+    Full,
+    /// This many positions, the token's own included.
+    Last(usize),
+}
+
+impl Window {
+    /// The earliest position that a token at `position` sees.
+    pub fn first_seen(self, position: usize) -> usize {
+        match self {
+            Self::Full => 0,
+            Self::Last(count) => (position + 1).saturating_sub(count),
+        }
+    }
+}
+
+/// One layer's paged keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvCache {
+    pub kv_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// Values are the first `value_dim` entries of the keys, and are not stored apart.
+    pub latent: bool,
+    /// F16 or Q8_0, whose blocks run along a head.
+    pub key_type: BlockType,
+    /// Likewise. That of a latent cache is the keys'.
+    pub value_type: BlockType,
+    pub window: Window,
+    /// Caches with the same window share page numbers. This indexes [`Graph::pools`].
+    pub pool: usize,
+}
+
+impl KvCache {
+    /// The values stored for one token.
+    pub fn entry_len(&self) -> usize {
+        self.kv_heads * (self.key_dim + if self.latent { 0 } else { self.value_dim })
+    }
+
+    pub fn entry_bytes(&self) -> usize {
+        self.kv_heads * self.parts().map(|(stored, dim)| stored.bytes_for(dim)).sum::<usize>()
+    }
+
+    /// The type and size of a head's key, and then of its value if that is stored.
+    pub fn parts(&self) -> impl Iterator<Item = (BlockType, usize)> + use<> {
+        let values = (!self.latent).then_some((self.value_type, self.value_dim));
+        [(self.key_type, self.key_dim)].into_iter().chain(values)
+    }
+}
+
+/// What kind of work a model is, for choosing a micro-batch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Profile {
+    pub experts: bool,
+    pub recurrent: bool,
+    /// The values in a token's first embedding.
+    pub width: usize,
+}
+
+/// A checked model. Every node follows its inputs, and the last one is the logits.
+#[derive(Clone, Default)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    /// Some may be unused, if only dead nodes read them.
+    pub weights: Vec<Weight>,
+    pub caches: Vec<KvCache>,
+    pub states: Vec<usize>,
+    /// The window of each pool of pages.
+    pub pools: Vec<Window>,
+    /// The weights that tokens are looked up in. Every step needs them, too often to search the nodes.
+    pub tables: Vec<WeightId>,
+    /// The weights that training changes. Only the graph of a training step has any, and it has no logits.
+    pub parameters: Vec<WeightId>,
+}
+
+impl Graph {
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {
+        (0..self.nodes.len()).map(NodeId)
+    }
+
+    pub fn logits(&self) -> NodeId {
+        NodeId(self.nodes.len() - 1)
+    }
+
+    /// The values in a row of logits.
+    pub fn output_width(&self) -> usize {
+        self[self.logits()].shape.width()
+    }
+
+    /// Token ids must be below this.
+    pub fn token_limit(&self) -> usize {
+        self.tables.iter().map(|&table| self[table].rows).min().unwrap_or(usize::MAX)
+    }
+
+    /// The tokens that have a logit and can be read back.
+    pub fn vocabulary(&self) -> usize {
+        self.output_width().min(self.token_limit())
+    }
+
+    /// For each node, the nodes that read it, in order.
+    pub fn users(&self) -> Vec<Vec<NodeId>> {
+        let mut users = vec![Vec::new(); self.nodes.len()];
+        for id in self.ids() {
+            for input in &self[id].inputs {
+                users[input.0].push(id);
+            }
+        }
+        users
+    }
+
+    pub fn profile(&self) -> Profile {
+        Profile {
+            experts: self.nodes.iter().any(|node| matches!(node.op, Op::ExpertMatMul(_))),
+            recurrent: !self.states.is_empty(),
+            width: self.tables.first().map_or(0, |&table| self[table].columns),
+        }
+    }
+
+    /// Stores all caches in these types, each F16 or Q8_0.
+    pub fn with_cache_types(mut self, keys: BlockType, values: BlockType) -> Result<Self> {
+        for cache in &mut self.caches {
+            (cache.key_type, cache.value_type) = (keys, if cache.latent { keys } else { values });
+            for ((stored, dim), (what, flag)) in cache.parts().zip([("keys", "-ctk"), ("values", "-ctv")]) {
+                assert!(matches!(stored, BlockType::F16 | BlockType::Q8_0), "no back end caches {stored}");
+                let block = stored.block_len();
+                if !dim.is_multiple_of(block) {
+                    return Err(Error::Unsupported(format!(
+                        "{what} cached as {stored} need a head size that is a multiple of {block}, \
+                         and this model's is {dim}; use {flag} f16"
+                    )));
+                }
+            }
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn push(&mut self, node: Node) -> NodeId {
+        if let Op::Lookup(table) = node.op {
+            self.tables.push(table);
+        }
+        self.nodes.push(node);
+        NodeId(self.nodes.len() - 1)
+    }
+}

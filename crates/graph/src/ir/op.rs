@@ -1,0 +1,197 @@
+//! The operations. Shapes are per row, `[heads, dim]`; the reference back end defines each exactly.
+
+use std::sync::Arc;
+
+use super::ids::{CacheId, StateId, WeightId};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    /// `[] -> [1, columns]`: the table's row for this row's token.
+    Lookup(WeightId),
+    /// `[] -> [1, len]`: all of a weight's values, the same for every row.
+    Constant(WeightId),
+    /// Keeps the rows whose logits the step asks for. Only [`Builder::finish`](crate::Builder::finish) inserts it.
+    SelectOutputs,
+    /// The same values under the node's shape.
+    Reshape,
+    /// `[h, d] -> [h, dim]`: the values from `start` on, of each head.
+    Slice {
+        start: usize,
+    },
+    /// `[h, a], [h, b] -> [h, a + b]`.
+    Concat,
+    Unary(Unary),
+    /// `[h, d], [h or 1, d or 1] -> [h, d]`: the right operand is broadcast.
+    Binary(Binary),
+    /// `[h, d] -> [h, 1]`.
+    Sum,
+    /// `x / sqrt(mean(x^2) + epsilon)` within each head.
+    RmsNorm {
+        epsilon: f32,
+    },
+    /// Within each head.
+    Softmax,
+    /// Turns pairs within each head by angles proportional to the row's position.
+    Rope(Arc<Rope>),
+    /// `[1, n] -> [1, k]`: the places of the largest values, largest first, the earlier of equals
+    /// first. Places are whole numbers below `n` whatever the input holds, NaN included.
+    TopK,
+    /// `values [1, n], places [1, k] -> [1, k]`.
+    Take,
+    /// `x [k, d], weights [1, k] -> [1, d]`: the weighted sum of the heads.
+    Mix,
+    /// `[groups, columns] -> [groups, rows]`: head `h` times the weight's group `h`.
+    MatMul(WeightId),
+    /// `x [k or 1, columns], experts [1, k] -> [k, rows]`: head `s` times group `experts[s]`.
+    ExpertMatMul(WeightId),
+    /// `keys [kv_heads, key_dim], values [kv_heads, value_dim] -> []`: writes each token's cache
+    /// entry. A latent cache takes keys only.
+    Append(CacheId),
+    /// `queries [h, key_dim], the Append -> [h, value_dim]`: causal attention within each sequence
+    /// and the cache's window. Head `h` reads KV head `h / (heads / kv_heads)`. Scores are
+    /// multiplied by `scale`, then capped as by [`Unary::Cap`].
+    Attention {
+        cache: CacheId,
+        scale: f32,
+        cap: Option<f32>,
+    },
+    /// `[1, channels] -> [1, channels]`: causal convolution of each channel with its row of
+    /// `taps`, the last tap on the current token. The state is the inputs before the span.
+    Convolution {
+        taps: WeightId,
+        state: StateId,
+    },
+    /// `q [hk, dk], k [hk, dk], v [hv, dv], g [1, hv], beta [1, hv] -> [hv, dv]`: the gated delta
+    /// rule. Value head `h` uses key head `h % hk` and a state `S [dk, dv]`. For each token in turn,
+    /// `S *= exp(g); S += beta * k * (v - S'k)'; out = S'q`.
+    DeltaNet {
+        state: StateId,
+    },
+    /// `[1, n] or nothing -> [1, m]`: what this one of a split model's parts makes of each row.
+    Handover(usize),
+    /// `[] -> [1, n]`: in such a part, the row that was handed over.
+    Input,
+    /// Only [`Graph::for_training`](crate::Graph::for_training) makes these.
+    Training(Training),
+}
+
+/// The operations of a training step. Its sequences are whole, and each row has a target or none.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Training {
+    /// `logits [1, n] -> [1, 1]`: minus the log of the target's probability, or zero without a target.
+    /// The logits are first capped as by [`Unary::Cap`].
+    Loss { cap: Option<f32> },
+    /// `logits [1, n], loss [1, 1] -> [1, n]`: the gradient of that loss.
+    LossGradient { cap: Option<f32> },
+    /// `[1, rows] -> [1, columns]`: the product with the transposed weight.
+    Transposed(WeightId),
+    /// `x [1, columns], dy [1, rows] -> []`: adds each row's `dy x'` to the gradient of this parameter.
+    OutProd(WeightId),
+    /// `queries [h, key_dim], the Append, d_out [h, value_dim], sum(d_out * out) [h, 1] -> [1, n]`: the
+    /// gradients of an [`Op::Attention`]'s queries, keys and values, end to end.
+    AttentionGradient { cache: CacheId, scale: f32, cap: Option<f32> },
+}
+
+impl Training {
+    /// The [`Op::name`] of [`Self::OutProd`].
+    pub const OUT_PROD: &str = "OUT_PROD";
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unary {
+    /// `x * scale + offset`.
+    Affine {
+        scale: f32,
+        offset: f32,
+    },
+    /// `max(x, floor)`.
+    AtLeast(f32),
+    /// `cap * tanh(x / cap)`.
+    Cap(f32),
+    /// The tanh form.
+    Gelu,
+    Sigmoid,
+    Silu,
+    Softplus,
+    Sqrt,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+}
+
+/// A rotary embedding with every kind of scaling already folded into its numbers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    /// Radians per position, one for each pair. Values outside the pairs pass through unchanged.
+    pub frequencies: Vec<f32>,
+    pub pairing: Pairing,
+    /// Where in a head the first pair starts.
+    pub start: usize,
+    /// Multiplies the turned values.
+    pub magnitude: f32,
+}
+
+/// Which two of `2n` values form pair `i`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// `(2i, 2i + 1)`.
+    Adjacent,
+    /// `(i, i + n)`.
+    Halves,
+}
+
+impl Op {
+    /// The name in profiles and in `ops`; ggml's where it has the operation.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Lookup(_) => "GET_ROWS",
+            Self::Constant(_) => "CONSTANT",
+            Self::SelectOutputs => "SELECT_OUTPUTS",
+            Self::Reshape => "RESHAPE",
+            Self::Slice { .. } => "SLICE",
+            Self::Concat => "CONCAT",
+            Self::Unary(Unary::Affine { .. }) => "SCALE",
+            Self::Unary(Unary::AtLeast(_)) => "CLAMP",
+            Self::Unary(Unary::Cap(_)) => "SOFT_CAP",
+            Self::Unary(Unary::Gelu) => "GELU",
+            Self::Unary(Unary::Sigmoid) => "SIGMOID",
+            Self::Unary(Unary::Silu) => "SILU",
+            Self::Unary(Unary::Softplus) => "SOFTPLUS",
+            Self::Unary(Unary::Sqrt) => "SQRT",
+            Self::Binary(Binary::Add) => "ADD",
+            Self::Binary(Binary::Sub) => "SUB",
+            Self::Binary(Binary::Mul) => "MUL",
+            Self::Binary(Binary::Div) => "DIV",
+            Self::Sum => "SUM_ROWS",
+            Self::RmsNorm { .. } => "RMS_NORM",
+            Self::Softmax => "SOFT_MAX",
+            Self::Rope(_) => "ROPE",
+            Self::TopK => "TOP_K",
+            Self::Take => "TAKE",
+            Self::Mix => "MIX",
+            Self::MatMul(_) => "MUL_MAT",
+            Self::ExpertMatMul(_) => "MUL_MAT_ID",
+            Self::Append(_) => "SET_ROWS",
+            Self::Attention { .. } => "FLASH_ATTN_EXT",
+            Self::Convolution { .. } => "SSM_CONV",
+            Self::DeltaNet { .. } => "GATED_DELTA_NET",
+            Self::Handover(_) => "HANDOVER",
+            Self::Input => "INPUT",
+            Self::Training(Training::Loss { .. }) => "CROSS_ENTROPY_LOSS",
+            Self::Training(Training::LossGradient { .. }) => "CROSS_ENTROPY_LOSS_BACK",
+            Self::Training(Training::Transposed(_)) => "MUL_MAT_BACK",
+            Self::Training(Training::OutProd(_)) => Training::OUT_PROD,
+            Self::Training(Training::AttentionGradient { .. }) => "FLASH_ATTN_BACK",
+        }
+    }
+
+    /// Whether later steps depend on it, so that it must run for every token.
+    pub fn writes_state(&self) -> bool {
+        matches!(self, Self::Append(_) | Self::Convolution { .. } | Self::DeltaNet { .. })
+    }
+}

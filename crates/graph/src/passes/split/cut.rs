@@ -1,0 +1,168 @@
+//! Cuts the host's work out of a graph, in as few parts as its order allows.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::ir::{Graph, Node, NodeId, Op, Rows, Shape};
+
+/// A stretch of the host's work. Its graph has no state, reads at most an [`Op::Input`], and has an
+/// output for every token.
+pub struct Part {
+    pub graph: Arc<Graph>,
+    /// The rows of the device's step that become its tokens.
+    pub rows: Rows,
+}
+
+/// Returns what is left for the device without the `moved` nodes, and adds to `parts`.
+pub fn cut(graph: &Graph, moved: impl Fn(NodeId) -> bool, parts: &mut Vec<Part>) -> Graph {
+    let users = graph.users();
+    let turns = turns(graph, &users, moved);
+    let mut order: Vec<_> = graph.ids().filter(|&id| !is_constant(graph, id)).collect();
+    let key = |id: &NodeId| (turns[id.0], is_hosts(turns[id.0]) && graph[*id].rows == Rows::Outputs);
+    order.sort_by_key(key);
+
+    let mut device = Excerpt::of(graph);
+    for members in order.chunk_by(|a, b| key(a) == key(b)) {
+        if !is_hosts(turns[members[0].0]) {
+            members.iter().for_each(|&id| device.copy(id, graph[id].rows));
+            continue;
+        }
+        let is_outside = |id: &NodeId| !members.contains(id);
+        let mut inputs: Vec<_> = members.iter().flat_map(|&id| graph[id].inputs.iter().copied()).collect();
+        inputs.retain(|id| is_outside(id) && !is_constant(graph, *id));
+        inputs.sort();
+        inputs.dedup();
+        let is_output = |id: &NodeId| *id == graph.logits() || users[id.0].iter().any(is_outside);
+        let outputs: Vec<_> = members.iter().copied().filter(is_output).collect();
+
+        let rows = graph[members[0]].rows;
+        let sent = device.pack(&inputs, rows);
+        device.unpack(Op::Handover(parts.len()), sent, &outputs, rows);
+        parts.push(Part { graph: Arc::new(part(graph, &inputs, members, &outputs)), rows });
+    }
+    let logits = device.renamed(graph.logits(), Rows::Outputs);
+    if logits.0 + 1 < device.nodes.len() {
+        device.push(Op::Reshape, vec![logits], graph[graph.logits()].shape, Rows::Outputs);
+    }
+    Graph { nodes: device.nodes, ..graph.clone() }
+}
+
+fn part(graph: &Graph, inputs: &[NodeId], members: &[NodeId], outputs: &[NodeId]) -> Graph {
+    let mut host = Excerpt::of(graph);
+    host.unpack(Op::Input, None, inputs, Rows::Outputs);
+    members.iter().for_each(|&id| host.copy(id, Rows::Outputs));
+    host.pack(outputs, Rows::Outputs);
+    let mut part = Graph { weights: graph.weights.clone(), ..Graph::default() };
+    host.nodes.into_iter().for_each(|node| _ = part.push(node));
+    part
+}
+
+fn is_constant(graph: &Graph, id: NodeId) -> bool {
+    matches!(graph[id].op, Op::Constant(_))
+}
+
+fn is_hosts(turn: usize) -> bool {
+    turn % 2 == 1
+}
+
+/// Whether an operation needs nothing but its inputs' rows, so that either side can run it.
+fn is_free(op: &Op) -> bool {
+    use Op::{Binary, Concat, Mix, Reshape, RmsNorm, Slice, Softmax, Sum, Take, TopK, Unary};
+    matches!(
+        op,
+        Reshape
+            | Slice { .. }
+            | Concat
+            | Unary(_)
+            | Binary(_)
+            | Sum
+            | RmsNorm { .. }
+            | Softmax
+            | TopK
+            | Take
+            | Mix
+    )
+}
+
+/// When each node runs. The sides take turns, and the host has the odd ones.
+fn turns(graph: &Graph, users: &[Vec<NodeId>], moved: impl Fn(NodeId) -> bool) -> Vec<usize> {
+    let mut turns: Vec<usize> = Vec::with_capacity(graph.nodes.len());
+    for id in graph.ids() {
+        let earliest = graph[id].inputs.iter().map(|input| turns[input.0]).max().unwrap_or(0);
+        let is_wrong_side = !is_free(&graph[id].op) && is_hosts(earliest) != moved(id);
+        turns.push(earliest + usize::from(is_wrong_side));
+    }
+    // The host keeps only what lies between its products, and the sum that shortens its experts' results.
+    for id in graph.ids().rev() {
+        let (node, turn) = (&graph[id], turns[id.0]);
+        let mixes = node.op == Op::Mix && moved(node.inputs[0]);
+        let is_kept = moved(id) || mixes || users[id.0].iter().any(|user| turns[user.0] == turn);
+        turns[id.0] += usize::from(is_hosts(turn) && !is_kept);
+    }
+    turns
+}
+
+/// Some of a graph's nodes under new ids.
+struct Excerpt<'a> {
+    from: &'a Graph,
+    nodes: Vec<Node>,
+    ids: HashMap<NodeId, NodeId>,
+}
+
+impl<'a> Excerpt<'a> {
+    fn of(from: &'a Graph) -> Self {
+        Self { from, nodes: Vec::new(), ids: HashMap::new() }
+    }
+
+    fn push(&mut self, op: Op, inputs: Vec<NodeId>, shape: Shape, rows: Rows) -> NodeId {
+        self.nodes.push(Node { op, inputs, shape, rows });
+        NodeId(self.nodes.len() - 1)
+    }
+
+    /// Each side gets its own constants, when it first wants them.
+    fn renamed(&mut self, id: NodeId, rows: Rows) -> NodeId {
+        if !self.ids.contains_key(&id) {
+            assert!(is_constant(self.from, id), "turns follow their inputs");
+            self.copy(id, rows);
+        }
+        self.ids[&id]
+    }
+
+    fn copy(&mut self, id: NodeId, rows: Rows) {
+        let node = &self.from[id];
+        let inputs = node.inputs.iter().map(|&input| self.renamed(input, rows)).collect();
+        let new = self.push(node.op.clone(), inputs, node.shape, rows);
+        self.ids.insert(id, new);
+    }
+
+    /// The values end to end in the last node, so that one copy moves them all.
+    fn pack(&mut self, values: &[NodeId], rows: Rows) -> Option<NodeId> {
+        let (mut packed, mut width) = (None, 0);
+        for &id in values {
+            let (value, len) = (self.ids[&id], self.from[id].shape.width());
+            let flat = self.push(Op::Reshape, vec![value], Shape::flat(len), rows);
+            width += len;
+            let join = |before| self.push(Op::Concat, vec![before, flat], Shape::flat(width), rows);
+            packed = Some(packed.map_or(flat, join));
+        }
+        packed
+    }
+
+    /// Takes the values from a new node that has them end to end.
+    fn unpack(&mut self, op: Op, input: Option<NodeId>, values: &[NodeId], rows: Rows) {
+        let width = values.iter().map(|&id| self.from[id].shape.width()).sum();
+        if width == 0 {
+            return;
+        }
+        let (packed, mut start) = (self.push(op, Vec::from_iter(input), Shape::flat(width), rows), 0);
+        for &id in values {
+            let (shape, mut flat) = (self.from[id].shape, packed);
+            if shape.width() < width {
+                flat = self.push(Op::Slice { start }, vec![packed], Shape::flat(shape.width()), rows);
+            }
+            let value = self.push(Op::Reshape, vec![flat], shape, rows);
+            self.ids.insert(id, value);
+            start += shape.width();
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! A model on two back ends: a device that lacks room for all weights, and its host.
+//!
+//! Only weights move. Caches and recurrent state stay on the device, so each step is free to choose:
+//! a short one hands its rows over to the host, and a long one has the host's weights streamed in.
+
+mod cut;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::ir::{Graph, NodeId, Op, WeightId};
+use crate::step::Limits;
+
+/// Streaming pays once a weight meets this many rows. By estimate, a bus of 12 to 50 GB/s moves a 4-bit
+/// weight while 8 to 16 cores multiply it about 20 times.
+const STREAMED_ROWS: usize = 24;
+
+/// What goes to the host, besides the tables that are only looked up.
+///
+/// A layer reaches from one attention or delta net to the next, so that it takes one hand-over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offload {
+    /// All products of this many first layers. The output head stays.
+    pub layers: usize,
+    /// The expert products of this many first layers.
+    pub expert_layers: usize,
+    /// Whether long steps stream these weights through the device.
+    pub streams: bool,
+}
+
+pub struct Split {
+    /// What the device runs, with an [`Op::Handover`] for each stretch of the host's work.
+    pub graph: Arc<Graph>,
+    pub streaming: Option<Streaming>,
+    /// The weights of the host's products.
+    pub matrices: BTreeSet<WeightId>,
+    /// The tables that the host looks up.
+    pub tables: BTreeSet<WeightId>,
+    pub(crate) parts: Vec<cut::Part>,
+}
+
+/// What the device runs for long steps: a graph that hands only lookups over.
+pub struct Streaming {
+    pub graph: Arc<Graph>,
+    pub from_tokens: usize,
+}
+
+impl Split {
+    pub fn new(graph: &Graph, offload: Offload) -> Self {
+        let depths = depths(graph);
+        let head = graph.ids().rev().find(|&id| matches!(graph[id].op, Op::MatMul(_)));
+        let is_moved = |id: NodeId| match graph[id].op {
+            Op::MatMul(_) if Some(id) == head && graph[id].shape.width() == graph.output_width() => false,
+            Op::MatMul(_) => (1..=offload.layers).contains(&depths[id.0]),
+            _ => (1..=offload.layers.max(offload.expert_layers)).contains(&depths[id.0]),
+        };
+        let (mut matrices, mut tables) = (BTreeSet::new(), BTreeSet::from_iter(graph.tables.iter().copied()));
+        let (mut products, mut stored, mut used) = (vec![false; graph.nodes.len()], 0, 0);
+        for id in graph.ids() {
+            let (Op::MatMul(weight) | Op::ExpertMatMul(weight)) = graph[id].op else { continue };
+            tables.remove(&weight);
+            if is_moved(id) {
+                products[id.0] = true;
+                matrices.insert(weight);
+                stored += graph[weight].len();
+                used += graph[weight].len() / graph[weight].groups * graph[id].shape.heads;
+            }
+        }
+        let looks_up = |id: NodeId| matches!(graph[id].op, Op::Lookup(table) if tables.contains(&table));
+        let mut parts = Vec::new();
+        let streaming = (offload.streams && used > 0).then(|| Streaming {
+            graph: Arc::new(cut::cut(graph, looks_up, &mut parts)),
+            from_tokens: STREAMED_ROWS * stored / used,
+        });
+        let graph = Arc::new(cut::cut(graph, |id| products[id.0] || looks_up(id), &mut parts));
+        Self { graph, streaming, matrices, tables, parts }
+    }
+
+    /// How many layers an [`Offload`] can name.
+    pub fn layers(graph: &Graph) -> usize {
+        depths(graph).into_iter().max().unwrap_or(0)
+    }
+
+    /// The size of some weights in their file.
+    pub fn bytes(&self, weights: &BTreeSet<WeightId>) -> u64 {
+        weights.iter().map(|&id| self.graph[id].bytes() as u64).sum()
+    }
+
+    /// Whether a plan for this many tokens streams. The back ends round differently, so results that
+    /// must not depend on the step all come from the host.
+    pub fn streams(&self, tokens: usize, limits: &Limits) -> bool {
+        !limits.deterministic
+            && self.streaming.as_ref().is_some_and(|streaming| tokens >= streaming.from_tokens)
+    }
+}
+
+/// For each node, the most attentions and delta nets on a path up to it, itself included.
+fn depths(graph: &Graph) -> Vec<usize> {
+    let mut depths: Vec<usize> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let before = node.inputs.iter().map(|input| depths[input.0]).max().unwrap_or(0);
+        depths.push(before + usize::from(matches!(node.op, Op::Attention { .. } | Op::DeltaNet { .. })));
+    }
+    depths
+}

@@ -1,3 +1,0 @@
-mod cache_types;
-mod ops;
-mod script;
