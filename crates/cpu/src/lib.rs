@@ -25,8 +25,8 @@ mod weights;
 use std::sync::Arc;
 
 use dacapo_graph::{
-    Backend, Device, Error, Graph, Interpreted, Limits, MemoryNeeds, OutProd, Profile, Resident, Result,
-    Trainer,
+    Backend, Device, Error, Graph, InterpretedTrainer, Limits, MemoryNeeds, OutProd, Profile, Resident,
+    Result, Trainer,
 };
 
 use crate::executor::{Blueprint, Model};
@@ -124,10 +124,10 @@ impl Backend for Cpu {
     }
 
     fn trainer(&self, graph: Arc<Graph>, tokens: usize) -> Result<Box<dyn Trainer>> {
-        let needed = Interpreted::bytes(&graph, tokens);
+        let needed = InterpretedTrainer::bytes(&graph, tokens);
         match self.free_memory() {
             Some(free) if free < needed => Err(Error::OutOfMemory { device: NAME.into(), needed, free }),
-            _ => Ok(Box::new(Interpreted::new(graph, tokens, self.threads(), out_prod::compute)?)),
+            _ => Ok(Box::new(InterpretedTrainer::new(graph, tokens, self.threads(), out_prod::compute)?)),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use dacapo_graph::{Draw, Drawn};
+use dacapo_graph::{SampleParams, Sampled};
 use dacapo_text::StreamDecoder;
 
 use crate::sampling::{self, Sampler};
@@ -108,7 +108,7 @@ impl Job {
     }
 
     /// How a device can choose the token that follows `history`, if nothing else needs its logits.
-    pub fn draw(&mut self, history: &[u32]) -> Option<Draw> {
+    pub fn draw(&mut self, history: &[u32]) -> Option<SampleParams> {
         let wants_logits = self.logits.or(self.prompt_logprobs).or(self.logprobs).is_some();
         self.writer
             .as_mut()
@@ -118,7 +118,7 @@ impl Job {
     }
 
     /// Takes what the device made of [`draw`](Self::draw), and returns events as [`read`](Self::read) does.
-    pub fn read_drawn(&mut self, request: RequestId, drawn: Drawn) -> Vec<Event> {
+    pub fn read_drawn(&mut self, request: RequestId, drawn: Sampled) -> Vec<Event> {
         let mut events = Vec::new();
         let outcome = self.generate(request, &mut events, |writer| Ok((writer.sampler.accept(drawn)?, None)));
         events.extend(self.ending(request, outcome));

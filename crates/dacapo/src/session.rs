@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use dacapo_graph::{Draw, Executor, Limits, Step};
+use dacapo_graph::{Executor, Limits, SampleParams, Step};
 use rayon::prelude::*;
 
 use crate::job::Job;
@@ -255,11 +255,11 @@ impl Session {
 
     /// A draw for each output, if the device can do all of the step's sampling. It rounds differently
     /// from the host, so that company would matter, and it would run ahead of a drafter in vain.
-    fn draws(&mut self, chunks: &[Chunk]) -> Option<Vec<Draw>> {
+    fn draws(&mut self, chunks: &[Chunk]) -> Option<Vec<SampleParams>> {
         let outputs = chunks.iter().map(|chunk| chunk.outputs).sum();
         if self.layout.limits.deterministic
             || self.drafter.is_some()
-            || !(1..=self.executor.most_draws()).contains(&outputs)
+            || !(1..=self.executor.max_sampled_rows()).contains(&outputs)
         {
             return None;
         }
@@ -276,11 +276,11 @@ impl Session {
     fn run_to_tokens(
         &mut self,
         chunks: &[Chunk],
-        draws: &[Draw],
+        draws: &[SampleParams],
         started: Instant,
     ) -> Result<Vec<Vec<Event>>> {
         let step = Step { spans: &self.scheduler.spans(chunks) };
-        let mut drawn = self.executor.draw(step, draws).map_err(Error::backend)?.into_iter();
+        let mut drawn = self.executor.sample(step, draws).map_err(Error::backend)?.into_iter();
         let settle = |chunk: &Chunk| {
             let job = self.jobs.get_mut(&chunk.id).expect("every sequence has a job");
             job.ran(chunk.start, started);

@@ -1,7 +1,7 @@
 //! Builds plans ahead of their use. A GPU compiles one for each size of step, which takes far longer
 //! than the step, and every stream would wait for it.
 
-use dacapo_graph::{Draw, Executor, Limits, PAGE_TOKENS, Result, Span, StateSlots, Step, capacities};
+use dacapo_graph::{Executor, Limits, PAGE_TOKENS, Result, SampleParams, Span, StateSlots, Step, capacities};
 
 use crate::scheduler::mixed_step_tokens;
 
@@ -25,17 +25,17 @@ pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {
             }
         };
         let step = Step { spans: &Vec::from_iter((0..spans).map(span)) };
-        if count == 1 && executor.most_draws() > 0 {
+        if count == 1 && executor.max_sampled_rows() > 0 {
             // The device's sampler is a kernel too.
-            let draw = Draw {
+            let draw = SampleParams {
                 adjustments: Vec::new(),
                 top_k: 1,
                 top_p: 1.0,
                 min_p: 0.0,
-                sharpness: 1.0,
+                inverse_temperature: 1.0,
                 uniform: 0.0,
             };
-            executor.draw(step, &[draw])?;
+            executor.sample(step, &[draw])?;
         } else {
             executor.run(step)?;
         }

@@ -24,7 +24,7 @@ impl Gguf {
     /// Opens a GGUF file of version 2 or 3. Given the first part of a split model, opens them all.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let mut first = Part::open(path).map_err(|problem| problem.at(path))?;
+        let mut first = Shard::open(path).map_err(|problem| problem.at(path))?;
         if first.count > 1 {
             first.gather(path)?;
         }
@@ -65,14 +65,14 @@ impl Gguf {
 }
 
 /// One file, which is part `number` (from 1) of `count`.
-struct Part {
+struct Shard {
     metadata: Metadata,
     tensors: Vec<Tensor>,
     number: usize,
     count: usize,
 }
 
-impl Part {
+impl Shard {
     fn open(path: &Path) -> Result<Self, Problem> {
         let (metadata, tensors) = header::parse(&map(path)?)?;
         let read = |key, what| match metadata.get::<u64>(key) {

@@ -20,7 +20,7 @@ mod text;
 mod value;
 mod writer;
 
-pub use block::{BlockType, Coding, Field, MOST_GROUPS, Parts, Scheme};
+pub use block::{BlockType, Coding, Field, MAX_GROUPS, Scheme, UnpackedBlock};
 pub use bytes::Bytes;
 pub use error::{Error, Problem, Result};
 pub use file::Gguf;

@@ -2,7 +2,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dacapo_graph::{
-    Backend, Device, Executor, Graph, Host, Limits, MemoryNeeds, OutProd, Profile, Repeated, Resident,
+    Backend, Device, Executor, Graph, Host, Limits, Measurement, MemoryNeeds, OutProd, Profile, Resident,
     Result, Split, Trainer,
 };
 
@@ -119,7 +119,7 @@ impl Backend for Gpu {
         LoneProduct::new(&self.card, product)?.run()
     }
 
-    fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Repeated>> {
+    fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Measurement>> {
         LoneProduct::new(&self.card, product)?.time(duration)
     }
 }

@@ -1,4 +1,4 @@
-//! The sizes that a device builds plans for, and so those that a session warms up.
+//! Batch-size buckets: the sizes that a device builds plans for, and that a session warms up.
 
 /// The least of 0, 1, 2, 4, 8 and then half-octave steps (12, 16, 24, 32 and so on) that holds `count`.
 pub fn capacity(count: usize) -> usize {
@@ -10,10 +10,10 @@ pub fn capacity(count: usize) -> usize {
     }
 }
 
-/// Every capacity from 1 on that is below `most`, and then `most`.
-pub fn capacities(most: usize) -> impl Iterator<Item = usize> {
+/// Every capacity from 1 on that is below `max`, and then `max`.
+pub fn capacities(max: usize) -> impl Iterator<Item = usize> {
     let all = std::iter::successors(Some(1), |last| Some(capacity(last + 1)));
-    all.take_while(move |&count| count < most).chain([most])
+    all.take_while(move |&count| count < max).chain([max])
 }
 
 #[cfg(test)]

@@ -26,8 +26,8 @@ mod sampling;
 mod step;
 
 pub use backend::{
-    Backend, Batch, Counters, Device, Example, Executor, Host, HostExecutor, MemoryNeeds, NO_TARGET, OutProd,
-    Pair, Repeated, Resident, Strided, Task, Trainer, TrainingState, Update,
+    Backend, Batch, Counters, Device, Example, Executor, Host, HostExecutor, Measurement, MemoryNeeds,
+    NO_TARGET, OutProd, Resident, SplitBackend, Strided, Task, Trainer, TrainingState, Update,
 };
 pub use builder::{Builder, Cached, Indices, Tensor};
 pub use capacity::{capacities, capacity};
@@ -38,6 +38,6 @@ pub use ir::{
     Training, Unary, Weight, WeightId, Window,
 };
 pub use passes::{LowRank, Offload, Split};
-pub use reference::{Interpreted, Reference};
-pub use sampling::{Adjustment, Draw, Drawn};
+pub use reference::{InterpretedTrainer, Reference};
+pub use sampling::{Adjustment, SampleParams, Sampled};
 pub use step::{Limits, NO_PAGE, PAGE_TOKENS, Span, StateSlots, Step};

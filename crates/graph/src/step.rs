@@ -3,10 +3,10 @@
 use crate::error::{Error, Result};
 use crate::ir::Graph;
 
-/// Positions in a page of a cache. It is also the grain at which a prefix can be shared.
+/// Positions in a page of the KV cache. It is also the granularity at which a prefix can be shared.
 pub const PAGE_TOKENS: usize = 16;
 
-/// In a page table, a page that was released because no window reaches it any more.
+/// In a block table, a page that was released because no window reaches it any more.
 pub const NO_PAGE: u32 = u32::MAX;
 
 /// The most that an executor will be asked for. Its memory follows from this alone.
@@ -38,7 +38,7 @@ pub struct StateSlots {
     pub to: u32,
 }
 
-/// Consecutive tokens of one sequence.
+/// Consecutive tokens of one sequence: a chunk of its prefill, or the tokens that it decodes.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
     pub tokens: &'a [u32],
@@ -46,7 +46,7 @@ pub struct Span<'a> {
     pub position: usize,
     /// Logits are wanted for this many tokens at the span's end.
     pub outputs: usize,
-    /// For each pool, the sequence's pages: position `p` lives in entry `p / PAGE_TOKENS`.
+    /// For each pool, the sequence's block table: position `p` lives in entry `p / PAGE_TOKENS`.
     pub pages: &'a [Vec<u32>],
     /// Ignored if the graph has no state.
     pub state: StateSlots,

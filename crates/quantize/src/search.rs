@@ -5,7 +5,7 @@
 
 use std::ops::RangeInclusive;
 
-use dacapo_gguf::{BlockType, MOST_GROUPS, Parts, Scheme};
+use dacapo_gguf::{BlockType, MAX_GROUPS, Scheme, UnpackedBlock};
 use half::f16;
 
 const LANES: usize = 4;
@@ -144,7 +144,7 @@ impl<'a, const N: usize> Group<'a, N> {
     }
 }
 
-fn search<const N: usize>(scheme: &Scheme, values: &[f32], weights: &[f32]) -> Parts {
+fn search<const N: usize>(scheme: &Scheme, values: &[f32], weights: &[f32]) -> UnpackedBlock {
     let (values, weights) = (values.as_chunks::<N>().0, weights.as_chunks::<N>().0);
     let group = |index: usize| Group::new(scheme, &values[index], &weights[index]);
     let best = |group: &Group<N>| match scheme.has_offsets {
@@ -153,7 +153,7 @@ fn search<const N: usize>(scheme: &Scheme, values: &[f32], weights: &[f32]) -> P
     };
     let mut parts = if values.len() == 1 {
         let Line { scale, offset } = best(&group(0));
-        Parts { unit: stored(scale), offset_unit: stored(offset), ..Parts::default() }
+        UnpackedBlock { unit: stored(scale), offset_unit: stored(offset), ..UnpackedBlock::default() }
     } else {
         let groups: Vec<_> = (0..values.len()).map(group).collect();
         share_units(scheme, &groups, &groups.iter().map(best).collect::<Vec<_>>())
@@ -169,7 +169,7 @@ fn search<const N: usize>(scheme: &Scheme, values: &[f32], weights: &[f32]) -> P
 }
 
 /// Expresses the groups' lines as small integers times the block's two units.
-fn share_units<const N: usize>(scheme: &Scheme, groups: &[Group<N>], lines: &[Line]) -> Parts {
+fn share_units<const N: usize>(scheme: &Scheme, groups: &[Group<N>], lines: &[Line]) -> UnpackedBlock {
     let range = ends(&scheme.scales);
     let unit_of = |part: fn(&Line) -> f32| {
         let extreme = lines
@@ -178,15 +178,15 @@ fn share_units<const N: usize>(scheme: &Scheme, groups: &[Group<N>], lines: &[Li
             .fold(0.0, |best: f32, value| if value.abs() > best.abs() { value } else { best });
         stored(extreme / if scheme.has_offsets { range.1 } else { range.0 })
     };
-    let mut parts = Parts {
+    let mut parts = UnpackedBlock {
         unit: unit_of(|line| line.scale),
         offset_unit: unit_of(|line| line.offset),
-        ..Parts::default()
+        ..UnpackedBlock::default()
     };
     let around =
         |wanted: f32, unit: f32| [0.0, -1.0, 1.0].map(|step| nearest(ratio(wanted, unit) + step, range));
 
-    let mut sums = [Sums::default(); MOST_GROUPS];
+    let mut sums = [Sums::default(); MAX_GROUPS];
     for (index, (group, line)) in groups.iter().zip(lines).enumerate() {
         let offsets = &around(line.offset, parts.offset_unit)[..if scheme.has_offsets { 3 } else { 1 }];
         let pairs = around(line.scale, parts.unit)
@@ -217,7 +217,7 @@ fn share_units<const N: usize>(scheme: &Scheme, groups: &[Group<N>], lines: &[Li
     ];
     let units = units.map(|line| Line { scale: stored(line.scale), offset: stored(line.offset) });
     let Line { scale, offset } = least(units.into_iter().map(|line| (whole.error(line), line))).1;
-    Parts { unit: scale, offset_unit: offset, ..parts }
+    UnpackedBlock { unit: scale, offset_unit: offset, ..parts }
 }
 
 /// The first of those with the least error.

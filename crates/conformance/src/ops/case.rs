@@ -11,11 +11,11 @@ use super::feed::Feed;
 use super::inputs::Inputs;
 use crate::nmse::nmse;
 use crate::script::Script;
-use dacapo_graph::{Backend, Error, Graph, Op, Reference, Repeated, Result, Tensor};
+use dacapo_graph::{Backend, Error, Graph, Measurement, Op, Reference, Result, Tensor};
 
 /// The most multiply-adds of a small case.
 pub(super) const SMALL_WORK: usize = 8_000_000;
-const MOST_RUNS: u128 = 8192;
+const MAX_RUNS: u128 = 8192;
 
 type Describe = dyn Fn(&Inputs) -> Tensor<'_> + Send + Sync;
 
@@ -50,7 +50,7 @@ pub struct Timing {
     /// Zero unless the operation is a product or attention.
     pub flops: u64,
     /// Other ways to do the same.
-    pub beside: Vec<Repeated>,
+    pub beside: Vec<Measurement>,
 }
 
 impl Verdict {
@@ -157,7 +157,7 @@ impl Case {
         script.profile(&mut *executor, &graph, 1)?;
         let start = Instant::now();
         script.profile(&mut *executor, &graph, 1)?;
-        let runs = (duration.as_nanos() / start.elapsed().as_nanos().max(1)).clamp(1, MOST_RUNS) as usize;
+        let runs = (duration.as_nanos() / start.elapsed().as_nanos().max(1)).clamp(1, MAX_RUNS) as usize;
 
         let mut tasks = script.profile(&mut *executor, &graph, runs)?;
         tasks.retain(|task| task.ops.contains(&self.op));

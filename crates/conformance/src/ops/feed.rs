@@ -8,7 +8,7 @@ use crate::script::{Piece, Script};
 const FILL: usize = 512;
 
 /// Input tables have at most this many rows.
-const MOST_TOKENS: usize = 1021;
+const MAX_TOKENS: usize = 1021;
 
 #[derive(Clone)]
 pub struct Feed {
@@ -68,7 +68,7 @@ impl Feed {
     }
 
     pub fn vocabulary(&self) -> usize {
-        self.tokens().clamp(2, MOST_TOKENS)
+        self.tokens().clamp(2, MAX_TOKENS)
     }
 
     pub fn script(&self) -> Script {

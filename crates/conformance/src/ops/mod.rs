@@ -6,10 +6,10 @@
 mod attention;
 mod case;
 mod feed;
+mod gemm;
 mod gradients;
 mod inputs;
 mod out_prod;
-mod products;
 mod recurrent;
 mod rowwise;
 
@@ -60,7 +60,7 @@ pub fn gradients() -> Vec<Box<dyn Check>> {
 
 /// The cases that check results.
 pub fn tests() -> Vec<Case> {
-    [rowwise::tests, products::tests, attention::tests, recurrent::tests]
+    [rowwise::tests, gemm::tests, attention::tests, recurrent::tests]
         .iter()
         .flat_map(|cases| cases())
         .collect()
@@ -68,7 +68,7 @@ pub fn tests() -> Vec<Case> {
 
 /// The cases worth timing: real models' shapes, each with one step.
 fn benchmarks() -> Vec<Case> {
-    let lists = [rowwise::benchmarks, products::benchmarks, attention::benchmarks, recurrent::benchmarks];
+    let lists = [rowwise::benchmarks, gemm::benchmarks, attention::benchmarks, recurrent::benchmarks];
     lists.iter().flat_map(|cases| cases()).collect()
 }
 

@@ -75,10 +75,10 @@ impl Script {
         Self { sequences, steps }
     }
 
-    /// Wants at most `most(step)` rows of logits from each piece of a step.
-    pub fn with_outputs(mut self, most: impl Fn(usize) -> usize) -> Self {
+    /// Wants at most `max(step)` rows of logits from each piece of a step.
+    pub fn with_outputs(mut self, max: impl Fn(usize) -> usize) -> Self {
         for (step, pieces) in self.steps.iter_mut().enumerate() {
-            pieces.iter_mut().for_each(|piece| piece.outputs = piece.tokens.min(most(step)));
+            pieces.iter_mut().for_each(|piece| piece.outputs = piece.tokens.min(max(step)));
         }
         self
     }

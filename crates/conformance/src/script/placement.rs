@@ -67,13 +67,13 @@ impl<'a> Placement<'a> {
             steps.push(spans);
         }
 
-        let most = |count: fn(&Piece) -> usize| {
+        let max = |count: fn(&Piece) -> usize| {
             script.steps.iter().map(|pieces| pieces.iter().map(count).sum()).fold(1, usize::max)
         };
         let limits = Limits {
-            tokens: most(|piece| piece.tokens),
-            sequences: most(|_| 1),
-            outputs: most(|piece| piece.outputs),
+            tokens: max(|piece| piece.tokens),
+            sequences: max(|_| 1),
+            outputs: max(|piece| piece.outputs),
             context: script.sequences.iter().map(Vec::len).fold(1, usize::max),
             pages: pools.iter().map(|pool| pool.count).collect(),
             state_slots: slots.count,

@@ -1,7 +1,7 @@
 //! The CPU as the host of a model that is split with the reference.
 
 use dacapo_cpu::Cpu;
-use dacapo_graph::{Offload, Op, Pair, Reference, Split};
+use dacapo_graph::{Offload, Op, Reference, Split, SplitBackend};
 use dacapo_models::fixtures::{self, Fixture};
 
 #[test]
@@ -10,7 +10,7 @@ fn fixtures_match_under_every_kind_of_split() {
     for name in fixtures::NAMES {
         for offload in fixtures::offloads(name) {
             println!("{name}, {offload:?}");
-            fixtures::check(&Pair { device: &Reference, host: &host, offload }, name);
+            fixtures::check(&SplitBackend { device: &Reference, host: &host, offload }, name);
         }
     }
 }
@@ -19,7 +19,7 @@ fn fixtures_match_under_every_kind_of_split() {
 fn an_adapter_holds_under_every_kind_of_split() {
     let host = Cpu::new(Some(1)).unwrap();
     for offload in fixtures::offloads("qwen35moe") {
-        fixtures::check_adapted(&Pair { device: &Reference, host: &host, offload }, "qwen35moe");
+        fixtures::check_adapted(&SplitBackend { device: &Reference, host: &host, offload }, "qwen35moe");
     }
 }
 
@@ -27,7 +27,7 @@ fn an_adapter_holds_under_every_kind_of_split() {
 fn a_layer_takes_one_handover_and_a_streamed_step_only_that_of_the_embeddings() {
     let graph = dacapo_models::build(&Fixture::load("qwen35moe").file).unwrap().graph;
     let handovers = |graph: &dacapo_graph::Graph| {
-        graph.nodes.iter().filter(|node| matches!(node.op, Op::Handover(_))).count()
+        graph.nodes.iter().filter(|node| matches!(node.op, Op::HostOffload(_))).count()
     };
     for (layers, expert_layers) in [(0, 1), (0, 3), (1, 3), (3, 0)] {
         let split = Split::new(&graph, Offload { layers, expert_layers, streams: true });

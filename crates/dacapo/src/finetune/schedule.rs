@@ -67,7 +67,7 @@ fn packed(examples: impl Iterator<Item = Example>, context: usize) -> Vec<Vec<Ex
     for example in examples {
         let len = example.tokens.len();
         match batches.last_mut() {
-            Some(batch) if len <= room && batch.len() < Batch::MOST_EXAMPLES => batch.push(example),
+            Some(batch) if len <= room && batch.len() < Batch::MAX_EXAMPLES => batch.push(example),
             _ => {
                 batches.push(vec![example]);
                 room = context;

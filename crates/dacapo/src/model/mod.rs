@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dacapo_gguf::Gguf;
-use dacapo_graph::{Backend, Graph, Offload, Op, Pair, Resident};
+use dacapo_graph::{Backend, Graph, Offload, Op, Resident, SplitBackend};
 use dacapo_models::adapter::Adapter;
 use dacapo_text::{ChatFormat, ChatTemplate, GrammarCompiler};
 
@@ -207,7 +207,7 @@ impl Model {
             None => device.load(graph),
             Some(offload) => {
                 let host = device::open(&self.0.options.clone().device(Device::Cpu))?;
-                Pair { device, host: &*host.backend, offload }.load(graph)
+                SplitBackend { device, host: &*host.backend, offload }.load(graph)
             }
         };
         Ok(Loaded {

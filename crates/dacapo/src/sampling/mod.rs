@@ -6,7 +6,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use dacapo_graph::{Adjustment, Draw, Drawn};
+use dacapo_graph::{Adjustment, SampleParams, Sampled};
 use row::{Candidate, Row, is_broken, place_at_mass};
 
 use crate::{Error, Logprobs, Result};
@@ -217,31 +217,31 @@ impl Sampler {
 
     /// What a device would have to do for [`sample`](Self::sample), if it can. The random number stays
     /// unused until [`accept`](Self::accept).
-    pub fn draw(&mut self, history: &[u32]) -> Option<Draw> {
+    pub fn draw(&mut self, history: &[u32]) -> Option<SampleParams> {
         let Sampling { top_k, top_p, min_p, temperature, .. } = self.settings;
-        let (top_k, sharpness) =
+        let (top_k, inverse_temperature) =
             if temperature.recip().is_finite() { (top_k, temperature.recip()) } else { (1, 1.0) };
-        if !(1..=Draw::MOST_CANDIDATES).contains(&top_k) {
+        if !(1..=SampleParams::MAX_CANDIDATES).contains(&top_k) {
             return None;
         }
         self.adjust(history);
         let uniform = self.random.clone().f64() as f32;
-        (self.adjustments.len() <= Draw::MOST_ADJUSTMENTS).then(|| Draw {
+        (self.adjustments.len() <= SampleParams::MAX_ADJUSTMENTS).then(|| SampleParams {
             adjustments: self.adjustments.clone(),
             top_k,
             top_p,
             min_p,
-            sharpness,
+            inverse_temperature,
             uniform,
         })
     }
 
-    pub fn accept(&mut self, drawn: Drawn) -> Result<u32> {
+    pub fn accept(&mut self, drawn: Sampled) -> Result<u32> {
         self.random.f64();
         match drawn {
-            Drawn::Token(token) => Ok(token),
-            Drawn::NotANumber => Err(Error::NotANumber),
-            Drawn::Nothing => Err(nothing_allowed()),
+            Sampled::Token(token) => Ok(token),
+            Sampled::NotANumber => Err(Error::NotANumber),
+            Sampled::Nothing => Err(nothing_allowed()),
         }
     }
 }

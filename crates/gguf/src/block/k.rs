@@ -1,6 +1,6 @@
 //! K-quants: blocks of 256 weights in groups, whose own scales are quantized against an f16 one.
 
-use super::{Block, Parts, Scheme, read_f16, write_f16};
+use super::{Block, Scheme, UnpackedBlock, read_f16, write_f16};
 
 const LEN: usize = 256;
 
@@ -30,7 +30,7 @@ impl<const BITS: usize> Block for Offset<BITS> {
         }
     }
 
-    fn pack(parts: &Parts, block: &mut [u8]) {
+    fn pack(parts: &UnpackedBlock, block: &mut [u8]) {
         write_f16(parts.unit, block);
         write_f16(parts.offset_unit, &mut block[2..]);
         let (head, levels) = block.split_at_mut(16);
@@ -105,7 +105,7 @@ impl Block for Q6 {
         }
     }
 
-    fn pack(parts: &Parts, block: &mut [u8]) {
+    fn pack(parts: &UnpackedBlock, block: &mut [u8]) {
         write_f16(parts.unit, &mut block[Self::UNIT..]);
         for (group, levels) in parts.levels.as_chunks::<16>().0.iter().enumerate() {
             block[Self::SCALES + group] = parts.scales[group] as u8;
@@ -146,7 +146,7 @@ impl Block for Q2 {
         }
     }
 
-    fn pack(parts: &Parts, block: &mut [u8]) {
+    fn pack(parts: &UnpackedBlock, block: &mut [u8]) {
         write_f16(parts.unit, &mut block[80..]);
         write_f16(parts.offset_unit, &mut block[82..]);
         for (group, levels) in parts.levels.as_chunks::<16>().0.iter().enumerate() {
@@ -193,7 +193,7 @@ impl Block for Q3 {
         }
     }
 
-    fn pack(parts: &Parts, block: &mut [u8]) {
+    fn pack(parts: &UnpackedBlock, block: &mut [u8]) {
         write_f16(parts.unit, &mut block[Self::UNIT..]);
         for (group, levels) in parts.levels.as_chunks::<16>().0.iter().enumerate() {
             let [(low, low_shift), (high, high_shift)] = Self::locate_scale(group);

@@ -3,9 +3,9 @@
 mod codebook;
 mod float;
 mod k;
-mod parts;
 mod simple;
 mod uneven;
+mod unpacked;
 
 use std::fmt;
 use std::str::FromStr;
@@ -14,7 +14,7 @@ use half::f16;
 
 use codebook::Coded;
 pub use codebook::{Coding, Field};
-pub use parts::{MOST_GROUPS, Parts, Scheme};
+pub use unpacked::{MAX_GROUPS, Scheme, UnpackedBlock};
 
 /// One layout: `LEN` weights in `BYTES` bytes.
 trait Block {
@@ -29,7 +29,7 @@ trait Block {
     }
 
     /// Likewise.
-    fn pack(_: &Parts, _block: &mut [u8]) {
+    fn pack(_: &UnpackedBlock, _block: &mut [u8]) {
         unreachable!("the type has no scheme")
     }
 }
@@ -79,7 +79,7 @@ macro_rules! block_types {
             }
 
             /// Writes one block. Panics unless the type has a scheme.
-            pub fn pack(self, parts: &Parts, block: &mut [u8]) {
+            pub fn pack(self, parts: &UnpackedBlock, block: &mut [u8]) {
                 block.fill(0);
                 match self { $(Self::$variant => <$layout>::pack(parts, block)),* }
             }

@@ -1,6 +1,6 @@
 //! Blocks of 32 weights that share one f16 scale.
 
-use super::{Block, Parts, Scheme, extreme, inverse, range, read_f16, write_f16};
+use super::{Block, Scheme, UnpackedBlock, extreme, inverse, range, read_f16, write_f16};
 
 const LEN: usize = 32;
 
@@ -59,7 +59,7 @@ impl<const BITS: usize> Block for Centred<BITS> {
         pack::<BITS>(values.iter().map(|value| value * inverse + (Self::MIDDLE + 0.5)), &mut block[2..]);
     }
 
-    fn pack(parts: &Parts, block: &mut [u8]) {
+    fn pack(parts: &UnpackedBlock, block: &mut [u8]) {
         write_f16(parts.unit, block);
         pack::<BITS>(
             parts.levels[..LEN].iter().map(|&level| f32::from(level) + Self::MIDDLE),
@@ -93,7 +93,7 @@ impl<const BITS: usize> Block for Offset<BITS> {
         pack::<BITS>(values.iter().map(|value| (value - minimum) * inverse + 0.5), &mut block[4..]);
     }
 
-    fn pack(parts: &Parts, block: &mut [u8]) {
+    fn pack(parts: &UnpackedBlock, block: &mut [u8]) {
         write_f16(parts.unit, block);
         write_f16(-parts.offset_unit, &mut block[2..]);
         pack::<BITS>(parts.levels[..LEN].iter().map(|&level| f32::from(level)), &mut block[4..]);

@@ -2,7 +2,7 @@
 
 use std::array;
 
-use super::parts::steps;
+use super::unpacked::steps;
 use super::{Block, BlockType, extreme, inverse, read_f16, write_f16};
 
 /// ggml's, for IQ4_NL and IQ4_XS.

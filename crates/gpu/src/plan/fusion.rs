@@ -94,7 +94,7 @@ impl Fused {
                     fused.weights.add_floats(&graph, taps);
                     fused.units.push(Unit::Single(id));
                 }
-                Op::Attention { .. } | Op::DeltaNet { .. } | Op::Handover(_) | Op::Training(_) => {
+                Op::Attention { .. } | Op::DeltaNet { .. } | Op::HostOffload(_) | Op::Training(_) => {
                     fused.units.push(Unit::Single(id))
                 }
                 _ => {}

@@ -1,6 +1,6 @@
 //! Sizes `sample.cu`, and writes what it reads.
 
-use dacapo_graph::{Draw, Drawn, Error, Graph, Limits, Result, Rows};
+use dacapo_graph::{Error, Graph, Limits, Result, Rows, SampleParams, Sampled};
 
 use crate::plan::launch::{F32Rows, Launch, Place, Pointer};
 use crate::plan::step_data::StepLayout;
@@ -37,19 +37,19 @@ impl Draws {
 
     /// What [`encode`](Self::encode) can add to a step.
     pub fn most_step_bytes(&self) -> usize {
-        4 * self.most_rows * (DRAW_WORDS + ADJUSTMENT_WORDS * Draw::MOST_ADJUSTMENTS)
+        4 * self.most_rows * (DRAW_WORDS + ADJUSTMENT_WORDS * SampleParams::MAX_ADJUSTMENTS)
     }
 
     /// Of [`Place::Draws`], which holds the drawn tokens and then each slice's candidates.
     pub fn bytes(&self) -> usize {
-        8 * self.most_rows * (1 + self.slices() * Draw::MOST_CANDIDATES)
+        8 * self.most_rows * (1 + self.slices() * SampleParams::MAX_CANDIDATES)
     }
 
     /// Appends the draws to a step's words, and returns where they start.
-    pub fn encode(&self, draws: &[Draw], words: &mut Vec<u32>) -> Result<Pointer> {
-        let fits = |draw: &Draw| {
-            (1..=Draw::MOST_CANDIDATES).contains(&draw.top_k)
-                && draw.adjustments.len() <= Draw::MOST_ADJUSTMENTS
+    pub fn encode(&self, draws: &[SampleParams], words: &mut Vec<u32>) -> Result<Pointer> {
+        let fits = |draw: &SampleParams| {
+            (1..=SampleParams::MAX_CANDIDATES).contains(&draw.top_k)
+                && draw.adjustments.len() <= SampleParams::MAX_ADJUSTMENTS
         };
         if draws.len() > self.most_rows || !draws.iter().all(fits) {
             return Err(Error::Step("its draws are past their limits".into()));
@@ -57,7 +57,7 @@ impl Draws {
         let (start, mut adjustments) = (Place::Step.at(4 * words.len()), 0);
         for draw in draws {
             words.extend([adjustments, draw.adjustments.len(), draw.top_k].map(|count| count as u32));
-            words.extend([draw.top_p, draw.min_p, draw.sharpness, draw.uniform].map(f32::to_bits));
+            words.extend([draw.top_p, draw.min_p, draw.inverse_temperature, draw.uniform].map(f32::to_bits));
             adjustments += draw.adjustments.len();
         }
         for change in draws.iter().flat_map(|draw| &draw.adjustments) {
@@ -71,13 +71,13 @@ impl Draws {
     pub fn launch(&self, rows: usize, draws: Pointer, next: StepLayout) -> Launch {
         let slices = self.slices();
         let most_each =
-            self.vocabulary.max(slices * Draw::MOST_CANDIDATES * slices).div_ceil(slices * THREADS);
+            self.vocabulary.max(slices * SampleParams::MAX_CANDIDATES * slices).div_ceil(slices * THREADS);
         Launch::new("sample", THREADS)
             .constant("VOCABULARY", self.vocabulary)
             .constant("SLICES", slices)
-            .constant("MAX_CANDIDATES", Draw::MOST_CANDIDATES)
+            .constant("MAX_CANDIDATES", SampleParams::MAX_CANDIDATES)
             .grid([slices, rows, 1])
-            .shared(8 * (THREADS + Draw::MOST_CANDIDATES * (1 + most_each)) + 32)
+            .shared(8 * (THREADS + SampleParams::MAX_CANDIDATES * (1 + most_each)) + 32)
             .argument("logits", Some(F32Rows { first: Place::Logits.at(0), stride: self.width }))
             .pointer("const u32* params", draws)
             .pointer("u32* tokens", Place::Draws.at(0))
@@ -89,10 +89,10 @@ impl Draws {
     }
 }
 
-pub fn decode(word: u32) -> Drawn {
+pub fn decode(word: u32) -> Sampled {
     match !word {
-        0 => Drawn::NotANumber,
-        1 => Drawn::Nothing,
-        _ => Drawn::Token(word),
+        0 => Sampled::NotANumber,
+        1 => Sampled::Nothing,
+        _ => Sampled::Token(word),
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, PoisonError};
 
-use dacapo_graph::{Counters, Draw, Drawn, Error, Executor, HostExecutor, Limits, Result, Step, Task};
+use dacapo_graph::{
+    Counters, Error, Executor, HostExecutor, Limits, Result, SampleParams, Sampled, Step, Task,
+};
 
 use crate::Target;
 use crate::backend::Loaded;
@@ -185,11 +187,11 @@ impl Executor for GpuExecutor {
         Ok(bytemuck::cast_slice(self.queue.download(self.logits.address, bytes)?))
     }
 
-    fn most_draws(&self) -> usize {
+    fn max_sampled_rows(&self) -> usize {
         self.draws().most_rows()
     }
 
-    fn draw(&mut self, step: Step<'_>, draws: &[Draw]) -> Result<Vec<Drawn>> {
+    fn sample(&mut self, step: Step<'_>, draws: &[SampleParams]) -> Result<Vec<Sampled>> {
         if draws.is_empty() || draws.len() != step.outputs() {
             return Err(Error::Step(format!("{} outputs have {} draws", step.outputs(), draws.len())));
         }
@@ -215,7 +217,7 @@ impl Executor for GpuExecutor {
             None => self.queue.download(from, bytes)?,
         };
         let drawn: Vec<_> = bytemuck::cast_slice(words).iter().map(|&word| draws::decode(word)).collect();
-        if let (Some((span, _)), Drawn::Token(token)) = (next, drawn[0]) {
+        if let (Some((span, _)), Sampled::Token(token)) = (next, drawn[0]) {
             self.started = Some(Started::new(span, token));
         }
         Ok(drawn)

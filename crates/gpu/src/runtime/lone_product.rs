@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dacapo_gguf::BlockType;
-use dacapo_graph::{Graph, OutProd, Repeated, Result, WeightId};
+use dacapo_graph::{Graph, Measurement, OutProd, Result, WeightId};
 
 use crate::Target;
 use crate::driver::{Allocation, Call, Card, CommandGraph, Queue, Sgemm};
@@ -95,7 +95,7 @@ impl LoneProduct {
     }
 
     /// As [`run`](Self::run) does it, and then each way by itself where there are several.
-    pub fn time(mut self, duration: Duration) -> Result<Vec<Repeated>> {
+    pub fn time(mut self, duration: Duration) -> Result<Vec<Measurement>> {
         let own = self.queue.record(&vec![self.call.clone(); RUNS])?;
         let mut ways = vec![("", self.library_if_faster(RUNS)?.unwrap_or(own))];
         if let Some(gemm) = self.gemm
@@ -107,7 +107,7 @@ impl LoneProduct {
         }
         let share = duration / ways.len() as u32;
         let time = |(way, recording)| {
-            Repeated::time(way, share, || {
+            Measurement::time(way, share, || {
                 self.queue.replay(recording).and_then(|()| self.queue.finish()).map(|()| RUNS)
             })
         };

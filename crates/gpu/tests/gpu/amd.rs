@@ -2,7 +2,7 @@
 
 use dacapo_conformance::ops;
 use dacapo_cpu::Cpu;
-use dacapo_graph::{Offload, Pair};
+use dacapo_graph::{Offload, SplitBackend};
 use dacapo_models::fixtures;
 use rayon::prelude::*;
 
@@ -40,5 +40,5 @@ fn training_runs_on_rdna3() {
 fn a_model_that_is_split_with_the_cpu_runs_on_rdna3() {
     let (device, host) = (&emulated("gfx1151"), &Cpu::new(Some(1)).unwrap());
     let offload = Offload { layers: 1, expert_layers: 4, streams: true };
-    check_on(&Pair { device, host, offload }, "qwen35moe", &["whole", "token by token"]);
+    check_on(&SplitBackend { device, host, offload }, "qwen35moe", &["whole", "token by token"]);
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dacapo_cpu::Cpu;
 use dacapo_gguf::Gguf;
 use dacapo_gpu::{Gpu, Options};
-use dacapo_graph::{Backend, Offload, Pair, Span, StateSlots, Step};
+use dacapo_graph::{Backend, Offload, Span, SplitBackend, StateSlots, Step};
 use dacapo_models::fixtures::{self, Fixture};
 
 use crate::{all_pages, draws, limits, span};
@@ -97,10 +97,14 @@ fn fixtures_match_under_every_kind_of_split_on_the_card() {
         {
             println!(
                 "{name}, {offload:?}: NMSE {:.1e}",
-                fixtures::check(&Pair { device, host, offload }, name)
+                fixtures::check(&SplitBackend { device, host, offload }, name)
             );
         }
-        crate::check_deterministic(&Pair { device: &gpus[0], host, offload: offloads[1] }, name, usize::MAX);
+        crate::check_deterministic(
+            &SplitBackend { device: &gpus[0], host, offload: offloads[1] },
+            name,
+            usize::MAX,
+        );
     });
 }
 
@@ -117,7 +121,8 @@ fn streamed_weights_give_the_bits_of_resident_ones_on_the_card() {
         let step = Step { spans: &[span(&prompt, 0, &pages)] };
         // Both look their tokens up on the CPU.
         let [mut resident, mut streamed] = [0, usize::MAX].map(|layers| {
-            let pair = Pair { device, host, offload: Offload { layers, expert_layers: 0, streams: true } };
+            let pair =
+                SplitBackend { device, host, offload: Offload { layers, expert_layers: 0, streams: true } };
             pair.load(graph.clone()).unwrap().executor(limits(&graph, prompt.len(), 1)).unwrap()
         });
         let want = resident.run(step).unwrap();

@@ -1,10 +1,10 @@
-//! The device's sampler against `Draw::choose`, and the steps that start before their token is read.
+//! The device's sampler against `SampleParams::choose`, and the steps that start before their token is read.
 
 use std::sync::Arc;
 
 use dacapo_gguf::{BlockType, Tensor};
 use dacapo_gpu::Gpu;
-use dacapo_graph::{Adjustment, Backend, Builder, Draw, Drawn, Graph, Step, Weight};
+use dacapo_graph::{Adjustment, Backend, Builder, Graph, SampleParams, Sampled, Step, Weight};
 use dacapo_models::fixtures::Fixture;
 
 use crate::{all_pages, limits, span};
@@ -22,9 +22,9 @@ fn random_head(vocabulary: usize, random: &mut fastrand::Rng) -> Graph {
     builder.finish(builder.lookup(&table).matmul(&table)).unwrap()
 }
 
-fn random_draw(vocabulary: usize, random: &mut fastrand::Rng) -> Draw {
+fn random_draw(vocabulary: usize, random: &mut fastrand::Rng) -> SampleParams {
     let mut pick = |values: &[f32]| values[random.usize(..values.len())];
-    let [top_k, top_p, min_p, sharpness, changes] =
+    let [top_k, top_p, min_p, inverse_temperature, changes] =
         [&[1.0, 2.0, 40.0, 128.0][..], &[1.0, 0.9, 0.0], &[0.0, 0.05], &[0.1, 1.25], &[0.0, 3.0, 300.0]]
             .map(&mut pick);
     let spacing = (vocabulary + 9).div_ceil(changes as usize + 1);
@@ -35,7 +35,14 @@ fn random_draw(vocabulary: usize, random: &mut fastrand::Rng) -> Draw {
         deduction: pick(&[0.0, 0.7, -5.0]),
     };
     let adjustments = (0..changes as usize).map(adjust).collect();
-    Draw { adjustments, top_k: top_k as usize, top_p, min_p, sharpness, uniform: random.f32() }
+    SampleParams {
+        adjustments,
+        top_k: top_k as usize,
+        top_p,
+        min_p,
+        inverse_temperature,
+        uniform: random.f32(),
+    }
 }
 
 pub fn check_against_the_definition(gpu: &Gpu, vocabulary: usize, rounds: usize) {
@@ -57,7 +64,7 @@ pub fn check_against_the_definition(gpu: &Gpu, vocabulary: usize, rounds: usize)
         let expected: Vec<_> =
             draws.iter().zip(logits.chunks(vocabulary)).map(|(draw, row)| draw.choose(row)).collect();
         assert_eq!(
-            executor.draw(Step { spans: &spans }, &draws).unwrap(),
+            executor.sample(Step { spans: &spans }, &draws).unwrap(),
             expected,
             "round {round}: {draws:?}"
         );
@@ -71,24 +78,28 @@ pub fn check_running_ahead(gpu: &Gpu, name: &str, steps: usize) {
     let [mut ahead, mut plain] = [(); 2].map(|()| resident.clone().executor(limits(&graph, 1, 1)).unwrap());
     let (mut random, mut token) = (fastrand::Rng::with_seed(1), 5);
     for position in 0..steps {
-        let draw = Draw {
+        let draw = SampleParams {
             adjustments: Vec::new(),
             top_k: 40,
             top_p: 1.0,
             min_p: 0.0,
-            sharpness: 1.0,
+            inverse_temperature: 1.0,
             uniform: random.f32(),
         };
         let tokens = [token];
         let step = Step { spans: &[span(&tokens, position, &pages)] };
         let logits = plain.run(step).unwrap();
-        let Drawn::Token(expected) = draw.choose(&logits[..graph.vocabulary()]) else {
+        let Sampled::Token(expected) = draw.choose(&logits[..graph.vocabulary()]) else {
             panic!("{name}: no token")
         };
         if position % 5 == 4 {
             assert!(ahead.run(step).unwrap() == logits, "{name}: logits at {position}");
         } else {
-            assert_eq!(ahead.draw(step, &[draw]).unwrap(), [Drawn::Token(expected)], "{name} at {position}");
+            assert_eq!(
+                ahead.sample(step, &[draw]).unwrap(),
+                [Sampled::Token(expected)],
+                "{name} at {position}"
+            );
         }
         token = if position % 7 == 6 { expected ^ 1 } else { expected };
     }

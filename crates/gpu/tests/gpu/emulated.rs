@@ -5,7 +5,7 @@ use std::path::Path;
 use dacapo_conformance::ops::{self, Check};
 use dacapo_cpu::Cpu;
 use dacapo_gpu::{Gpu, Target};
-use dacapo_graph::{Backend, Offload, Pair};
+use dacapo_graph::{Backend, Offload, SplitBackend};
 use dacapo_models::fixtures::{self, Fixture, LIMIT};
 
 /// So few that small cases need several waves and cut tiles.
@@ -124,7 +124,7 @@ fn draws_follow_their_definition_and_run_ahead() {
 fn a_model_that_is_split_with_the_cpu_streams_and_hands_over() {
     let (device, host) = (&emulated("sm_90a"), &Cpu::new(Some(1)).unwrap());
     let offload = Offload { layers: 1, expert_layers: 4, streams: true };
-    check_on(&Pair { device, host, offload }, "qwen35moe", &["whole", "token by token"]);
+    check_on(&SplitBackend { device, host, offload }, "qwen35moe", &["whole", "token by token"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
-use crate::sampling::{Draw, Drawn};
+use crate::sampling::{SampleParams, Sampled};
 use crate::step::{Limits, Step};
 
 /// Running totals of an executor.
@@ -23,9 +23,9 @@ pub struct Task {
     pub ops: Vec<&'static str>,
     /// The kernel and its sizes, for people.
     pub detail: String,
-    /// What it has to read and write at least.
+    /// The minimum number of bytes that it reads and writes.
     pub bytes: u64,
-    /// Its mean share of a step, if it was timed.
+    /// Its mean time in a step, if it was timed.
     pub time: Option<Duration>,
 }
 
@@ -40,27 +40,28 @@ pub trait Executor: Send {
     /// Runs a step to its end and returns its logits, `[step.outputs(), graph.output_width()]`.
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]>;
 
-    /// Likewise for a graph with an [`Op::Input`](crate::Op::Input), which has a row in `input` for each token.
+    /// Runs a graph with an [`Op::Input`](crate::Op::Input), which has a row in `input` for each token.
     fn run_on(&mut self, _step: Step<'_>, _input: &[f32]) -> Result<&[f32]> {
         Err(Error::Unsupported("this device cannot run a part of another's model".into()))
     }
 
-    /// The most rows that [`draw`](Self::draw) takes: none, unless that beats reading the logits.
-    fn most_draws(&self) -> usize {
+    /// The most rows that [`sample`](Self::sample) takes. It is zero unless sampling on the device is faster
+    /// than reading the logits back.
+    fn max_sampled_rows(&self) -> usize {
         0
     }
 
-    /// Runs a step and draws a token below [`Graph::vocabulary`] from each row of its logits. It may
+    /// Runs a step and samples a token below [`Graph::vocabulary`] from each row of its logits. It may
     /// overwrite the entries that follow a span within its last page.
-    fn draw(&mut self, _step: Step<'_>, _draws: &[Draw]) -> Result<Vec<Drawn>> {
-        Err(Error::Step("this device draws no tokens".into()))
+    fn sample(&mut self, _step: Step<'_>, _params: &[SampleParams]) -> Result<Vec<Sampled>> {
+        Err(Error::Step("this device cannot sample".into()))
     }
 
-    /// Lists the plan of a step, timed over `repeats` runs of it. With none, nothing runs.
+    /// Lists the tasks of a step, timed over `repeats` runs of it. With zero repeats, nothing runs.
     fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>>;
 
     fn counters(&self) -> Counters;
 
-    /// Takes the memory that is so far only reserved, where the system tells the two apart.
+    /// Commits the memory that is so far only reserved, on systems that allocate pages on first use.
     fn claim_memory(&mut self) {}
 }

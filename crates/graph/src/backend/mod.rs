@@ -11,8 +11,8 @@ use std::time::Duration;
 
 pub use executor::{Counters, Executor, Resident, Task};
 pub use host::{Host, HostExecutor};
-pub use out_prod::{OutProd, Repeated, Strided};
-pub use split::Pair;
+pub use out_prod::{Measurement, OutProd, Strided};
+pub use split::SplitBackend;
 pub use training::{Batch, Example, NO_TARGET, Trainer, TrainingState, Update};
 
 use crate::error::{Error, Result};
@@ -31,7 +31,7 @@ pub struct Device {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MemoryNeeds {
     pub weights: u64,
-    /// Keys, values and recurrent state.
+    /// The KV cache and recurrent state.
     pub caches: u64,
     /// The arena that all plans share, logits included.
     pub scratch: u64,
@@ -78,8 +78,8 @@ pub trait Backend: Send + Sync {
     }
 
     /// Repeats a product for about `duration`. Other ways to compute it may follow, for comparison.
-    fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Repeated>> {
-        Ok(vec![Repeated::time("", duration, || self.out_prod(product).map(|_| 1))?])
+    fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Measurement>> {
+        Ok(vec![Measurement::time("", duration, || self.out_prod(product).map(|_| 1))?])
     }
 
     /// A dry run of [`load_split`](Self::load_split).

@@ -56,7 +56,7 @@ impl OutProd {
         self.a.rows
     }
 
-    /// Those of the result, along each axis.
+    /// The result's batch size along each of the two axes.
     pub fn entries(&self) -> [usize; 2] {
         [0, 1].map(|axis| self.batch[axis] * self.repeats[axis])
     }
@@ -75,17 +75,18 @@ impl OutProd {
     }
 }
 
-/// How long one way of computing something takes.
+/// The timing of one implementation of an operation.
 #[derive(Clone, Copy, Debug)]
-pub struct Repeated {
+pub struct Measurement {
+    /// Names the implementation. It is empty for the one that the back end would choose.
     pub way: &'static str,
     pub runs: usize,
-    /// Of one run.
+    /// The mean time of one run.
     pub time: Duration,
 }
 
-impl Repeated {
-    /// After a warm-up. `work` returns the number of runs that it made.
+impl Measurement {
+    /// Repeats `work` for about `duration`, after a warm-up. `work` returns the number of runs that it made.
     pub fn time(
         way: &'static str,
         duration: Duration,

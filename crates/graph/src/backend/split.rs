@@ -10,14 +10,14 @@ use crate::ir::{Graph, Profile};
 use crate::passes::{Offload, Split};
 use crate::step::Limits;
 
-/// Two back ends as one. What it says of itself and of memory is the device's.
-pub struct Pair<'a> {
+/// Runs a model on a device and its host together. It reports the device's name and memory.
+pub struct SplitBackend<'a> {
     pub device: &'a dyn Backend,
     pub host: &'a dyn Backend,
     pub offload: Offload,
 }
 
-impl Backend for Pair<'_> {
+impl Backend for SplitBackend<'_> {
     fn device(&self) -> Device {
         self.device.device()
     }

@@ -33,11 +33,11 @@ impl Example {
 pub struct Batch<'a>(pub &'a [Example]);
 
 impl Batch<'_> {
-    /// Each costs up to a page of every cache.
-    pub const MOST_EXAMPLES: usize = 32;
+    /// Each example can waste up to one page of every KV cache.
+    pub const MAX_EXAMPLES: usize = 32;
 
     pub fn limits(graph: &Graph, tokens: usize) -> Limits {
-        let sequences = Self::MOST_EXAMPLES.min(tokens);
+        let sequences = Self::MAX_EXAMPLES.min(tokens);
         let pages = vec![tokens / PAGE_TOKENS + sequences; graph.pools.len()];
         Limits { tokens, sequences, outputs: 0, context: tokens, pages, state_slots: 0, deterministic: false }
     }
@@ -92,7 +92,7 @@ impl Update {
     pub const EPSILON: f32 = 1e-8;
     pub const DECAY: f32 = 0.01;
 
-    /// What undoes each moment's bias towards its start at zero.
+    /// Adam's bias correction for each moment.
     pub fn corrections(self) -> [f32; 2] {
         Self::BETAS.map(|beta| (1.0 - f64::from(beta).powf(self.number as f64)).recip() as f32)
     }
@@ -102,7 +102,7 @@ impl Update {
 #[derive(Clone, Debug, PartialEq)]
 pub struct TrainingState {
     pub values: Vec<f32>,
-    /// Of the sum of the losses since the last update.
+    /// The gradient of the sum of the losses since the last update.
     pub gradients: Vec<f32>,
     /// The running means of the gradient and of its square.
     pub moments: [Vec<f32>; 2],
@@ -122,7 +122,7 @@ pub trait Trainer: Send {
     /// Each token's loss.
     fn losses(&mut self, batch: Batch<'_>) -> Result<Vec<f32>>;
 
-    /// Likewise, but adds to the gradients, which an update then spends and clears.
+    /// Returns each token's loss and accumulates the gradients. An update then applies and clears them.
     fn step(&mut self, batch: Batch<'_>, update: Option<Update>) -> Result<Vec<f32>>;
 
     fn state(&mut self) -> Result<TrainingState>;

@@ -14,7 +14,7 @@ pub fn narrow(mut graph: Graph, logits: NodeId) -> Graph {
     let live = ancestors(&nodes, |id| id == logits.0);
     let mut every_token = ancestors(&nodes, |id| live[id] && nodes[id].op.writes_state());
 
-    // Products of one input stay together, so that back ends can still run them as one.
+    // GEMMs that share an input keep the same rows, so that back ends can still fuse them.
     let is_product = |id: &usize| matches!(nodes[*id].op, Op::MatMul(_));
     let products = (0..nodes.len()).filter(is_product);
     let shared: HashSet<_> =

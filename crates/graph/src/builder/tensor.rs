@@ -16,14 +16,14 @@ pub struct Tensor<'g> {
     pub(crate) shape: Shape,
 }
 
-/// For each token, some places among `bound`, such as its experts.
+/// For each token, some indices below `bound`, such as its experts.
 #[derive(Clone, Copy)]
 pub struct Indices<'g> {
-    places: Tensor<'g>,
+    tensor: Tensor<'g>,
     bound: usize,
 }
 
-/// A cache that holds this step's tokens too. Later layers may attend to it again.
+/// A KV cache that holds this step's tokens too. Later layers may attend to it again.
 #[derive(Clone, Copy)]
 pub struct Cached<'g> {
     append: Tensor<'g>,
@@ -146,12 +146,12 @@ impl<'g> Tensor<'g> {
 
     pub fn top_k(self, k: usize) -> Indices<'g> {
         self.require(self.shape.heads == 1 && k <= self.shape.dim, || format!("a row of at least {k}"));
-        Indices { places: self.then(Op::TopK, Shape::flat(k.min(self.shape.dim))), bound: self.shape.dim }
+        Indices { tensor: self.then(Op::TopK, Shape::flat(k.min(self.shape.dim))), bound: self.shape.dim }
     }
 
     pub fn take(self, indices: Indices<'g>) -> Self {
         self.require_shape(Shape::flat(indices.bound));
-        self.builder.node(Op::Take, &[self.id, indices.places.id], indices.places.shape)
+        self.builder.node(Op::Take, &[self.id, indices.tensor.id], indices.tensor.shape)
     }
 
     /// The sum of the heads, each times its entry of `weights`.
@@ -170,7 +170,7 @@ impl<'g> Tensor<'g> {
     /// The products with the chosen experts' matrices, one head for each.
     pub fn expert_matmul(self, weight: &Weight, experts: Indices<'g>) -> Self {
         let op = Op::ExpertMatMul(self.builder.weight(weight));
-        let used = experts.places.width();
+        let used = experts.tensor.width();
         self.require_shape(Shape {
             heads: if self.shape.heads == 1 { 1 } else { used },
             dim: weight.columns,
@@ -178,16 +178,16 @@ impl<'g> Tensor<'g> {
         self.builder.require(weight.groups == experts.bound, || {
             format!("{} experts are stored but {} are routed", weight.groups, experts.bound)
         });
-        self.builder.node(op, &[self.id, experts.places.id], Shape { heads: used, dim: weight.rows })
+        self.builder.node(op, &[self.id, experts.tensor.id], Shape { heads: used, dim: weight.rows })
     }
 
-    /// Declares a cache and appends these keys and their `values` to it.
+    /// Declares a KV cache and appends these keys and their `values` to it.
     pub fn cache_with(self, values: Self, window: Window) -> Cached<'g> {
         values.require_shape(Shape { heads: self.shape.heads, ..values.shape });
         self.append(&[self.id, values.id], values.shape.dim, window)
     }
 
-    /// Declares a cache of these keys alone, whose first `value_dim` entries are also the values.
+    /// Declares an MLA cache of these keys alone, whose first `value_dim` entries are also the values.
     pub fn cache_latent(self, value_dim: usize, window: Window) -> Cached<'g> {
         self.require(value_dim <= self.shape.dim, || format!("a head of at least {value_dim}"));
         self.append(&[self.id], value_dim.min(self.shape.dim), window)

@@ -70,7 +70,7 @@ pub struct Node {
     pub rows: Rows,
 }
 
-/// How far back attention sees.
+/// How far back attention sees: everything, or a sliding window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Window {
     Full,
@@ -88,17 +88,17 @@ impl Window {
     }
 }
 
-/// One layer's paged keys and values.
+/// One layer's paged KV cache. Fewer KV heads than query heads give GQA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvCache {
     pub kv_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
-    /// Values are the first `value_dim` entries of the keys, and are not stored apart.
+    /// MLA: values are the first `value_dim` entries of the keys, and are not stored separately.
     pub latent: bool,
     /// F16 or Q8_0, whose blocks run along a head.
     pub key_type: BlockType,
-    /// Likewise. That of a latent cache is the keys'.
+    /// F16 or Q8_0. In a latent cache it equals `key_type`.
     pub value_type: BlockType,
     pub window: Window,
     /// Caches with the same window share page numbers. This indexes [`Graph::pools`].
@@ -112,11 +112,11 @@ impl KvCache {
     }
 
     pub fn entry_bytes(&self) -> usize {
-        self.kv_heads * self.parts().map(|(stored, dim)| stored.bytes_for(dim)).sum::<usize>()
+        self.kv_heads * self.formats().map(|(stored, dim)| stored.bytes_for(dim)).sum::<usize>()
     }
 
     /// The type and size of a head's key, and then of its value if that is stored.
-    pub fn parts(&self) -> impl Iterator<Item = (BlockType, usize)> + use<> {
+    pub fn formats(&self) -> impl Iterator<Item = (BlockType, usize)> + use<> {
         let values = (!self.latent).then_some((self.value_type, self.value_dim));
         [(self.key_type, self.key_dim)].into_iter().chain(values)
     }
@@ -125,6 +125,7 @@ impl KvCache {
 /// What kind of work a model is, for choosing a micro-batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Profile {
+    /// Whether it has mixture-of-experts (MoE) layers.
     pub experts: bool,
     pub recurrent: bool,
     /// The values in a token's first embedding.
@@ -141,7 +142,7 @@ pub struct Graph {
     pub states: Vec<usize>,
     /// The window of each pool of pages.
     pub pools: Vec<Window>,
-    /// The weights that tokens are looked up in. Every step needs them, too often to search the nodes.
+    /// The embedding tables. They are listed here so that validating a step need not search the nodes.
     pub tables: Vec<WeightId>,
     /// The weights that training changes. Only the graph of a training step has any, and it has no logits.
     pub parameters: Vec<WeightId>,
@@ -194,7 +195,7 @@ impl Graph {
     pub fn with_cache_types(mut self, keys: BlockType, values: BlockType) -> Result<Self> {
         for cache in &mut self.caches {
             (cache.key_type, cache.value_type) = (keys, if cache.latent { keys } else { values });
-            for ((stored, dim), (what, flag)) in cache.parts().zip([("keys", "-ctk"), ("values", "-ctv")]) {
+            for ((stored, dim), (what, flag)) in cache.formats().zip([("keys", "-ctk"), ("values", "-ctv")]) {
                 assert!(matches!(stored, BlockType::F16 | BlockType::Q8_0), "no back end caches {stored}");
                 let block = stored.block_len();
                 if !dim.is_multiple_of(block) {

@@ -31,20 +31,21 @@ pub enum Op {
     },
     /// Within each head.
     Softmax,
-    /// Turns pairs within each head by angles proportional to the row's position.
+    /// Rotates pairs within each head by angles proportional to the row's position.
     Rope(Arc<Rope>),
-    /// `[1, n] -> [1, k]`: the places of the largest values, largest first, the earlier of equals
-    /// first. Places are whole numbers below `n` whatever the input holds, NaN included.
+    /// `[1, n] -> [1, k]`: the indices of the largest values, largest first, with ties going to
+    /// the lower index. Indices are whole numbers below `n` whatever the input holds, NaN included.
     TopK,
-    /// `values [1, n], places [1, k] -> [1, k]`.
+    /// `values [1, n], indices [1, k] -> [1, k]`.
     Take,
     /// `x [k, d], weights [1, k] -> [1, d]`: the weighted sum of the heads.
     Mix,
-    /// `[groups, columns] -> [groups, rows]`: head `h` times the weight's group `h`.
+    /// `[groups, columns] -> [groups, rows]`: a GEMM. Head `h` is multiplied by the weight's group `h`.
     MatMul(WeightId),
-    /// `x [k or 1, columns], experts [1, k] -> [k, rows]`: head `s` times group `experts[s]`.
+    /// `x [k or 1, columns], experts [1, k] -> [k, rows]`: the grouped GEMM of an MoE layer.
+    /// Head `s` is multiplied by group `experts[s]`.
     ExpertMatMul(WeightId),
-    /// `keys [kv_heads, key_dim], values [kv_heads, value_dim] -> []`: writes each token's cache
+    /// `keys [kv_heads, key_dim], values [kv_heads, value_dim] -> []`: writes each token's KV cache
     /// entry. A latent cache takes keys only.
     Append(CacheId),
     /// `queries [h, key_dim], the Append -> [h, value_dim]`: causal attention within each sequence
@@ -67,9 +68,9 @@ pub enum Op {
     DeltaNet {
         state: StateId,
     },
-    /// `[1, n] or nothing -> [1, m]`: what this one of a split model's parts makes of each row.
-    Handover(usize),
-    /// `[] -> [1, n]`: in such a part, the row that was handed over.
+    /// `[1, n] or nothing -> [1, m]`: has the host run this subgraph of a [`Split`](crate::Split) on each row.
+    HostOffload(usize),
+    /// `[] -> [1, n]`: in such a subgraph, the row that the device sent.
     Input,
     /// Only [`Graph::for_training`](crate::Graph::for_training) makes these.
     Training(Training),
@@ -132,7 +133,7 @@ pub struct Rope {
     pub pairing: Pairing,
     /// Where in a head the first pair starts.
     pub start: usize,
-    /// Multiplies the turned values.
+    /// Multiplies the rotated values.
     pub magnitude: f32,
 }
 
@@ -180,7 +181,7 @@ impl Op {
             Self::Attention { .. } => "FLASH_ATTN_EXT",
             Self::Convolution { .. } => "SSM_CONV",
             Self::DeltaNet { .. } => "GATED_DELTA_NET",
-            Self::Handover(_) => "HANDOVER",
+            Self::HostOffload(_) => "HANDOVER",
             Self::Input => "INPUT",
             Self::Training(Training::Loss { .. }) => "CROSS_ENTROPY_LOSS",
             Self::Training(Training::LossGradient { .. }) => "CROSS_ENTROPY_LOSS_BACK",

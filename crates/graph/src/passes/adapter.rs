@@ -2,7 +2,7 @@
 
 use crate::ir::{Binary, Graph, Node, NodeId, Op, Shape, Weight, WeightId};
 
-/// Stands for adding `b * a` to a weight. For a table that is looked up, `a` is a table as well.
+/// A LoRA adapter, which adds `b * a` to a weight. For a table that is looked up, `a` is a table as well.
 #[derive(Clone)]
 pub struct LowRank {
     /// `[groups, rank, columns]`, or `[1, tokens, rank]`.

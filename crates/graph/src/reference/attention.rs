@@ -1,4 +1,4 @@
-//! Paged keys and values, and attention over them.
+//! The paged KV cache, and attention over it.
 
 use std::ops::Range;
 
@@ -36,7 +36,7 @@ impl Cache {
         }
         for row in rows {
             let (page, offset) = self.locate(&step.spans[row.span], row.position);
-            let parts = inputs.iter().zip(self.layout.parts());
+            let parts = inputs.iter().zip(self.layout.formats());
             let entry = parts.flat_map(|(input, (stored, _))| as_cached(stored, input.row(row.index)));
             self.pages[page][offset..].iter_mut().zip(entry).for_each(|(stored, value)| *stored = value);
         }
@@ -105,7 +105,7 @@ impl Cache {
         Value::new(Shape::flat(width), all)
     }
 
-    /// Those that a token at `position` sees.
+    /// The entries that a token at `position` sees.
     fn entries(&self, span: &Span, position: usize) -> Vec<&[f32]> {
         self.entries_between(span, self.layout.window.first_seen(position)..position + 1)
     }

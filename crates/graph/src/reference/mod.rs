@@ -1,8 +1,8 @@
 //! The plain definition of every operation, in f32 throughout. Other back ends are compared with it.
 
 mod attention;
+mod gemm;
 mod loss;
-mod product;
 mod recurrent;
 mod rowwise;
 mod training;
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use self::attention::Cache;
 use self::recurrent::State;
-pub use self::training::Interpreted;
+pub use self::training::InterpretedTrainer;
 use self::value::{Row, Value};
 use crate::backend::{
     Backend, Counters, Device, Executor, Host, HostExecutor, MemoryNeeds, OutProd, Resident, Task, Trainer,
@@ -21,7 +21,7 @@ use crate::backend::{
 use crate::error::{Error, Result};
 use crate::ir::{Graph, Node, NodeId, Op, Profile, Rows};
 use crate::passes::Split;
-use crate::sampling::{Draw, Drawn};
+use crate::sampling::{SampleParams, Sampled};
 use crate::step::{Limits, PAGE_TOKENS, Step};
 
 /// The back end that fuses nothing and rounds nothing.
@@ -68,11 +68,11 @@ impl Backend for Reference {
     }
 
     fn trainer(&self, graph: Arc<Graph>, tokens: usize) -> Result<Box<dyn Trainer>> {
-        Ok(Box::new(Interpreted::new(graph, tokens, rayon::current_num_threads(), product::out_prod)?))
+        Ok(Box::new(InterpretedTrainer::new(graph, tokens, rayon::current_num_threads(), gemm::out_prod)?))
     }
 
     fn out_prod(&self, product: &OutProd) -> Result<Vec<f32>> {
-        Ok(product::out_prod(product))
+        Ok(gemm::out_prod(product))
     }
 }
 
@@ -100,17 +100,17 @@ struct Interpreter {
 }
 
 impl Executor for Interpreter {
-    fn most_draws(&self) -> usize {
+    fn max_sampled_rows(&self) -> usize {
         usize::MAX
     }
 
-    fn draw(&mut self, step: Step<'_>, draws: &[Draw]) -> Result<Vec<Drawn>> {
+    fn sample(&mut self, step: Step<'_>, params: &[SampleParams]) -> Result<Vec<Sampled>> {
         let (width, vocabulary) = (self.graph.output_width(), self.graph.vocabulary());
         Ok(self
             .run(step)?
             .chunks(width)
-            .zip(draws)
-            .map(|(row, draw)| draw.choose(&row[..vocabulary]))
+            .zip(params)
+            .map(|(row, params)| params.choose(&row[..vocabulary]))
             .collect())
     }
 
@@ -170,9 +170,9 @@ impl Interpreter {
             let rows = if node.rows == Rows::Tokens { &tokens } else { &outputs };
             let inputs: Vec<_> = node.inputs.iter().map(|input| &values[input.0]).collect();
             values[id.0] = match (&node.op, &mut self.host) {
-                (&Op::Handover(part), Some(host)) => {
+                (&Op::HostOffload(subgraph), Some(host)) => {
                     let input = inputs.first().map_or(&[][..], |input| input.data());
-                    Value::new(node.shape, host.run(part, step, input)?.to_vec())
+                    Value::new(node.shape, host.run(subgraph, step, input)?.to_vec())
                 }
                 _ => self.evaluate(&graph, node, &inputs, rows, step),
             };
@@ -196,11 +196,11 @@ impl Interpreter {
         match node.op {
             Op::Constant(weight) => Value::constant(graph[weight].to_f32()),
             Op::MatMul(weight) => {
-                product::multiply(&graph[weight], inputs[0], shape, rows.len(), |_, head| head)
+                gemm::multiply(&graph[weight], inputs[0], shape, rows.len(), |_, head| head)
             }
             Op::ExpertMatMul(weight) => {
                 let expert = |row, slot| inputs[1].row(row)[slot] as usize;
-                product::multiply(&graph[weight], inputs[0], shape, rows.len(), expert)
+                gemm::multiply(&graph[weight], inputs[0], shape, rows.len(), expert)
             }
             Op::Append(cache) => {
                 self.caches[cache.0].append(inputs, rows, step);

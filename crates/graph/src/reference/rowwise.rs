@@ -42,7 +42,7 @@ fn evaluate_head(op: &Op, position: usize, x: &[f32], y: &[f32], out: &mut [f32]
             out.copy_from_slice(x);
             softmax(out);
         }
-        Op::Rope(rope) => turn(rope, position, x, out),
+        Op::Rope(rope) => rotate(rope, position, x, out),
         Op::TopK => {
             let mut places: Vec<_> = (0..x.len()).collect();
             // Adding zero makes the two zeros equal.
@@ -92,7 +92,7 @@ pub fn softmax(values: &mut [f32]) {
     values.iter_mut().for_each(|value| *value /= total);
 }
 
-fn turn(rope: &Rope, position: usize, x: &[f32], out: &mut [f32]) {
+fn rotate(rope: &Rope, position: usize, x: &[f32], out: &mut [f32]) {
     out.copy_from_slice(x);
     let (x, out) = (&x[rope.start..], &mut out[rope.start..]);
     for (pair, frequency) in rope.frequencies.iter().enumerate() {

@@ -14,7 +14,7 @@ use crate::ir::{Graph, NodeId, Op, Shape, Training, Weight, WeightId};
 use crate::step::Step;
 
 /// The reference's trainer. With a faster OUT_PROD, which is half of the work, it is also the CPU's.
-pub struct Interpreted {
+pub struct InterpretedTrainer {
     interpreter: Interpreter,
     threads: Arc<ThreadPool>,
     out_prod: fn(&OutProd) -> Vec<f32>,
@@ -22,7 +22,7 @@ pub struct Interpreted {
     state: TrainingState,
 }
 
-impl Interpreted {
+impl InterpretedTrainer {
     pub fn new(
         graph: Arc<Graph>,
         tokens: usize,
@@ -111,7 +111,7 @@ impl Interpreted {
     }
 }
 
-impl Trainer for Interpreted {
+impl Trainer for InterpretedTrainer {
     fn losses(&mut self, batch: Batch<'_>) -> Result<Vec<f32>> {
         self.run(batch, self.interpreter.graph.loss())
     }

@@ -121,7 +121,7 @@ impl Lowering<'_> {
                 Op::Attention { cache, scale, cap } => self.attention(node, cache, scale, cap)?,
                 Op::Convolution { taps, state } => self.convolution(node, taps, state),
                 Op::DeltaNet { state } => self.delta_net(node, state)?,
-                Op::Handover(part) => self.handover(node, part),
+                Op::HostOffload(part) => self.handover(node, part),
                 Op::Training(op) => self.training(node, op)?,
                 _ => unreachable!("no other operation is a unit by itself"),
             },

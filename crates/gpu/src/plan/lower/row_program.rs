@@ -330,7 +330,7 @@ impl Writer<'_, '_> {
     fn append(&mut self, id: CacheId, inputs: &[NodeId]) {
         let cache = self.lowering.graph[id];
         // What each part adds to `ENTRY` and to `SCALES`.
-        let sizes = cache.parts().map(|(stored, dim)| match stored {
+        let sizes = cache.formats().map(|(stored, dim)| match stored {
             BlockType::Q8_0 => (dim / 2, dim / stored.block_len()),
             _ => (dim, 0),
         });
@@ -343,7 +343,7 @@ impl Writer<'_, '_> {
             &format!("cache_entry<{}, {entry_len}, {scales}>({entries}, {table}, info)", cache.kv_heads),
         );
         for ((&input, (stored, dim)), (start, first_scale)) in
-            inputs.iter().zip(cache.parts()).zip([(0, 0), sizes[0]])
+            inputs.iter().zip(cache.formats()).zip([(0, 0), sizes[0]])
         {
             let (layout, row) = (format!("{dim}, {entry_len}, {scales}"), self.row(input));
             let text = match stored {

@@ -1,11 +1,11 @@
 //! The pass that turns a model into a training step: its loss, and then reverse-mode gradients.
 
-mod recall;
+mod checkpoint;
 mod rules;
 
 use std::ops::Range;
 
-use self::recall::Recall;
+use self::checkpoint::Checkpoints;
 use crate::builder::{Builder, Tensor};
 use crate::error::{Error, Result};
 use crate::ir::{Graph, Node, NodeId, Op, Rows, Shape, Training, Unary, WeightId};
@@ -17,7 +17,7 @@ impl Graph {
         let learns = forward.learners()?;
         let builder = Builder::extending(forward.clone());
         let mut backward = Backward {
-            recall: Recall::new(&forward, &builder),
+            checkpoints: Checkpoints::new(&forward, &builder),
             gradients: vec![None; forward.nodes.len()],
             from_adapter: None,
             graph: &forward,
@@ -42,8 +42,8 @@ impl Graph {
         })
     }
 
-    /// Runs everything for every token, and ends in the loss. That takes over a cap on the logits, so
-    /// that no further row of the vocabulary's width is made.
+    /// Runs everything for every token, and ends in the loss. A soft cap on the logits is fused into the
+    /// loss, which saves a buffer of the vocabulary's width.
     fn with_loss(mut self) -> Self {
         let mut renamed: Vec<NodeId> = Vec::new();
         self.tables.clear();
@@ -95,11 +95,11 @@ struct Backward<'g> {
     /// The forward pass.
     graph: &'g Graph,
     builder: &'g Builder,
-    recall: Recall<'g>,
+    checkpoints: Checkpoints<'g>,
     learns: Vec<bool>,
     /// Of each forward node, the sum of what its users have passed back so far.
     gradients: Vec<Option<Tensor<'g>>>,
-    /// What an adapter passes back, until the product beside it has its own share to add.
+    /// An adapter's input gradient, held back until it can be added to that of the GEMM that it adapts.
     from_adapter: Option<Tensor<'g>>,
 }
 

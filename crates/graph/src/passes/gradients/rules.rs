@@ -21,7 +21,7 @@ impl<'g> Backward<'g> {
     pub(super) fn visit(&mut self, id: NodeId) {
         let (graph, node) = (self.graph, &self.graph[id]);
         if let Op::Training(Training::Loss { cap }) = node.op {
-            let (logits, loss) = (self.recall.value(node.inputs[0]), self.recall.value(id));
+            let (logits, loss) = (self.checkpoints.value(node.inputs[0]), self.checkpoints.value(id));
             let gradient = self.emit(Training::LossGradient { cap }, &[logits, loss], logits.width());
             return self.pass_back(node.inputs[0], |_| gradient);
         }
@@ -38,13 +38,13 @@ impl<'g> Backward<'g> {
                 self.pass_back(x, |_| dy.slice(0..from.dim));
                 self.pass_back(node.inputs[1], |_| dy.slice(from.dim..node.shape.dim));
             }
-            // Apart, so that its input is not computed again.
+            // A case of its own, because it does not need its input to be recomputed.
             Op::Unary(Unary::Affine { scale, .. }) => self.pass_back(x, |_| dy * scale),
-            Op::Unary(function) => self.pass_back(x, |pass| unary(function, pass.recall.value(x), dy)),
+            Op::Unary(function) => self.pass_back(x, |pass| unary(function, pass.checkpoints.value(x), dy)),
             Op::Binary(function) => self.binary(function, x, node.inputs[1], dy),
             Op::Sum => self.pass_back(x, |pass| pass.filled(from, 0.0) + dy),
             Op::RmsNorm { epsilon } => self.pass_back(x, |pass| {
-                let (x, count) = (pass.recall.value(x), from.dim as f32);
+                let (x, count) = (pass.checkpoints.value(x), from.dim as f32);
                 let mean_square = (x * x).sum() / count + epsilon;
                 (dy - x * ((dy * x).sum() / count / mean_square)) / mean_square.sqrt()
             }),
@@ -60,7 +60,7 @@ impl<'g> Backward<'g> {
                 self.pass_back(node.inputs[1], |_| part(dy, from.width()..dy.width(), values));
             }
             Op::Attention { cache, scale, cap } => {
-                let [queries, append, out] = [x, node.inputs[1], id].map(|id| self.recall.value(id));
+                let [queries, append, out] = [x, node.inputs[1], id].map(|id| self.checkpoints.value(id));
                 let all = self.emit(
                     Training::AttentionGradient { cache, scale, cap },
                     &[queries, append, dy, (dy * out).sum()],
@@ -79,7 +79,7 @@ impl<'g> Backward<'g> {
         if self.learns[x.0] {
             let dx = self.emit(Training::Transposed(weight), &[dy], graph[x].shape.dim);
             let dx = self.from_adapter.take().map_or(dx, |share| dx + share);
-            // An adapted product's two shares are added first, which a back end can do in one product.
+            // The gradients through a weight and its adapter are added first, so that a back end can fuse them.
             let has_sibling = matches!(graph[next].op, Op::MatMul(_)) && graph[next].inputs == [x];
             if is_parameter && has_sibling && self.gradients[next.0].is_some() {
                 self.from_adapter = Some(dx);
@@ -88,7 +88,7 @@ impl<'g> Backward<'g> {
             }
         }
         if is_parameter {
-            let x = self.recall.value(x);
+            let x = self.checkpoints.value(x);
             self.emit(Training::OutProd(weight), &[x, dy], 0);
         }
     }
@@ -96,16 +96,16 @@ impl<'g> Backward<'g> {
     fn binary(&mut self, function: Binary, left: NodeId, right: NodeId, dy: Tensor<'g>) {
         self.pass_back(left, |pass| match function {
             Binary::Add | Binary::Sub => dy,
-            Binary::Mul | Binary::Div => dy.binary(function, pass.recall.value(right)),
+            Binary::Mul | Binary::Div => dy.binary(function, pass.checkpoints.value(right)),
         });
         self.pass_back(right, |pass| {
             let each = match function {
                 Binary::Add => dy,
                 Binary::Sub => dy * -1.0,
-                Binary::Mul => dy * pass.recall.value(left),
+                Binary::Mul => dy * pass.checkpoints.value(left),
                 Binary::Div => {
-                    let divisor = pass.recall.value(right);
-                    dy * (pass.recall.value(left) / divisor) / divisor * -1.0
+                    let divisor = pass.checkpoints.value(right);
+                    dy * (pass.checkpoints.value(left) / divisor) / divisor * -1.0
                 }
             };
             // The right operand may have been broadcast.

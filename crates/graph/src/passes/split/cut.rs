@@ -1,20 +1,20 @@
-//! Cuts the host's work out of a graph, in as few parts as its order allows.
+//! Cuts the host's work out of a graph, in as few subgraphs as its order allows.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::ir::{Graph, Node, NodeId, Op, Rows, Shape};
 
-/// A stretch of the host's work. Its graph has no state, reads at most an [`Op::Input`], and has an
+/// Consecutive work of the host. Its graph has no state, reads at most an [`Op::Input`], and has an
 /// output for every token.
-pub struct Part {
+pub struct Subgraph {
     pub graph: Arc<Graph>,
     /// The rows of the device's step that become its tokens.
     pub rows: Rows,
 }
 
-/// Returns what is left for the device without the `moved` nodes, and adds to `parts`.
-pub fn cut(graph: &Graph, moved: impl Fn(NodeId) -> bool, parts: &mut Vec<Part>) -> Graph {
+/// Returns what is left for the device without the `moved` nodes, and adds to `subgraphs`.
+pub fn cut(graph: &Graph, moved: impl Fn(NodeId) -> bool, subgraphs: &mut Vec<Subgraph>) -> Graph {
     let users = graph.users();
     let turns = turns(graph, &users, moved);
     let mut order: Vec<_> = graph.ids().filter(|&id| !is_constant(graph, id)).collect();
@@ -37,8 +37,8 @@ pub fn cut(graph: &Graph, moved: impl Fn(NodeId) -> bool, parts: &mut Vec<Part>)
 
         let rows = graph[members[0]].rows;
         let sent = device.pack(&inputs, rows);
-        device.unpack(Op::Handover(parts.len()), sent, &outputs, rows);
-        parts.push(Part { graph: Arc::new(part(graph, &inputs, members, &outputs)), rows });
+        device.unpack(Op::HostOffload(subgraphs.len()), sent, &outputs, rows);
+        subgraphs.push(Subgraph { graph: Arc::new(host_graph(graph, &inputs, members, &outputs)), rows });
     }
     let logits = device.renamed(graph.logits(), Rows::Outputs);
     if logits.0 + 1 < device.nodes.len() {
@@ -47,14 +47,14 @@ pub fn cut(graph: &Graph, moved: impl Fn(NodeId) -> bool, parts: &mut Vec<Part>)
     Graph { nodes: device.nodes, ..graph.clone() }
 }
 
-fn part(graph: &Graph, inputs: &[NodeId], members: &[NodeId], outputs: &[NodeId]) -> Graph {
+fn host_graph(graph: &Graph, inputs: &[NodeId], members: &[NodeId], outputs: &[NodeId]) -> Graph {
     let mut host = Excerpt::of(graph);
     host.unpack(Op::Input, None, inputs, Rows::Outputs);
     members.iter().for_each(|&id| host.copy(id, Rows::Outputs));
     host.pack(outputs, Rows::Outputs);
-    let mut part = Graph { weights: graph.weights.clone(), ..Graph::default() };
-    host.nodes.into_iter().for_each(|node| _ = part.push(node));
-    part
+    let mut subgraph = Graph { weights: graph.weights.clone(), ..Graph::default() };
+    host.nodes.into_iter().for_each(|node| _ = subgraph.push(node));
+    subgraph
 }
 
 fn is_constant(graph: &Graph, id: NodeId) -> bool {
@@ -92,7 +92,8 @@ fn turns(graph: &Graph, users: &[Vec<NodeId>], moved: impl Fn(NodeId) -> bool) -
         let is_wrong_side = !is_free(&graph[id].op) && is_hosts(earliest) != moved(id);
         turns.push(earliest + usize::from(is_wrong_side));
     }
-    // The host keeps only what lies between its products, and the sum that shortens its experts' results.
+    // The host keeps only the nodes between its GEMMs, and the weighted sum of its experts' results, which
+    // shrinks what is sent back. All others move on to the device's next turn.
     for id in graph.ids().rev() {
         let (node, turn) = (&graph[id], turns[id.0]);
         let mixes = node.op == Op::Mix && moved(node.inputs[0]);
@@ -135,7 +136,7 @@ impl<'a> Excerpt<'a> {
         self.ids.insert(id, new);
     }
 
-    /// The values end to end in the last node, so that one copy moves them all.
+    /// Concatenates the values into one node, so that one copy transfers them all.
     fn pack(&mut self, values: &[NodeId], rows: Rows) -> Option<NodeId> {
         let (mut packed, mut width) = (None, 0);
         for &id in values {
@@ -148,7 +149,7 @@ impl<'a> Excerpt<'a> {
         packed
     }
 
-    /// Takes the values from a new node that has them end to end.
+    /// The inverse of `pack`: adds a node for `op`, and slices the values out of its result.
     fn unpack(&mut self, op: Op, input: Option<NodeId>, values: &[NodeId], rows: Rows) {
         let width = values.iter().map(|&id| self.from[id].shape.width()).sum();
         if width == 0 {

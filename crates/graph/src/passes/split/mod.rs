@@ -1,7 +1,7 @@
 //! A model on two back ends: a device that lacks room for all weights, and its host.
 //!
 //! Only weights move. Caches and recurrent state stay on the device, so each step is free to choose:
-//! a short one hands its rows over to the host, and a long one has the host's weights streamed in.
+//! a decode step offloads its rows to the host, and a long prefill streams the host's weights in.
 
 mod cut;
 
@@ -11,35 +11,35 @@ use std::sync::Arc;
 use crate::ir::{Graph, NodeId, Op, WeightId};
 use crate::step::Limits;
 
-/// Streaming pays once a weight meets this many rows. By estimate, a bus of 12 to 50 GB/s moves a 4-bit
+/// Streaming is faster once a weight is multiplied by this many rows. By estimate, a bus of 12 to 50 GB/s moves a 4-bit
 /// weight while 8 to 16 cores multiply it about 20 times.
 const STREAMED_ROWS: usize = 24;
 
 /// What goes to the host, besides the tables that are only looked up.
 ///
-/// A layer reaches from one attention or delta net to the next, so that it takes one hand-over.
+/// A layer reaches from one attention or delta net to the next, so that it takes one round trip.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offload {
-    /// All products of this many first layers. The output head stays.
+    /// All GEMMs of this many first layers. The output head stays.
     pub layers: usize,
-    /// The expert products of this many first layers.
+    /// The MoE experts' GEMMs of this many first layers.
     pub expert_layers: usize,
     /// Whether long steps stream these weights through the device.
     pub streams: bool,
 }
 
 pub struct Split {
-    /// What the device runs, with an [`Op::Handover`] for each stretch of the host's work.
+    /// What the device runs, with an [`Op::HostOffload`] for each of the host's subgraphs.
     pub graph: Arc<Graph>,
     pub streaming: Option<Streaming>,
-    /// The weights of the host's products.
+    /// The weights of the host's GEMMs.
     pub matrices: BTreeSet<WeightId>,
     /// The tables that the host looks up.
     pub tables: BTreeSet<WeightId>,
-    pub(crate) parts: Vec<cut::Part>,
+    pub(crate) subgraphs: Vec<cut::Subgraph>,
 }
 
-/// What the device runs for long steps: a graph that hands only lookups over.
+/// What the device runs for long steps: a graph that offloads only the lookups.
 pub struct Streaming {
     pub graph: Arc<Graph>,
     pub from_tokens: usize,
@@ -67,13 +67,13 @@ impl Split {
             }
         }
         let looks_up = |id: NodeId| matches!(graph[id].op, Op::Lookup(table) if tables.contains(&table));
-        let mut parts = Vec::new();
+        let mut subgraphs = Vec::new();
         let streaming = (offload.streams && used > 0).then(|| Streaming {
-            graph: Arc::new(cut::cut(graph, looks_up, &mut parts)),
+            graph: Arc::new(cut::cut(graph, looks_up, &mut subgraphs)),
             from_tokens: STREAMED_ROWS * stored / used,
         });
-        let graph = Arc::new(cut::cut(graph, |id| products[id.0] || looks_up(id), &mut parts));
-        Self { graph, streaming, matrices, tables, parts }
+        let graph = Arc::new(cut::cut(graph, |id| products[id.0] || looks_up(id), &mut subgraphs));
+        Self { graph, streaming, matrices, tables, subgraphs }
     }
 
     /// How many layers an [`Offload`] can name.
@@ -86,8 +86,8 @@ impl Split {
         weights.iter().map(|&id| self.graph[id].bytes() as u64).sum()
     }
 
-    /// Whether a plan for this many tokens streams. The back ends round differently, so results that
-    /// must not depend on the step all come from the host.
+    /// Whether a plan for this many tokens streams. Deterministic sessions never stream, because the
+    /// two back ends round differently.
     pub fn streams(&self, tokens: usize, limits: &Limits) -> bool {
         !limits.deterministic
             && self.streaming.as_ref().is_some_and(|streaming| tokens >= streaming.from_tokens)

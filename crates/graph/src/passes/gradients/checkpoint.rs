@@ -1,20 +1,20 @@
-//! Recomputation by layer. The forward pass keeps what crosses from one layer into another and the narrow
-//! values within adapters. The backward pass computes again whatever else it asks for.
+//! Gradient checkpointing by layer. The forward pass keeps the values that cross a layer's boundary, and the
+//! low-rank values within adapters. The backward pass recomputes any other value that it needs.
 
 use crate::builder::{Builder, Tensor};
 use crate::ir::{Graph, Node, NodeId, Op};
 
-/// Up to this width, an adapter's first product takes next to no room, yet a pass over its input to repeat.
+/// Up to this rank, an adapter's down projection is kept: it is small, and recomputing it reads a wide input.
 const NARROW: usize = 64;
 
-pub struct Recall<'g> {
+pub struct Checkpoints<'g> {
     graph: &'g Graph,
     builder: &'g Builder,
     /// For each forward node, the node that has its values during the backward pass.
     known: Vec<Option<NodeId>>,
 }
 
-impl<'g> Recall<'g> {
+impl<'g> Checkpoints<'g> {
     pub fn new(graph: &'g Graph, builder: &'g Builder) -> Self {
         let last_users: Vec<_> = graph
             .users()

@@ -1,4 +1,4 @@
-//! Products with weights, each row of which is decoded once in a step.
+//! GEMMs with weights. Each weight row is dequantized once in a step.
 
 use rayon::prelude::*;
 

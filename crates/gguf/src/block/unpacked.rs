@@ -4,9 +4,9 @@ use std::ops::RangeInclusive;
 
 use super::{extreme, inverse, range, rounded_to_f16};
 
-pub const MOST_GROUPS: usize = 16;
+pub const MAX_GROUPS: usize = 16;
 
-/// The integers that a type's [`Parts`] may hold.
+/// The integers that a type's [`UnpackedBlock`] may hold.
 #[derive(Clone, Debug)]
 pub struct Scheme {
     /// The weights that share a scale and an offset.
@@ -19,26 +19,26 @@ pub struct Scheme {
 
 /// A block taken apart. A weight is `unit * scale * level - offset_unit * offset`.
 #[derive(Clone, Debug)]
-pub struct Parts {
+pub struct UnpackedBlock {
     /// Both units are stored as f16.
     pub unit: f32,
     pub offset_unit: f32,
-    pub scales: [i8; MOST_GROUPS],
-    pub offsets: [i8; MOST_GROUPS],
+    pub scales: [i8; MAX_GROUPS],
+    pub offsets: [i8; MAX_GROUPS],
     pub levels: [i8; 256],
 }
 
-impl Default for Parts {
+impl Default for UnpackedBlock {
     fn default() -> Self {
-        let ones = [1; MOST_GROUPS];
+        let ones = [1; MAX_GROUPS];
         Self { unit: 0.0, offset_unit: 0.0, scales: ones, offsets: ones, levels: [0; 256] }
     }
 }
 
 impl Scheme {
     /// Spreads the levels of a block of several groups over each group's whole range.
-    pub(super) fn round(&self, values: &[f32]) -> Parts {
-        let (mut scales, mut offsets) = ([0.0; MOST_GROUPS], [0.0; MOST_GROUPS]);
+    pub(super) fn round(&self, values: &[f32]) -> UnpackedBlock {
+        let (mut scales, mut offsets) = ([0.0; MAX_GROUPS], [0.0; MAX_GROUPS]);
         for (group, values) in values.chunks_exact(self.group).enumerate() {
             let (minimum, maximum) = range(values);
             offsets[group] = if self.has_offsets { (-minimum).max(0.0) } else { 0.0 };
@@ -46,7 +46,11 @@ impl Scheme {
             scales[group] = reach / farthest(&self.levels);
         }
         let unit_of = |wanted: &[f32]| rounded_to_f16(extreme(wanted) / farthest(&self.scales));
-        let mut parts = Parts { unit: unit_of(&scales), offset_unit: unit_of(&offsets), ..Parts::default() };
+        let mut parts = UnpackedBlock {
+            unit: unit_of(&scales),
+            offset_unit: unit_of(&offsets),
+            ..UnpackedBlock::default()
+        };
         parts.scales = scales.map(|scale| steps(scale, parts.unit, &self.scales));
         parts.offsets = offsets.map(|offset| steps(offset, parts.offset_unit, &self.scales));
         for (i, value) in values.iter().enumerate() {
@@ -57,7 +61,7 @@ impl Scheme {
     }
 }
 
-impl Parts {
+impl UnpackedBlock {
     /// The step between a group's levels, and what is taken off them.
     pub fn of_group(&self, group: usize) -> (f32, f32) {
         (self.unit * f32::from(self.scales[group]), self.offset_unit * f32::from(self.offsets[group]))
