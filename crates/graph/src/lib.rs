@@ -34,8 +34,8 @@ pub use capacity::{capacities, capacity};
 pub use error::{Error, Result};
 pub use folder::cache_folder;
 pub use ir::{
-    Binary, CacheId, Graph, KvCache, Node, NodeId, Op, Pairing, Profile, Rope, Rows, Shape, StateId,
-    Training, Unary, Weight, WeightId, Window,
+    Binary, CacheId, Graph, KvCache, Node, NodeId, Op, OpClass, Pairing, Profile, Recurrence, Rope, RowOp,
+    Rows, Shape, StateId, Training, Unary, Weight, WeightId, Window,
 };
 pub use passes::{LowRank, Offload, Split};
 pub use reference::{InterpretedTrainer, Reference};

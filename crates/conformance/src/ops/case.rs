@@ -11,7 +11,7 @@ use super::feed::Feed;
 use super::inputs::Inputs;
 use crate::nmse::nmse;
 use crate::script::Script;
-use dacapo_graph::{Backend, Error, Graph, Measurement, Op, Reference, Result, Tensor};
+use dacapo_graph::{Backend, Error, Graph, Measurement, OpClass, Reference, Result, Tensor};
 
 /// The most multiply-adds of a small case.
 pub(super) const SMALL_WORK: usize = 8_000_000;
@@ -20,7 +20,7 @@ const MAX_RUNS: u128 = 8192;
 type Describe = dyn Fn(&Inputs) -> Tensor<'_> + Send + Sync;
 
 pub struct Case {
-    /// The [`Op::name`] of the operation under test.
+    /// The [`Op::name`](dacapo_graph::Op::name) of the operation under test.
     pub op: &'static str,
     /// Such as `type_a=q4_K,m=40,k=256,n=[1,2]`, where `n` counts the tokens of each step.
     pub params: String,
@@ -47,7 +47,7 @@ pub struct Timing {
     pub runs: usize,
     pub time: Duration,
     pub bytes: u64,
-    /// Zero unless the operation is a product or attention.
+    /// Zero unless the operation is a GEMM or attention.
     pub flops: u64,
     /// Other ways to do the same.
     pub beside: Vec<Measurement>,
@@ -173,16 +173,21 @@ impl Case {
         let (rows, last_step) = (script.rows(), script.steps.last().into_iter().flatten());
         let rows = &rows[rows.len() - last_step.map(|piece| piece.outputs).sum::<usize>()..];
         let nodes = graph.nodes.iter().filter(|node| node.op.name() == self.op);
-        let multiply_adds = nodes.map(|node| match node.op {
-            Op::MatMul(weight) | Op::ExpertMatMul(weight) => {
-                rows.len() * node.shape.width() * graph[weight].columns
-            }
-            Op::Attention { cache, .. } => {
+        let multiply_adds = nodes.map(|node| match node.op.class() {
+            OpClass::Gemm { weight, .. } => rows.len() * node.shape.width() * graph[weight].columns,
+            OpClass::Attention { cache, .. } => {
                 let cache = graph[cache];
                 let seen = rows.iter().map(|&(_, position)| position + 1 - cache.window.first_seen(position));
                 seen.sum::<usize>() * node.shape.heads * (cache.key_dim + cache.value_dim)
             }
-            _ => 0,
+            OpClass::Lookup(_)
+            | OpClass::Constant(_)
+            | OpClass::RowWise(_)
+            | OpClass::Append(_)
+            | OpClass::Recurrence(_)
+            | OpClass::HostOffload(_)
+            | OpClass::Input
+            | OpClass::Training(_) => 0,
         });
         2 * multiply_adds.sum::<usize>() as u64
     }

@@ -1,10 +1,12 @@
 //! The intermediate representation: a graph of typed operations on one token's values.
 
+mod class;
 mod graph;
 mod ids;
 mod op;
 mod weight;
 
+pub use class::{OpClass, Recurrence, RowOp};
 pub use graph::{Graph, KvCache, Node, Profile, Rows, Shape, Window};
 pub use ids::{CacheId, NodeId, StateId, WeightId};
 pub use op::{Binary, Op, Pairing, Rope, Training, Unary};

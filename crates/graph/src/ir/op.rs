@@ -190,9 +190,4 @@ impl Op {
             Self::Training(Training::AttentionGradient { .. }) => "FLASH_ATTN_BACK",
         }
     }
-
-    /// Whether later steps depend on it, so that it must run for every token.
-    pub fn writes_state(&self) -> bool {
-        matches!(self, Self::Append(_) | Self::Convolution { .. } | Self::DeltaNet { .. })
-    }
 }

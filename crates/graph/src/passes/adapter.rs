@@ -39,11 +39,9 @@ impl Graph {
             self.weights.push(weight);
             WeightId(self.weights.len() - 1)
         });
-        let (down, up) = match node.op {
-            Op::Lookup(_) => (Op::Lookup(a), Op::MatMul(b)),
-            Op::MatMul(_) => (Op::MatMul(a), Op::MatMul(b)),
-            _ => (Op::ExpertMatMul(a), Op::ExpertMatMul(b)),
-        };
+        let is_table = matches!(node.op, Op::Lookup(_));
+        let gemm = if matches!(node.op, Op::ExpertMatMul(_)) { Op::ExpertMatMul } else { Op::MatMul };
+        let (down, up) = (if is_table { Op::Lookup(a) } else { gemm(a) }, gemm(b));
         let narrow = self.push(Node { op: down, shape, ..node.clone() });
         let inputs = [narrow].into_iter().chain(node.inputs.get(1).copied()).collect();
         self.push(Node { op: up, inputs, ..node.clone() })

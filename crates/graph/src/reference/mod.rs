@@ -19,7 +19,7 @@ use crate::backend::{
     Backend, Counters, Device, Executor, Host, HostExecutor, MemoryNeeds, OutProd, Resident, Task, Trainer,
 };
 use crate::error::{Error, Result};
-use crate::ir::{Graph, Node, NodeId, Op, Profile, Rows};
+use crate::ir::{Graph, Node, NodeId, Op, OpClass, Profile, Recurrence, RowOp, Rows};
 use crate::passes::Split;
 use crate::sampling::{SampleParams, Sampled};
 use crate::step::{Limits, PAGE_TOKENS, Step};
@@ -169,13 +169,7 @@ impl Interpreter {
             let (node, start) = (&graph[id], Instant::now());
             let rows = if node.rows == Rows::Tokens { &tokens } else { &outputs };
             let inputs: Vec<_> = node.inputs.iter().map(|input| &values[input.0]).collect();
-            values[id.0] = match (&node.op, &mut self.host) {
-                (&Op::HostOffload(subgraph), Some(host)) => {
-                    let input = inputs.first().map_or(&[][..], |input| input.data());
-                    Value::new(node.shape, host.run(subgraph, step, input)?.to_vec())
-                }
-                _ => self.evaluate(&graph, node, &inputs, rows, step),
-            };
+            values[id.0] = self.evaluate(&graph, node, &inputs, rows, step)?;
             last_reads[id.0].iter().for_each(|dead| values[dead.0] = Value::default());
             timed(id, start.elapsed());
         }
@@ -191,32 +185,47 @@ impl Interpreter {
         inputs: &[&Value],
         rows: &[Row],
         step: Step<'_>,
-    ) -> Value {
+    ) -> Result<Value> {
         let shape = node.shape;
-        match node.op {
-            Op::Constant(weight) => Value::constant(graph[weight].to_f32()),
-            Op::MatMul(weight) => {
-                gemm::multiply(&graph[weight], inputs[0], shape, rows.len(), |_, head| head)
+        let misplaced = || Error::Unsupported(format!("the reference cannot run {} here", node.op.name()));
+        Ok(match node.op.class() {
+            OpClass::Lookup(table) => Value::by_rows(shape, rows.len(), |index, out| {
+                graph[table].decode_row(0, rows[index].token as usize, out);
+            }),
+            OpClass::Constant(weight) => Value::constant(graph[weight].to_f32()),
+            OpClass::RowWise(op) => Value::by_rows(shape, rows.len(), |index, out| {
+                let source = if op == RowOp::SelectOutputs { rows[index].index } else { index };
+                for (head, out) in out.chunks_mut(shape.dim).enumerate() {
+                    rowwise::evaluate(op, rows[index].position, inputs, source, head, out);
+                }
+            }),
+            OpClass::Gemm { weight, routed } => {
+                let group = |row, head| if routed { inputs[1].row(row)[head] as usize } else { head };
+                gemm::multiply(&graph[weight], inputs[0], shape, rows.len(), group)
             }
-            Op::ExpertMatMul(weight) => {
-                let expert = |row, slot| inputs[1].row(row)[slot] as usize;
-                gemm::multiply(&graph[weight], inputs[0], shape, rows.len(), expert)
-            }
-            Op::Append(cache) => {
+            OpClass::Append(cache) => {
                 self.caches[cache.0].append(inputs, rows, step);
                 Value::default()
             }
-            Op::Attention { cache, scale, cap } => {
+            OpClass::Attention { cache, scale, cap } => {
                 self.caches[cache.0].attend(inputs[0], scale, cap, rows, step)
             }
-            Op::Convolution { taps, state } => self.states[state.0].convolve(&graph[taps], inputs[0], step),
-            Op::DeltaNet { state } => self.states[state.0].delta_net(inputs, step),
-            _ => Value::by_rows(shape, rows.len(), |index, out| {
-                let source = if node.op == Op::SelectOutputs { rows[index].index } else { index };
-                let inputs: Vec<_> = inputs.iter().map(|input| input.row(source)).collect();
-                rowwise::evaluate(graph, node, rows[index], &inputs, out);
-            }),
-        }
+            OpClass::Recurrence(Recurrence::Convolution { taps, state }) => {
+                self.states[state.0].convolve(&graph[taps], inputs[0], step)
+            }
+            OpClass::Recurrence(Recurrence::DeltaNet { state }) => {
+                self.states[state.0].delta_net(inputs, step)
+            }
+            OpClass::HostOffload(subgraph) => {
+                let input = inputs.first().map_or(&[][..], |input| input.data());
+                Value::new(
+                    shape,
+                    self.host.as_mut().ok_or_else(misplaced)?.run(subgraph, step, input)?.to_vec(),
+                )
+            }
+            // The reference is never the host of a split, and its trainer runs the training operations itself.
+            OpClass::Input | OpClass::Training(_) => return Err(misplaced()),
+        })
     }
 }
 
@@ -264,11 +273,10 @@ fn f32_bytes(count: usize) -> u64 {
 fn task(graph: &Graph, node: &Node, step: Step<'_>) -> Task {
     let len = |node| value_len(node, step.tokens(), step.outputs());
     let values = len(node) + node.inputs.iter().map(|&input| len(&graph[input])).sum::<usize>();
-    let weights = match node.op {
-        Op::MatMul(weight) | Op::ExpertMatMul(weight) => {
-            node.shape.heads * graph[weight].rows * graph[weight].row_bytes()
-        }
-        _ => 0,
+    let weights = if let OpClass::Gemm { weight, .. } = node.op.class() {
+        node.shape.heads * graph[weight].rows * graph[weight].row_bytes()
+    } else {
+        0
     };
     let bytes = f32_bytes(values) + weights as u64;
     Task { ops: vec![node.op.name()], detail: node.shape.to_string(), bytes, time: None }

@@ -2,55 +2,43 @@
 
 use std::f32::consts::FRAC_2_PI;
 
-use super::value::{Row, add_scaled, dot};
-use crate::ir::{Binary, Graph, Node, Op, Pairing, Rope, Unary};
+use super::value::{Value, add_scaled, dot};
+use crate::ir::{Binary, Pairing, Rope, RowOp, Unary};
 
-/// `out` starts as zeros.
-pub fn evaluate(graph: &Graph, node: &Node, row: Row, inputs: &[&[f32]], out: &mut [f32]) {
-    match node.op {
-        Op::Lookup(table) => graph[table].decode_row(0, row.token as usize, out),
-        Op::SelectOutputs | Op::Reshape => out.copy_from_slice(inputs[0]),
-        Op::Mix => {
-            inputs[0].chunks(out.len()).zip(inputs[1]).for_each(|(x, &weight)| add_scaled(out, weight, x))
-        }
-        _ => {
-            for (head, out) in out.chunks_mut(node.shape.dim).enumerate() {
-                let operand = |number: usize| {
-                    let shape = graph[node.inputs[number]].shape;
-                    &inputs[number][head % shape.heads * shape.dim..][..shape.dim]
-                };
-                evaluate_head(&node.op, row.position, operand(0), operand(inputs.len() - 1), out);
-            }
-        }
-    }
-}
-
-/// `y` is the second operand, for the operations that have one.
-fn evaluate_head(op: &Op, position: usize, x: &[f32], y: &[f32], out: &mut [f32]) {
+/// Computes one head of the result from one row of the inputs. `out` starts as zeros.
+pub fn evaluate(op: RowOp, position: usize, inputs: &[&Value], row: usize, head: usize, out: &mut [f32]) {
+    // `y` is the second operand, for the operations that have one.
+    let (x, y) = (inputs[0].head(row, head), inputs[inputs.len() - 1].head(row, head));
     match op {
-        Op::Slice { start } => fill(out, x[*start..].iter().copied()),
-        Op::Concat => fill(out, x.iter().chain(y).copied()),
-        Op::Unary(function) => fill(out, x.iter().map(|&x| unary(*function, x))),
-        Op::Binary(function) if y.len() == 1 => fill(out, x.iter().map(|&x| binary(*function, x, y[0]))),
-        Op::Binary(function) => fill(out, x.iter().zip(y).map(|(&x, &y)| binary(*function, x, y))),
-        Op::Sum => out[0] = x.iter().sum(),
-        Op::RmsNorm { epsilon } => {
+        RowOp::SelectOutputs | RowOp::Reshape => {
+            out.copy_from_slice(&inputs[0].row(row)[head * out.len()..][..out.len()]);
+        }
+        RowOp::Slice { start } => fill(out, x[start..].iter().copied()),
+        RowOp::Concat => fill(out, x.iter().chain(y).copied()),
+        RowOp::Unary(function) => fill(out, x.iter().map(|&x| unary(function, x))),
+        RowOp::Binary(function) if y.len() == 1 => fill(out, x.iter().map(|&x| binary(function, x, y[0]))),
+        RowOp::Binary(function) => fill(out, x.iter().zip(y).map(|(&x, &y)| binary(function, x, y))),
+        RowOp::Sum => out[0] = x.iter().sum(),
+        RowOp::RmsNorm { epsilon } => {
             let root_mean_square = (dot(x, x) / x.len() as f32 + epsilon).sqrt();
             fill(out, x.iter().map(|x| x / root_mean_square));
         }
-        Op::Softmax => {
+        RowOp::Softmax => {
             out.copy_from_slice(x);
             softmax(out);
         }
-        Op::Rope(rope) => rotate(rope, position, x, out),
-        Op::TopK => {
-            let mut places: Vec<_> = (0..x.len()).collect();
-            // Adding zero makes the two zeros equal.
-            places.sort_by(|&a, &b| (x[b] + 0.0).total_cmp(&(x[a] + 0.0)));
-            fill(out, places.into_iter().map(|place| place as f32));
+        RowOp::Rope(rope) => rotate(rope, position, x, out),
+        RowOp::TopK => {
+            let mut indices: Vec<_> = (0..x.len()).collect();
+            // Adding zero makes -0.0 and 0.0 compare as equal.
+            indices.sort_by(|&a, &b| (x[b] + 0.0).total_cmp(&(x[a] + 0.0)));
+            fill(out, indices.into_iter().map(|index| index as f32));
         }
-        Op::Take => fill(out, y.iter().map(|&place| x[place as usize])),
-        _ => unreachable!("{} does not work head by head", op.name()),
+        RowOp::Take => fill(out, y.iter().map(|&index| x[index as usize])),
+        RowOp::Mix => {
+            let heads = inputs[0].row(row).chunks(out.len());
+            heads.zip(y).for_each(|(x, &weight)| add_scaled(out, weight, x));
+        }
     }
 }
 

@@ -63,9 +63,10 @@ impl InterpretedTrainer {
                 for id in graph.ids().take(last.0 + 1) {
                     let node = &graph[id];
                     let inputs: Vec<_> = node.inputs.iter().map(|input| &values[input.0]).collect();
-                    values[id.0] = match node.op {
-                        Op::Training(op) => self.evaluate(op, &inputs, step, targets),
-                        _ => self.interpreter.evaluate(&graph, node, &inputs, &rows, step),
+                    values[id.0] = if let Op::Training(op) = node.op {
+                        self.evaluate(op, &inputs, step, targets)
+                    } else {
+                        self.interpreter.evaluate(&graph, node, &inputs, &rows, step)?
                     };
                     if let Op::Training(Training::Loss { .. }) = node.op {
                         losses = values[id.0].data().to_vec();

@@ -7,13 +7,17 @@ use super::Backward;
 use crate::builder::Tensor;
 use crate::ir::{Binary, Graph, Node, NodeId, Op, Rope, Shape, Training, Unary, Weight, WeightId};
 
+/// Whether a gradient can pass through this node.
 pub fn has_rule(graph: &Graph, node: &Node) -> bool {
     match node.op {
         Op::MatMul(weight) => graph[weight].groups == 1,
         Op::Attention { cache, .. } => !graph[cache].latent,
         Op::TopK | Op::Take | Op::Mix | Op::Softmax | Op::ExpertMatMul(_) => false,
         Op::Convolution { .. } | Op::DeltaNet { .. } => false,
-        _ => true,
+        Op::HostOffload(_) | Op::Input | Op::SelectOutputs => false,
+        Op::Lookup(_) | Op::Constant(_) | Op::Append(_) | Op::Training(_) => true,
+        Op::Reshape | Op::Slice { .. } | Op::Concat | Op::Unary(_) | Op::Binary(_) => true,
+        Op::Sum | Op::RmsNorm { .. } | Op::Rope(_) => true,
     }
 }
 
@@ -52,7 +56,7 @@ impl<'g> Backward<'g> {
                 let frequencies = rope.frequencies.iter().map(|frequency| -frequency).collect();
                 self.pass_back(x, |_| dy.rope(&Arc::new(Rope { frequencies, ..**rope })));
             }
-            Op::MatMul(weight) => self.product(id, weight, dy),
+            Op::MatMul(weight) => self.gemm(id, weight, dy),
             // An Append's gradient is that of its keys, then that of its values.
             Op::Append(_) => {
                 self.pass_back(x, |_| part(dy, 0..from.width(), from));
@@ -69,11 +73,21 @@ impl<'g> Backward<'g> {
                 self.pass_back(x, |_| part(all, 0..from.width(), from));
                 self.pass_back(node.inputs[1], |_| all.slice(from.width()..all.width()));
             }
-            ref op => unreachable!("{} was refused, or depends on no parameter", op.name()),
+            Op::Lookup(_) | Op::Constant(_) | Op::Training(_) => unreachable!("no gradient is passed to it"),
+            Op::TopK
+            | Op::Take
+            | Op::Mix
+            | Op::Softmax
+            | Op::ExpertMatMul(_)
+            | Op::Convolution { .. }
+            | Op::DeltaNet { .. }
+            | Op::HostOffload(_)
+            | Op::Input
+            | Op::SelectOutputs => unreachable!("`has_rule` refuses it"),
         }
     }
 
-    fn product(&mut self, id: NodeId, weight: WeightId, dy: Tensor<'g>) {
+    fn gemm(&mut self, id: NodeId, weight: WeightId, dy: Tensor<'g>) {
         let (graph, x, next) = (self.graph, self.graph[id].inputs[0], NodeId(id.0 - 1));
         let is_parameter = graph.parameters.contains(&weight);
         if self.learns[x.0] {

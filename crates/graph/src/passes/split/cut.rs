@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::ir::{Graph, Node, NodeId, Op, Rows, Shape};
+use crate::ir::{Graph, Node, NodeId, Op, OpClass, RowOp, Rows, Shape};
 
 /// Consecutive work of the host. Its graph has no state, reads at most an [`Op::Input`], and has an
 /// output for every token.
@@ -67,21 +67,25 @@ fn is_hosts(turn: usize) -> bool {
 
 /// Whether an operation needs nothing but its inputs' rows, so that either side can run it.
 fn is_free(op: &Op) -> bool {
-    use Op::{Binary, Concat, Mix, Reshape, RmsNorm, Slice, Softmax, Sum, Take, TopK, Unary};
-    matches!(
-        op,
-        Reshape
-            | Slice { .. }
-            | Concat
-            | Unary(_)
-            | Binary(_)
-            | Sum
-            | RmsNorm { .. }
-            | Softmax
-            | TopK
-            | Take
-            | Mix
-    )
+    match op.class() {
+        OpClass::RowWise(op) => match op {
+            // These depend on a token's place in its step or sequence, which the host is not told.
+            RowOp::SelectOutputs | RowOp::Rope(_) => false,
+            RowOp::Reshape | RowOp::Slice { .. } | RowOp::Concat | RowOp::Unary(_) | RowOp::Binary(_) => true,
+            RowOp::Sum | RowOp::RmsNorm { .. } | RowOp::Softmax | RowOp::TopK | RowOp::Take | RowOp::Mix => {
+                true
+            }
+        },
+        OpClass::Lookup(_)
+        | OpClass::Constant(_)
+        | OpClass::Gemm { .. }
+        | OpClass::Append(_)
+        | OpClass::Attention { .. }
+        | OpClass::Recurrence(_)
+        | OpClass::HostOffload(_)
+        | OpClass::Input
+        | OpClass::Training(_) => false,
+    }
 }
 
 /// When each node runs. The sides take turns, and the host has the odd ones.

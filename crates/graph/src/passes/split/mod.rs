@@ -8,7 +8,7 @@ mod cut;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::ir::{Graph, NodeId, Op, WeightId};
+use crate::ir::{Graph, NodeId, Op, OpClass, WeightId};
 use crate::step::Limits;
 
 /// Streaming is faster once a weight is multiplied by this many rows. By estimate, a bus of 12 to 50 GB/s moves a 4-bit
@@ -49,18 +49,18 @@ impl Split {
     pub fn new(graph: &Graph, offload: Offload) -> Self {
         let depths = depths(graph);
         let head = graph.ids().rev().find(|&id| matches!(graph[id].op, Op::MatMul(_)));
-        let is_moved = |id: NodeId| match graph[id].op {
-            Op::MatMul(_) if Some(id) == head && graph[id].shape.width() == graph.output_width() => false,
-            Op::MatMul(_) => (1..=offload.layers).contains(&depths[id.0]),
-            _ => (1..=offload.layers.max(offload.expert_layers)).contains(&depths[id.0]),
+        let is_moved = |id: NodeId, routed: bool| {
+            let is_head = Some(id) == head && graph[id].shape.width() == graph.output_width();
+            let layers = if routed { offload.layers.max(offload.expert_layers) } else { offload.layers };
+            !is_head && (1..=layers).contains(&depths[id.0])
         };
         let (mut matrices, mut tables) = (BTreeSet::new(), BTreeSet::from_iter(graph.tables.iter().copied()));
-        let (mut products, mut stored, mut used) = (vec![false; graph.nodes.len()], 0, 0);
+        let (mut offloaded, mut stored, mut used) = (vec![false; graph.nodes.len()], 0, 0);
         for id in graph.ids() {
-            let (Op::MatMul(weight) | Op::ExpertMatMul(weight)) = graph[id].op else { continue };
+            let OpClass::Gemm { weight, routed } = graph[id].op.class() else { continue };
             tables.remove(&weight);
-            if is_moved(id) {
-                products[id.0] = true;
+            if is_moved(id, routed) {
+                offloaded[id.0] = true;
                 matrices.insert(weight);
                 stored += graph[weight].len();
                 used += graph[weight].len() / graph[weight].groups * graph[id].shape.heads;
@@ -72,7 +72,7 @@ impl Split {
             graph: Arc::new(cut::cut(graph, looks_up, &mut subgraphs)),
             from_tokens: STREAMED_ROWS * stored / used,
         });
-        let graph = Arc::new(cut::cut(graph, |id| products[id.0] || looks_up(id), &mut subgraphs));
+        let graph = Arc::new(cut::cut(graph, |id| offloaded[id.0] || looks_up(id), &mut subgraphs));
         Self { graph, streaming, matrices, tables, subgraphs }
     }
 

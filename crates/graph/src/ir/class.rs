@@ -1,0 +1,110 @@
+//! The class of each operation, which decides the family of kernels that runs it.
+//!
+//! Passes and back ends match on [`OpClass`] and [`RowOp`] without wildcard arms. A new operation therefore
+//! does not compile until each of them handles it.
+
+use std::sync::Arc;
+
+use super::ids::{CacheId, StateId, WeightId};
+use super::op::{Binary, Op, Rope, Training, Unary};
+
+/// An [`Op`] sorted by what it needs besides its inputs. `Op` documents the shapes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OpClass<'a> {
+    /// Reads each token's row of an embedding table.
+    Lookup(WeightId),
+    /// Reads a weight as one row that is the same for all tokens.
+    Constant(WeightId),
+    RowWise(RowOp<'a>),
+    /// Multiplies by a weight. A `routed` GEMM is an MoE layer's, whose second input names the experts.
+    Gemm {
+        weight: WeightId,
+        routed: bool,
+    },
+    /// Writes each token's entry of a KV cache.
+    Append(CacheId),
+    Attention {
+        cache: CacheId,
+        scale: f32,
+        cap: Option<f32>,
+    },
+    Recurrence(Recurrence),
+    /// Has the host run this subgraph of a split model.
+    HostOffload(usize),
+    /// The rows that such a subgraph receives.
+    Input,
+    Training(Training),
+}
+
+/// An operation whose result for a token depends only on that token's input rows and position. Back ends
+/// fuse these freely.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RowOp<'a> {
+    SelectOutputs,
+    Reshape,
+    Slice { start: usize },
+    Concat,
+    Unary(Unary),
+    Binary(Binary),
+    Sum,
+    RmsNorm { epsilon: f32 },
+    Softmax,
+    Rope(&'a Arc<Rope>),
+    TopK,
+    Take,
+    Mix,
+}
+
+/// An operation that carries a state from each token of a sequence to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recurrence {
+    Convolution { taps: WeightId, state: StateId },
+    DeltaNet { state: StateId },
+}
+
+impl Op {
+    pub fn class(&self) -> OpClass<'_> {
+        use OpClass::RowWise;
+        match *self {
+            Self::Lookup(table) => OpClass::Lookup(table),
+            Self::Constant(weight) => OpClass::Constant(weight),
+            Self::SelectOutputs => RowWise(RowOp::SelectOutputs),
+            Self::Reshape => RowWise(RowOp::Reshape),
+            Self::Slice { start } => RowWise(RowOp::Slice { start }),
+            Self::Concat => RowWise(RowOp::Concat),
+            Self::Unary(function) => RowWise(RowOp::Unary(function)),
+            Self::Binary(function) => RowWise(RowOp::Binary(function)),
+            Self::Sum => RowWise(RowOp::Sum),
+            Self::RmsNorm { epsilon } => RowWise(RowOp::RmsNorm { epsilon }),
+            Self::Softmax => RowWise(RowOp::Softmax),
+            Self::Rope(ref rope) => RowWise(RowOp::Rope(rope)),
+            Self::TopK => RowWise(RowOp::TopK),
+            Self::Take => RowWise(RowOp::Take),
+            Self::Mix => RowWise(RowOp::Mix),
+            Self::MatMul(weight) => OpClass::Gemm { weight, routed: false },
+            Self::ExpertMatMul(weight) => OpClass::Gemm { weight, routed: true },
+            Self::Append(cache) => OpClass::Append(cache),
+            Self::Attention { cache, scale, cap } => OpClass::Attention { cache, scale, cap },
+            Self::Convolution { taps, state } => OpClass::Recurrence(Recurrence::Convolution { taps, state }),
+            Self::DeltaNet { state } => OpClass::Recurrence(Recurrence::DeltaNet { state }),
+            Self::HostOffload(subgraph) => OpClass::HostOffload(subgraph),
+            Self::Input => OpClass::Input,
+            Self::Training(op) => OpClass::Training(op),
+        }
+    }
+
+    /// Whether later steps depend on it, so that it must run for every token.
+    pub fn writes_state(&self) -> bool {
+        match self.class() {
+            OpClass::Append(_) | OpClass::Recurrence(_) => true,
+            OpClass::Lookup(_)
+            | OpClass::Constant(_)
+            | OpClass::RowWise(_)
+            | OpClass::Gemm { .. }
+            | OpClass::Attention { .. }
+            | OpClass::HostOffload(_)
+            | OpClass::Input
+            | OpClass::Training(_) => false,
+        }
+    }
+}
