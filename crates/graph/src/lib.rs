@@ -7,6 +7,7 @@
 //!
 //! | Module | What it holds |
 //! |---|---|
+//! | `arena`, `capacity` | The memory planner and the batch-size buckets that back ends share |
 //! | `ir` | The graph, its operations and their classes |
 //! | `step`, `sampling` | What an executor is given: packed sequences, and how to sample from their logits |
 //! | `builder` | The tensors that model files compute with |
@@ -14,6 +15,7 @@
 //! | `backend` | The traits that a back end implements |
 //! | `reference` | The plain f32 definition of every operation |
 
+mod arena;
 mod backend;
 mod builder;
 mod capacity;
@@ -25,6 +27,7 @@ mod reference;
 mod sampling;
 mod step;
 
+pub use arena::{ArenaLayout, Lifetime};
 pub use backend::{
     Backend, Batch, Counters, Device, Example, Executor, Host, HostExecutor, Measurement, MemoryNeeds,
     NO_TARGET, OutProd, Resident, SplitBackend, Strided, Task, Trainer, TrainingState, Update,
