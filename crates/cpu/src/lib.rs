@@ -25,8 +25,8 @@ mod weights;
 use std::sync::Arc;
 
 use dacapo_graph::{
-    Backend, Device, Error, Graph, InterpretedTrainer, Limits, MemoryNeeds, OutProd, Profile, Resident,
-    Result, Trainer,
+    Backend, Device, Error, Graph, InterpretedTrainer, Limits, MemoryNeeds, OutProd, OutProdBackend, Profile,
+    Resident, Result, Trainer,
 };
 
 use crate::executor::{Blueprint, Model};
@@ -130,7 +130,9 @@ impl Backend for Cpu {
             _ => Ok(Box::new(InterpretedTrainer::new(graph, tokens, self.threads(), out_prod::compute)?)),
         }
     }
+}
 
+impl OutProdBackend for Cpu {
     fn out_prod(&self, product: &OutProd) -> Result<Vec<f32>> {
         Ok(out_prod::compute(product))
     }

@@ -1,7 +1,7 @@
 //! Finds and opens back ends. No other file of this crate names one.
 
 use dacapo_gpu::{Gpu, Options};
-use dacapo_graph::{Backend, Reference};
+use dacapo_graph::{Backend, OutProdBackend, Reference};
 
 use crate::{Error, ModelOptions, Result};
 
@@ -59,7 +59,7 @@ impl Device {
 
     /// The back end itself, for `dacapo ops`. This is not part of the public API.
     #[doc(hidden)]
-    pub fn internal_backend(self) -> Result<(Box<dyn Backend>, DeviceInfo, Option<String>)> {
+    pub fn internal_backend(self) -> Result<(Box<dyn OutProdBackend>, DeviceInfo, Option<String>)> {
         open(&ModelOptions::new().device(self)).map(|Opened { backend, info, note }| (backend, info, note))
     }
 
@@ -96,14 +96,14 @@ pub(crate) fn host_memory() -> Option<u64> {
 }
 
 pub(crate) struct Opened {
-    pub backend: Box<dyn Backend>,
+    pub backend: Box<dyn OutProdBackend>,
     pub info: DeviceInfo,
     /// Why a GPU that the machine has is not used, or that the one in use is experimental.
     pub note: Option<String>,
 }
 
 pub(crate) fn open(options: &ModelOptions) -> Result<Opened> {
-    let (backend, threads): (Box<dyn Backend>, _) = match options.device {
+    let (backend, threads): (Box<dyn OutProdBackend>, _) = match options.device {
         Device::Auto => return open_best(options),
         Device::Cuda => (Box::new(Gpu::cuda(Options { graphs: options.graphs }).map_err(Error::backend)?), 1),
         Device::Hip => (Box::new(Gpu::hip(Options { graphs: options.graphs }).map_err(Error::backend)?), 1),

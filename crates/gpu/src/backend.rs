@@ -2,8 +2,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dacapo_graph::{
-    Backend, Device, Executor, Graph, Host, Limits, Measurement, MemoryNeeds, OutProd, Profile, Resident,
-    Result, Split, Trainer,
+    Backend, Device, Executor, Graph, Host, Limits, Measurement, MemoryNeeds, OutProd, OutProdBackend,
+    Profile, Resident, Result, Split, Trainer,
 };
 
 use crate::Target;
@@ -114,7 +114,9 @@ impl Backend for Gpu {
     fn trainer(&self, graph: Arc<Graph>, tokens: usize) -> Result<Box<dyn Trainer>> {
         Ok(Box::new(GpuTrainer::new(self.card.clone(), self.options, graph, tokens)?))
     }
+}
 
+impl OutProdBackend for Gpu {
     fn out_prod(&self, product: &OutProd) -> Result<Vec<f32>> {
         LoneProduct::new(&self.card, product)?.run()
     }

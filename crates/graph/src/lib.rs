@@ -30,7 +30,8 @@ mod step;
 pub use arena::{ArenaLayout, Lifetime};
 pub use backend::{
     Backend, Batch, Counters, Device, Example, Executor, Host, HostExecutor, Measurement, MemoryNeeds,
-    NO_TARGET, OutProd, Resident, SplitBackend, Strided, Task, Trainer, TrainingState, Update,
+    NO_TARGET, OutProd, OutProdBackend, Resident, SplitBackend, Strided, Task, Trainer, TrainingState,
+    Update,
 };
 pub use builder::{Builder, Cached, Indices, Tensor};
 pub use capacity::{capacities, capacity};

@@ -11,7 +11,7 @@ use super::feed::Feed;
 use super::inputs::Inputs;
 use crate::nmse::nmse;
 use crate::script::Script;
-use dacapo_graph::{Backend, Error, Graph, Measurement, OpClass, Reference, Result, Tensor};
+use dacapo_graph::{Backend, Error, Graph, Measurement, OpClass, OutProdBackend, Reference, Result, Tensor};
 
 /// The most multiply-adds of a small case.
 pub(super) const SMALL_WORK: usize = 8_000_000;
@@ -80,11 +80,11 @@ impl Check for Case {
         self.is_small()
     }
 
-    fn test(&self, backend: &dyn Backend) -> Result<Verdict> {
+    fn test(&self, backend: &dyn OutProdBackend) -> Result<Verdict> {
         self.test(backend)
     }
 
-    fn time(&self, backend: &dyn Backend, duration: Duration) -> Result<Timing> {
+    fn time(&self, backend: &dyn OutProdBackend, duration: Duration) -> Result<Timing> {
         self.time(backend, duration)
     }
 }

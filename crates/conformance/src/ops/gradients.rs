@@ -8,7 +8,9 @@ use super::inputs::Inputs;
 use super::rowwise::rope;
 use super::{Check, Verdict, limit};
 use crate::differences::gradient_error;
-use dacapo_graph::{Backend, Binary, Example, Pairing, Result, Tensor, Unary, Weight, WeightId, Window};
+use dacapo_graph::{
+    Binary, Example, OutProdBackend, Pairing, Result, Tensor, Unary, Weight, WeightId, Window,
+};
 
 const VOCABULARY: usize = 50;
 const LEARNED: &str = "learned";
@@ -168,7 +170,7 @@ impl Check for Gradient {
         self.lengths.iter().sum::<usize>() < 80
     }
 
-    fn test(&self, backend: &dyn Backend) -> Result<Verdict> {
+    fn test(&self, backend: &dyn OutProdBackend) -> Result<Verdict> {
         let inputs = Inputs::new(VOCABULARY);
         let out = (self.describe)(&inputs).merge_heads();
         let logits = if out.width() == VOCABULARY { out } else { inputs.linear(out, F16, VOCABULARY) };

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub use case::{Case, Timing, Verdict};
 
-use dacapo_graph::{Backend, Error, Result};
+use dacapo_graph::{Error, OutProdBackend, Result};
 
 /// Whatever `dacapo ops` can run.
 pub trait Check: Send + Sync {
@@ -27,9 +27,9 @@ pub trait Check: Send + Sync {
     fn params(&self) -> String;
     /// Whether it is little enough work for a GPU's kernels emulated on the host.
     fn is_small(&self) -> bool;
-    fn test(&self, backend: &dyn Backend) -> Result<Verdict>;
+    fn test(&self, backend: &dyn OutProdBackend) -> Result<Verdict>;
 
-    fn time(&self, _backend: &dyn Backend, _duration: Duration) -> Result<Timing> {
+    fn time(&self, _backend: &dyn OutProdBackend, _duration: Duration) -> Result<Timing> {
         Err(Error::Unsupported("this case cannot be timed".into()))
     }
 }

@@ -9,7 +9,7 @@ use super::case::SMALL_WORK;
 use super::inputs::Inputs;
 use super::{Check, Timing, Verdict, limit};
 use crate::nmse::nmse;
-use dacapo_graph::{Backend, OutProd, Reference, Result, Strided};
+use dacapo_graph::{OutProd, OutProdBackend, Reference, Result, Strided};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Order {
@@ -133,13 +133,13 @@ impl Check for Product {
         self.multiply_adds() <= SMALL_WORK && self.batch[0] * self.batch[1] < 100
     }
 
-    fn test(&self, backend: &dyn Backend) -> Result<Verdict> {
+    fn test(&self, backend: &dyn OutProdBackend) -> Result<Verdict> {
         let product = self.make();
         let nmse = nmse(&backend.out_prod(&product)?, &Reference.out_prod(&product)?);
         Ok(Verdict { nmse, limit: limit::PRODUCTS, tokens: None })
     }
 
-    fn time(&self, backend: &dyn Backend, duration: Duration) -> Result<Timing> {
+    fn time(&self, backend: &dyn OutProdBackend, duration: Duration) -> Result<Timing> {
         let product = self.make();
         let mut beside = backend.time_out_prod(&product, duration)?;
         let (own, bytes) = (beside.remove(0), product.a.bytes() + product.b.data.len() + 4 * product.len());

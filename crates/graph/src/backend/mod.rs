@@ -72,16 +72,6 @@ pub trait Backend: Send + Sync {
         Err(Error::Unsupported(format!("{} cannot train; use another --device", self.device().name)))
     }
 
-    /// Computes a product by itself, as checks and benchmarks do.
-    fn out_prod(&self, _product: &OutProd) -> Result<Vec<f32>> {
-        Err(Error::Unsupported(format!("{} has no {}", self.device().name, OutProd::NAME)))
-    }
-
-    /// Repeats a product for about `duration`. Other ways to compute it may follow, for comparison.
-    fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Measurement>> {
-        Ok(vec![Measurement::time("", duration, || self.out_prod(product).map(|_| 1))?])
-    }
-
     /// A dry run of [`load_split`](Self::load_split).
     fn split_needs(&self, _split: Split, _limits: &Limits) -> Result<MemoryNeeds> {
         Err(cannot_split(self.device()))
@@ -90,6 +80,16 @@ pub trait Backend: Send + Sync {
     /// Loads the device's side of a split. Its executors run the whole model, with the help of `host`.
     fn load_split(&self, _split: Split, _host: Host) -> Result<Arc<dyn Resident>> {
         Err(cannot_split(self.device()))
+    }
+}
+
+/// A back end that can also run an OUT_PROD outside any graph. Only `dacapo ops` needs that.
+pub trait OutProdBackend: Backend {
+    fn out_prod(&self, product: &OutProd) -> Result<Vec<f32>>;
+
+    /// Repeats it for about `duration`. Timings of other implementations may follow, for comparison.
+    fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Measurement>> {
+        Ok(vec![Measurement::time("", duration, || self.out_prod(product).map(|_| 1))?])
     }
 }
 

@@ -16,7 +16,8 @@ use self::recurrent::State;
 pub use self::training::InterpretedTrainer;
 use self::value::{Row, Value};
 use crate::backend::{
-    Backend, Counters, Device, Executor, Host, HostExecutor, MemoryNeeds, OutProd, Resident, Task, Trainer,
+    Backend, Counters, Device, Executor, Host, HostExecutor, MemoryNeeds, OutProd, OutProdBackend, Resident,
+    Task, Trainer,
 };
 use crate::error::{Error, Result};
 use crate::ir::{Graph, Node, NodeId, Op, OpClass, Profile, Recurrence, RowOp, Rows};
@@ -70,7 +71,9 @@ impl Backend for Reference {
     fn trainer(&self, graph: Arc<Graph>, tokens: usize) -> Result<Box<dyn Trainer>> {
         Ok(Box::new(InterpretedTrainer::new(graph, tokens, rayon::current_num_threads(), gemm::out_prod)?))
     }
+}
 
+impl OutProdBackend for Reference {
     fn out_prod(&self, product: &OutProd) -> Result<Vec<f32>> {
         Ok(gemm::out_prod(product))
     }
