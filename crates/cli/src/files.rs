@@ -50,8 +50,14 @@ mod tests {
                 let saved = format!("{mark}{text}\n").replace('\n', end);
                 let little: Vec<_> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
                 let big: Vec<_> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
-                for bytes in [saved.as_bytes(), &little, &big] {
-                    assert_eq!(decode(bytes).unwrap(), text, "{bytes:?}");
+                assert_eq!(decode(saved.as_bytes()).unwrap(), text);
+                for bytes in [little, big] {
+                    match decode(&bytes) {
+                        Err(error) if mark.is_empty() => {
+                            assert!(error.to_string().contains("byte-order mark"))
+                        }
+                        decoded => assert_eq!((decoded.unwrap().as_str(), mark), (text, "\u{feff}")),
+                    }
                 }
             }
         }
@@ -61,7 +67,7 @@ mod tests {
     fn other_bytes_are_refused_with_their_cause() {
         let refusal = |bytes| decode(bytes).unwrap_err().to_string();
         assert!(refusal(b"one\nCaf\xe9 two").contains("line 2"));
-        assert!(refusal(b"\xff\xfea\0b").contains("ends within"));
+        assert!(refusal(b"\xff\xfea\0b").contains("not valid UTF-16LE"));
         assert!(refusal(b"\xff\xfe\0\0a\0\0\0").contains("UTF-32"));
     }
 }
