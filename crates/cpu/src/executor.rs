@@ -5,18 +5,21 @@ use std::time::{Duration, Instant};
 
 use dacapo_graph::{Counters, Executor, Graph, Limits, Resident, Result, Step, Task};
 
-use crate::Cpu;
-use crate::caches::CacheLayout;
-use crate::frame::{Frame, Memory, Origin};
-use crate::kernels::{AttentionNeeds, WorkLists};
+use crate::kernels::attention::AttentionNeeds;
+use crate::kernels::dispatch::{Kernels, WorkLists};
+use crate::kernels::frame::{Frame, Memory, Origin};
+use crate::kernels::stage::Stage;
+use crate::layout::kv_cache::CacheLayout;
+use crate::layout::weights::{Layout, Weights};
 use crate::plan::Plan;
-use crate::region::{CACHE_LINE, Region};
-use crate::weights::{Layout, Weights};
+use crate::sys::pool::Pool;
+use crate::sys::region::{CACHE_LINE, Region};
 
 const WORD: usize = size_of::<f32>();
 
 pub struct Model {
-    pub cpu: Cpu,
+    pub kernels: Arc<dyn Kernels>,
+    pub pool: Arc<Pool>,
     pub graph: Arc<Graph>,
     pub weights: Weights,
 }
@@ -57,7 +60,7 @@ impl Blueprint {
 impl Resident for Model {
     fn executor(self: Arc<Self>, limits: Limits) -> Result<Box<dyn Executor>> {
         let Blueprint { plan, layout, threads, thread_words, partial_words } =
-            Blueprint::new(&self.graph, &self.weights.layout, &limits, self.cpu.threads());
+            Blueprint::new(&self.graph, &self.weights.layout, &limits, self.pool.threads());
         let memory = Memory {
             arena: Region::new(plan.arena_words.saturating_mul(WORD))?,
             scratch: Region::new(threads * thread_words * WORD)?,
@@ -69,7 +72,7 @@ impl Resident for Model {
             layout,
         };
         Ok(Box::new(CpuExecutor {
-            lists: WorkLists::new(&self.graph, &plan, &limits),
+            lists: WorkLists::new(&self.graph, &plan.stages, &limits),
             tokens: Vec::with_capacity(limits.tokens),
             outputs: Vec::with_capacity(limits.outputs),
             model: self,
@@ -103,12 +106,12 @@ impl CpuExecutor {
             }
             self.outputs.extend_from_slice(&self.tokens[self.tokens.len() - span.outputs..]);
         }
-        let Model { cpu, graph, weights } = &*self.model;
+        let Model { kernels, pool, graph, weights } = &*self.model;
         let frame = Frame {
             graph,
             weights,
             memory: &self.memory,
-            pool: &cpu.pool,
+            pool,
             spans: step.spans,
             tokens: &self.tokens,
             outputs: &self.outputs,
@@ -117,7 +120,7 @@ impl CpuExecutor {
         };
         for (index, stage) in self.plan.stages.iter().enumerate() {
             if !frame.origins(stage.rows).is_empty() {
-                cpu.kernels.run(&frame, stage, &mut self.lists);
+                kernels.run(&frame, stage, &mut self.lists);
                 finished(index);
             }
         }
@@ -148,7 +151,7 @@ impl Executor for CpuExecutor {
                 times[stage] += now - std::mem::replace(&mut since, now);
             });
         }
-        let task = |(stage, time): (&crate::plan::Stage, Duration)| Task {
+        let task = |(stage, time): (&Stage, Duration)| Task {
             time: (repeats > 0).then(|| time.div_f64(repeats as f64)),
             ..stage.describe(&self.model.graph, step)
         };

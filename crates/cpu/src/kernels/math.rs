@@ -4,7 +4,7 @@ use std::f32::consts::{FRAC_2_PI, LOG2_E};
 
 use bytemuck::cast;
 
-use crate::simd::{Lanes, Simd};
+use crate::simd::{FloatLine, Lanes, Simd};
 
 /// `(p, q)` with `exp(x) = p * (1 + q)`. Below -88, `p` is exactly zero.
 #[inline(always)]
@@ -55,6 +55,24 @@ pub fn load_partial<S: Lanes>(s: S, values: &[f32], filler: f32) -> S::Floats {
     let mut lanes = s.lanes(s.splat(filler));
     lanes.as_mut()[..values.len()].copy_from_slice(values);
     s.load(&lanes)
+}
+
+/// Loads up to a line of values, padded with zeros.
+#[inline(always)]
+pub fn load_line(values: &[f32]) -> FloatLine {
+    values
+        .first_chunk()
+        .copied()
+        .unwrap_or_else(|| std::array::from_fn(|i| values.get(i).copied().unwrap_or(0.0)))
+}
+
+/// As much of `line` as fits.
+#[inline(always)]
+pub fn store_line(line: FloatLine, out: &mut [f32]) {
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = line,
+        None => out.copy_from_slice(&line[..out.len()]),
+    }
 }
 
 #[inline(always)]
@@ -113,7 +131,7 @@ macro_rules! inlined {
         )
     };
 }
-pub(super) use inlined;
+pub(crate) use inlined;
 
 #[inline(always)]
 pub fn sum<S: Simd>(s: S, x: &[f32]) -> f32 {

@@ -2,10 +2,11 @@
 
 use dacapo_graph::{Graph, Limits, NodeId, Op, Rows, WeightId};
 
+use super::Plan;
 use super::place::{Lifetime, place};
-use super::{Action, Buffer, Home, Instruction, Kind, Plan, Stage};
-use crate::kernels::quantized_width;
-use crate::weights::{Form, Layout};
+use crate::kernels::quant::activations::quantized_width;
+use crate::kernels::stage::{Action, Buffer, Home, Instruction, Kind, Stage};
+use crate::layout::weights::{Form, Layout};
 
 /// A value and how it is made. Values refer to each other by index.
 struct Value {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::region::CACHE_LINE;
+use crate::sys::region::CACHE_LINE;
 
 pub struct Lifetime {
     pub first: usize,

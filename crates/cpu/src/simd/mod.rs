@@ -2,7 +2,7 @@
 //!
 //! Work within a row is written once over [`Simd`], which has eight lanes, and work on tiles over
 //! [`Wide`], which has a lane for each of their 16 rows. Another instruction set is a file that
-//! implements [`Lanes`] and a line in [`available`].
+//! implements [`Lanes`] and a line in `kernels::dispatch::available`.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -13,38 +13,36 @@ mod neon;
 mod pair;
 mod portable;
 
-use std::sync::Arc;
-
 use bytemuck::{Pod, cast, cast_slice_mut};
 
+#[cfg(target_arch = "aarch64")]
+pub use self::neon::Neon;
 pub use self::pair::Pair;
 pub use self::portable::Portable;
-use crate::caches::{FloatLine, Line};
-use crate::kernels::{InstructionSet, Kernels};
+#[cfg(target_arch = "x86_64")]
+pub use self::{avx2::Avx2, avx512::Avx512};
 
-/// The kernels that this processor runs, best first.
-pub fn available() -> Vec<Arc<dyn Kernels>> {
-    let mut sets = Vec::new();
-    #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = avx2::Avx2::<false>::detect() {
-        sets.extend(avx512::Avx512::detect().map(|wide| set("avx512-vnni", avx2, wide, wide)));
-        sets.extend(avx2::Avx2::<true>::detect().map(|vnni| set("avx-vnni", avx2, Pair(avx2), Pair(vnni))));
-        sets.push(set("avx2", avx2, Pair(avx2), Pair(avx2)));
-    }
-    #[cfg(target_arch = "aarch64")]
-    if let Some(narrow) = neon::Neon::detect().map(Pair::<_, LANES>) {
-        sets.push(set("neon", narrow, Pair(narrow), Pair(narrow)));
-    }
-    sets.push(set("portable", Portable, Pair(Portable::<false>), Pair(Portable::<false>)));
-    sets
-}
-
-fn set(name: &'static str, narrow: impl Simd, floats: impl Wide, integers: impl Wide) -> Arc<dyn Kernels> {
-    Arc::new(InstructionSet { name, narrow, floats, integers })
-}
-
-/// Those of [`Simd`].
+/// The lanes of [`Simd`].
 pub const LANES: usize = 8;
+/// The lanes of [`Wide`].
+pub const WIDE_LANES: usize = 16;
+
+/// One column of an f16 tile.
+pub type Line = [u16; WIDE_LANES];
+/// One column of an f32 tile.
+pub type FloatLine = [f32; WIDE_LANES];
+
+/// Sets that differ only in some of their vectors share the other kernels' code.
+#[derive(Clone, Copy)]
+pub struct InstructionSet<S, W, I> {
+    pub name: &'static str,
+    /// For work within a row.
+    pub narrow: S,
+    /// For tiles of floats.
+    pub floats: W,
+    /// For tiles of quantized weights.
+    pub integers: I,
+}
 
 /// Compiles a block for the instruction set `$s`. What it calls must be `#[inline(always)]`, closures
 /// included, or else be a function that uses this macro itself.
@@ -215,22 +213,3 @@ pub trait Wide: Lanes<Values = FloatLine, Halves = Line> {
 }
 
 impl<W: Lanes<Values = FloatLine, Halves = Line>> Wide for W {}
-
-#[cfg(test)]
-mod tests {
-    use dacapo_conformance::ops;
-
-    use super::*;
-    use crate::Cpu;
-    use crate::pool::Pool;
-
-    #[test]
-    fn the_paths_of_avx512_match_the_reference_on_any_processor() {
-        let wide = Pair(Portable::<true>);
-        let cpu = Cpu { kernels: set("roomy", Portable, wide, wide), pool: Arc::new(Pool::new(2).unwrap()) };
-        for case in ops::tests().iter().filter(|case| case.is_small()) {
-            let verdict = case.test(&cpu).unwrap();
-            assert!(verdict.passed(), "{case}: {verdict}");
-        }
-    }
-}

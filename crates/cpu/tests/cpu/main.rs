@@ -1,9 +1,9 @@
 //! The CPU back end against llama.cpp's logits and the reference, for each instruction set here.
 
 mod delta_net;
+mod gemm;
 mod models;
 mod ops;
-mod products;
 mod splits;
 mod training;
 

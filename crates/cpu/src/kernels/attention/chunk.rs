@@ -5,15 +5,14 @@ use std::ops::Range;
 use dacapo_gguf::BlockType;
 use dacapo_graph::{CacheId, KvCache, PAGE_TOKENS};
 
-use super::products::{Pages, Scores, Weighted, cover};
-use super::{CHUNK, CHUNK_PAGES, QueryBlock, SCORE_LINES, Sizes, Softmax};
-use crate::caches::{FloatLine, Line};
-use crate::frame::{Frame, Matrix};
+use super::gemm::{Pages, Scores, Weighted, cover};
+use super::tiling::{CHUNK, CHUNK_PAGES, QueryBlock, SCORE_LINES, Sizes, Softmax, pages_of};
+use crate::kernels::frame::{Frame, Matrix};
 use crate::kernels::math;
-use crate::kernels::q8_cache::{Part, widen};
-use crate::plan::Instruction;
-use crate::simd::{Wide, vectorized};
-use crate::tile::TILE_ROWS;
+use crate::kernels::quant::q8_cache::{Part, widen};
+use crate::kernels::stage::Instruction;
+use crate::layout::tile::TILE_ROWS;
+use crate::simd::{FloatLine, Line, Wide, vectorized};
 
 pub struct Layer<'a, S> {
     pub s: S,
@@ -167,10 +166,6 @@ impl<'a, S: Wide> Layer<'a, S> {
             }
         });
     }
-}
-
-pub fn pages_of(positions: &Range<usize>) -> Range<usize> {
-    positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)
 }
 
 /// From a page of keys to a page of values.

@@ -5,90 +5,18 @@
 //! few tokens attend to a long context, several share them.
 
 mod chunk;
-mod products;
+mod gemm;
+mod tiling;
 
-use std::ops::Range;
-
-use dacapo_gguf::BlockType;
-use dacapo_graph::{Graph, KvCache, Limits, Op, PAGE_TOKENS};
+use dacapo_graph::Op;
 
 use self::chunk::Layer;
-use crate::caches::FloatLine;
-use crate::frame::Frame;
-use crate::plan::Instruction;
-use crate::simd::Wide;
-use crate::tile::TILE_ROWS;
-
-const CHUNK_PAGES: usize = 16;
-const CHUNK: usize = CHUNK_PAGES * PAGE_TOKENS;
-/// A block takes as many tokens as give this many queries.
-const BLOCK_QUERIES: usize = 48;
-/// The lines of one query's scores. The spare one keeps queries out of each other's cache sets.
-const SCORE_LINES: usize = CHUNK_PAGES + 1;
-/// There is room to share the chunks of this many tokens at the full context.
-const SHARED_TOKENS: usize = 4;
-
-/// Sizes that follow from a layer alone.
-#[derive(Clone, Copy)]
-struct Sizes {
-    /// Query heads for each KV head.
-    group: usize,
-    block_tokens: usize,
-    value_tiles: usize,
-    /// A query's result for a chunk: its weighted values, then a line with its [`Softmax`].
-    partial_lines: usize,
-    /// The f16 tiles of a chunk that the cache does not hold as such: what is quantized, and latent values.
-    tile_lines: usize,
-}
-
-impl Sizes {
-    fn of(cache: &KvCache, heads: usize) -> Self {
-        let (group, value_tiles) = (heads / cache.kv_heads, cache.value_dim.div_ceil(TILE_ROWS));
-        let keys = if cache.key_type == BlockType::Q8_0 { cache.key_dim * CHUNK_PAGES } else { 0 };
-        let values =
-            if cache.latent || cache.value_type == BlockType::Q8_0 { value_tiles * CHUNK } else { 0 };
-        Self {
-            group,
-            block_tokens: (BLOCK_QUERIES / group).max(1),
-            value_tiles,
-            partial_lines: value_tiles + 1,
-            tile_lines: (keys + values) / 2,
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct AttentionNeeds {
-    pub thread_words: usize,
-    pub partial_words: usize,
-}
-
-impl AttentionNeeds {
-    pub fn of(graph: &Graph, limits: &Limits) -> Self {
-        let mut needs = Self::default();
-        for node in &graph.nodes {
-            let Op::Attention { cache, .. } = node.op else { continue };
-            let sizes = Sizes::of(&graph[cache], node.shape.heads);
-            let lines =
-                sizes.block_tokens * sizes.group * (1 + SCORE_LINES + sizes.partial_lines) + sizes.tile_lines;
-            let partials =
-                SHARED_TOKENS.min(limits.tokens) * node.shape.heads * limits.context.div_ceil(CHUNK);
-            needs.thread_words = needs.thread_words.max(lines * TILE_ROWS);
-            needs.partial_words = needs.partial_words.max(partials * sizes.partial_lines * TILE_ROWS);
-        }
-        needs
-    }
-}
-
-/// Consecutive rows of one span.
-pub struct QueryBlock {
-    span: usize,
-    first_row: usize,
-    positions: Range<usize>,
-}
-
-/// The largest score so far, and the sum of the exponentials of all scores less it.
-type Softmax = [f32; 2];
+use self::tiling::Sizes;
+pub use self::tiling::{AttentionNeeds, QueryBlock};
+use crate::kernels::frame::Frame;
+use crate::kernels::stage::Instruction;
+use crate::layout::tile::TILE_ROWS;
+use crate::simd::{FloatLine, Wide};
 
 pub fn run<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: &mut Vec<QueryBlock>) {
     let node = frame.node(instruction);

@@ -1,0 +1,145 @@
+//! Products of float weights, read where their file is mapped, with f32 activations.
+//!
+//! Each output is a chain of multiply-adds in each lane, whichever block it is computed in.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use bytemuck::{must_cast, pod_read_unaligned};
+use dacapo_gguf::BlockType;
+
+use super::blocking::{BATCH, Blocking, STREAMS};
+use super::operands::Operands;
+use crate::kernels::math::{load_partial, sum_lanes};
+use crate::layout::tile::TILE_ROWS;
+use crate::simd::{Lanes, vectorized};
+
+/// With three inputs, the sums of this many rows and their operands fill 16 registers.
+const ROWS: usize = STREAMS;
+
+trait Element {
+    /// Of one value.
+    const BYTES: usize;
+    fn widen<S: Lanes>(s: S, bytes: &[u8]) -> S::Floats;
+}
+
+macro_rules! element {
+    ($name:ident, $bytes:literal, |$s:ident, $stored:ident| $widened:expr) => {
+        struct $name;
+
+        impl Element for $name {
+            const BYTES: usize = $bytes;
+
+            #[inline(always)]
+            fn widen<S: Lanes>($s: S, bytes: &[u8]) -> S::Floats {
+                let $stored = pod_read_unaligned(&bytes[..Self::BYTES * S::COUNT]);
+                $widened
+            }
+        }
+    };
+}
+
+element!(F32, 4, |s, stored| s.load(&stored));
+element!(F16, 2, |s, stored| s.widen_f16(stored));
+element!(BF16, 2, |s, stored| s.widen_bf16(stored));
+
+pub fn multiply<S: Lanes>(s: S, block_type: BlockType, operands: &Operands<'_>, items: Range<usize>) {
+    match block_type {
+        BlockType::F16 => multiply_as::<S, F16>(s, operands, items),
+        BlockType::BF16 => multiply_as::<S, BF16>(s, operands, items),
+        _ => multiply_as::<S, F32>(s, operands, items),
+    }
+}
+
+fn multiply_as<S: Lanes, E: Element>(s: S, operands: &Operands<'_>, items: Range<usize>) {
+    // Past the last row, it is computed again and not stored.
+    let row =
+        |tile: usize, index: usize| operands.rows((tile * TILE_ROWS + index).min(operands.row_count - 1), 1);
+    let mut lines = [[0.0; TILE_ROWS]; BATCH];
+    for item in items {
+        let count = |tile: usize| TILE_ROWS.min(operands.row_count - tile * TILE_ROWS);
+        let mut tiles = operands.tiles_of(item);
+        // Rows from each stream at once or, in a large batch, neighbours.
+        let streams: [_; STREAMS] = from_fn(|_| tiles.next().unwrap_or(item));
+        let streamed = streams[1] != item;
+        let place = |turn: usize, slot: usize| if streamed { (slot, turn) } else { (0, turn * ROWS + slot) };
+        let inputs = operands.inputs.len();
+        for (first, some) in (0..).step_by(3).zip(operands.inputs.chunks(3)) {
+            for turn in 0..if streamed { TILE_ROWS } else { count(item).div_ceil(ROWS) } {
+                let places: [_; ROWS] = from_fn(|slot| place(turn, slot));
+                let rows = places.map(|(stream, index)| row(streams[stream], index));
+                let sums: &[_] = match some.len() {
+                    1 => &block::<S, E, 1>(s, rows, some),
+                    2 => &block::<S, E, 2>(s, rows, some),
+                    _ => &block::<S, E, 3>(s, rows, some),
+                };
+                for (input, sums) in (first..).zip(sums) {
+                    for (&(stream, index), &sum) in places.iter().zip(sums) {
+                        lines[stream * inputs + input][index] = sum;
+                    }
+                }
+            }
+        }
+        for (tile, lines) in operands.tiles_of(item).zip(lines.chunks(inputs)) {
+            lines.iter().enumerate().for_each(|(input, &line)| operands.store(input, tile, line));
+        }
+    }
+}
+
+fn block<S: Lanes, E: Element, const INPUTS: usize>(
+    s: S,
+    rows: [&[u8]; ROWS],
+    inputs: &[&[f32]],
+) -> [[f32; ROWS]; INPUTS] {
+    let inputs: [&[f32]; INPUTS] = from_fn(|input| inputs[input]);
+    let columns = inputs[0].len();
+    assert!(
+        inputs.iter().all(|x| x.len() == columns) && rows.iter().all(|row| row.len() == columns * E::BYTES)
+    );
+    vectorized!(s, {
+        let (mut sums, mut x) = ([[s.splat(0.0); ROWS]; INPUTS], [s.splat(0.0); INPUTS]);
+        let (whole, step) = (columns / S::COUNT, E::BYTES * S::COUNT);
+        for index in 0..whole {
+            for input in 0..INPUTS {
+                // SAFETY: the lengths were just checked.
+                x[input] = s.load(unsafe { &*inputs[input].as_ptr().add(index * S::COUNT).cast() });
+            }
+            for (row, stored) in rows.iter().enumerate() {
+                // SAFETY: likewise.
+                let bytes = unsafe { stored.get_unchecked(index * step..(index + 1) * step) };
+                if INPUTS < 3 {
+                    s.prefetch(bytes.as_ptr().wrapping_add(Blocking::FLOATS.ahead));
+                }
+                accumulate(s, &mut sums, row, E::widen(s, bytes), x);
+            }
+        }
+        if whole * S::COUNT < columns {
+            for input in 0..INPUTS {
+                x[input] = load_partial(s, &inputs[input][whole * S::COUNT..], 0.0);
+            }
+            for (row, bytes) in rows.iter().enumerate() {
+                let (tail, mut padded) = (&bytes[whole * step..], [0; F32::BYTES * TILE_ROWS]);
+                padded[..tail.len()].copy_from_slice(tail);
+                accumulate(s, &mut sums, row, E::widen(s, &padded), x);
+            }
+        }
+        let mut out = [[0.0; ROWS]; INPUTS];
+        for (out, &sum) in out.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+            *out = sum_lanes(s, sum);
+        }
+        out
+    })
+}
+
+#[inline(always)]
+fn accumulate<S: Lanes, const INPUTS: usize>(
+    s: S,
+    sums: &mut [[S::Floats; ROWS]; INPUTS],
+    row: usize,
+    weights: S::Floats,
+    x: [S::Floats; INPUTS],
+) {
+    for input in 0..INPUTS {
+        sums[input][row] = must_cast(s.pin(must_cast(s.mul_add(weights, x[input], sums[input][row]))));
+    }
+}

@@ -1,0 +1,86 @@
+//! Nibbles that choose among the 16 values of a table.
+
+use bytemuck::cast;
+use dacapo_gguf::BlockType;
+
+use super::{Block, Format};
+use crate::layout::tile::TILE_ROWS;
+use crate::simd::Wide;
+
+/// Those of a group whose four words start at `first`.
+#[inline(always)]
+fn nibbles<S: Wide>(block: Block<'_, S>, first: usize, step: usize) -> S::Words {
+    block.bits(first + step % 4, step / 4 * 4, 4, 0)
+}
+
+/// IQ4_NL, whose values are as large as Q8_0's.
+#[derive(Clone, Copy)]
+pub struct Nonlinear;
+
+impl Format for Nonlinear {
+    type Like = super::legacy::Bytes;
+    const TYPE: BlockType = BlockType::IQ4NL;
+    const BITS: usize = 4;
+    const SHORT_RUN: usize = 2;
+    const CENTRE: u8 = 128;
+
+    #[inline(always)]
+    fn stored_levels<S: Wide>(block: Block<'_, S>, _group: usize, step: usize) -> S::Words {
+        nibbles(block, 0, step)
+    }
+}
+
+/// IQ4_XS. Its head also has the high bits of its scales.
+#[derive(Clone, Copy)]
+pub struct Grouped;
+
+impl Format for Grouped {
+    type Like = Self;
+    const TYPE: BlockType = BlockType::IQ4XS;
+    const BITS: usize = 4;
+    const SHORT_RUN: usize = 2;
+    const CENTRE: u8 = 128;
+    const HEAD: usize = 4;
+
+    #[inline(always)]
+    fn stored_levels<S: Wide>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
+        nibbles(block, 1 + 4 * group, step)
+    }
+
+    #[inline(always)]
+    fn scale<S: Wide>(block: Block<'_, S>, group: usize, _step: usize) -> (S::Words, usize) {
+        let s = block.s;
+        let low = s.and(s.shift_right(block.word(0), 4 * group), s.splat_word(0x0f));
+        // Widening as bf16 moves the bits up by 16.
+        let high =
+            s.and(s.shift_right(cast(s.widen_bf16(block.half(1))), 12 + 2 * group), s.splat_word(0x30));
+        (s.add_words(s.xor(low, high), s.splat_word(256 - 32)), 0)
+    }
+}
+
+/// MXFP4. Its head is a byte with the unit's exponent.
+#[derive(Clone, Copy)]
+pub struct Microscaled;
+
+impl Format for Microscaled {
+    type Like = super::legacy::Small<4, false>;
+    const TYPE: BlockType = BlockType::MXFP4;
+    const BITS: usize = 4;
+    const CENTRE: u8 = 12;
+    const HEAD: usize = 1;
+
+    #[inline(always)]
+    fn stored_levels<S: Wide>(block: Block<'_, S>, _group: usize, step: usize) -> S::Words {
+        nibbles(block, 0, step)
+    }
+
+    /// The two units that are below the normal floats become zero.
+    #[inline(always)]
+    fn unit<S: Wide>(block: Block<'_, S>, _index: usize) -> S::Floats {
+        let (s, mut exponents) = (block.s, [0; TILE_ROWS]);
+        for (exponent, &stored) in exponents.iter_mut().zip(&block.head[..TILE_ROWS]) {
+            *exponent = u32::from(stored.saturating_sub(1));
+        }
+        cast(s.shift_left(cast(exponents), 23))
+    }
+}

@@ -1,0 +1,56 @@
+//! Writes one token's keys and values into its page of the KV cache, as f16 or Q8_0.
+
+use dacapo_gguf::BlockType;
+use dacapo_graph::{CacheId, PAGE_TOKENS};
+
+use crate::kernels::frame::{Frame, Origin};
+use crate::kernels::math;
+use crate::kernels::quant::q8_cache::{self, Part};
+use crate::layout::tile::TILE_ROWS;
+use crate::simd::{LANES, Line, Simd, vectorized};
+
+pub fn append<S: Simd>(s: S, frame: &Frame<'_>, origin: Origin, id: CacheId, keys: &[f32], values: &[f32]) {
+    let Frame { graph, memory, spans, .. } = frame;
+    let (cache, Origin { span, position, .. }) = (&graph[id], origin);
+    let page = spans[span].pages[cache.pool][position / PAGE_TOKENS];
+    let slot = position % PAGE_TOKENS;
+    vectorized!(s, {
+        for (head, keys) in keys.chunks_exact(cache.key_dim).enumerate() {
+            let first = memory.layout.parts(id, page, head)[0].start;
+            if cache.key_type == BlockType::Q8_0 {
+                // SAFETY: no other row has this position, and attention is a later stage.
+                unsafe { q8_cache::append(&memory.caches, first, Part::Keys, slot, keys) };
+                continue;
+            }
+            for (index, keys) in keys.chunks(LANES).enumerate() {
+                for (lane, half) in to_f16(s, keys).into_iter().enumerate().take(keys.len()) {
+                    let at = (first + index * LANES + lane) * TILE_ROWS + slot;
+                    // SAFETY: no other row has this position, and attention is a later stage.
+                    unsafe { memory.caches.get_mut(at, 1)[0] = half };
+                }
+            }
+        }
+        for (head, values) in values.chunks_exact(cache.value_dim).enumerate() {
+            let first = memory.layout.parts(id, page, head)[1].start;
+            if cache.value_type == BlockType::Q8_0 {
+                // SAFETY: as for the keys.
+                unsafe { q8_cache::append(&memory.caches, first, Part::Values, slot, values) };
+                continue;
+            }
+            for (tile, values) in values.chunks(TILE_ROWS).enumerate() {
+                let (low, high) = values.split_at(values.len().min(LANES));
+                let line: Line = bytemuck::cast([to_f16(s, low), to_f16(s, high)]);
+                // SAFETY: as for the keys.
+                unsafe { memory.caches.get_mut(first + tile * PAGE_TOKENS + slot, 1)[0] = line };
+            }
+        }
+    });
+}
+
+#[inline(always)]
+fn to_f16<S: Simd>(s: S, values: &[f32]) -> [u16; LANES] {
+    s.round_to_f16(match values.first_chunk() {
+        Some(whole) => s.load(whole),
+        None => math::load_partial(s, values, 0.0),
+    })
+}

@@ -1,0 +1,110 @@
+//! Fused row-wise stages: a thread takes one token's row through all of a stage's instructions.
+
+mod kv_append;
+mod ops;
+
+use dacapo_graph::{Node, Op, WeightId};
+
+use super::frame::{Frame, Origin};
+use super::quant::activations::Quantize;
+use super::quant::repack::decode_row;
+use super::stage::{Action, Buffer, Home, Instruction, Stage};
+use crate::layout::tile::TILE_ROWS;
+use crate::layout::weights::tile_bytes;
+use crate::simd::{Pair, Simd};
+use crate::sys::region::Region;
+
+pub fn run<S: Simd>(s: S, quantize: Quantize<S>, frame: &Frame<'_>, stage: &Stage) {
+    let origins = frame.origins(stage.rows);
+    frame.pool.run(origins.len(), &|rows, thread| {
+        for index in rows {
+            let row = Row { frame, origin: origins[index], index, thread };
+            stage.instructions.iter().for_each(|instruction| row.execute(s, quantize, instruction));
+        }
+    });
+}
+
+struct Row<'a> {
+    frame: &'a Frame<'a>,
+    origin: Origin,
+    index: usize,
+    thread: usize,
+}
+
+impl Row<'_> {
+    fn locate(&self, buffer: Buffer, row: usize) -> (&Region, usize) {
+        let memory = self.frame.memory;
+        match buffer.home {
+            Home::Arena => (&memory.arena, buffer.start + row * buffer.width),
+            Home::Thread => (&memory.scratch, buffer.start + self.thread * memory.thread_words),
+            Home::Weights => (&self.frame.weights.region, buffer.start),
+        }
+    }
+
+    fn execute<S: Simd>(&self, s: S, quantize: Quantize<S>, instruction: &Instruction) {
+        let graph = self.frame.graph;
+        let selects =
+            matches!(instruction.action, Action::Node(id) if matches!(graph[id].op, Op::SelectOutputs));
+        let input = |index: usize| {
+            instruction.inputs.get(index).map_or(&[][..], |&buffer| {
+                let (region, start) =
+                    self.locate(buffer, if selects { self.origin.token_row } else { self.index });
+                // SAFETY: an earlier stage wrote the row, or this thread did, and it is not the output.
+                unsafe { region.get(start, buffer.width) }
+            })
+        };
+        let (x, y) = (input(0), input(1));
+        let (region, start) = self.locate(instruction.output, self.index);
+        // SAFETY: this thread alone has the row, and the plan keeps an output clear of live values.
+        let out = unsafe { region.get_mut(start, instruction.output.width) };
+        match &instruction.action {
+            Action::Node(id) => self.operate(s, &graph[*id], x, y, out),
+            Action::Angles(rope) => ops::angles(rope, self.origin.position, out),
+            Action::Quantize(block_type, _) => quantize(s, *block_type, x, bytemuck::cast_slice_mut(out)),
+            Action::Copy => out.copy_from_slice(x),
+        }
+    }
+
+    fn operate<S: Simd>(&self, s: S, node: &Node, x: &[f32], y: &[f32], out: &mut [f32]) {
+        let graph = self.frame.graph;
+        let (dim, shape_of) = (node.shape.dim, |input: usize| graph[node.inputs[input]].shape);
+        match &node.op {
+            Op::Lookup(table) => self.look_up(s, *table, out),
+            Op::SelectOutputs => out.copy_from_slice(x),
+            Op::Input => out.copy_from_slice(&self.frame.handed_over[self.origin.token_row * dim..][..dim]),
+            Op::Slice { start } => {
+                for (x, out) in x.chunks_exact(shape_of(0).dim).zip(out.chunks_exact_mut(dim)) {
+                    out.copy_from_slice(&x[*start..][..dim]);
+                }
+            }
+            Op::Concat => {
+                let heads = x.chunks_exact(shape_of(0).dim).zip(y.chunks_exact(shape_of(1).dim));
+                for ((x, y), out) in heads.zip(out.chunks_exact_mut(dim)) {
+                    out[..x.len()].copy_from_slice(x);
+                    out[x.len()..].copy_from_slice(y);
+                }
+            }
+            Op::Unary(function) => ops::unary(s, *function, x, out),
+            Op::Binary(function) => ops::binary(s, *function, dim, x, (y, shape_of(1)), out),
+            Op::Sum => ops::sums(s, x, out),
+            Op::RmsNorm { epsilon } => ops::rms_norm(s, *epsilon, dim, x, out),
+            Op::Softmax => ops::softmax(s, dim, x, out),
+            Op::Rope(rope) => ops::turn(s, rope, dim, x, y, out),
+            Op::TopK => ops::top_k(x, out),
+            Op::Take => out.iter_mut().zip(y).for_each(|(out, &place)| *out = x[place as usize]),
+            Op::Mix => ops::mix(s, x, y, out),
+            Op::Append(cache) => kv_append::append(s, self.frame, self.origin, *cache, x, y),
+            op => unreachable!("{} is not row work", op.name()),
+        }
+    }
+
+    /// A table that is also the output head is read from its tiles, so that one copy is resident.
+    fn look_up<S: Simd>(&self, s: S, id: WeightId, out: &mut [f32]) {
+        let (table, row) = (&self.frame.graph[id], self.origin.token as usize);
+        let Some(tiles) = self.frame.weights.tiles(self.frame.graph, id, 0) else {
+            return table.decode_row(0, row, out);
+        };
+        let tile = &tiles[row / TILE_ROWS * tile_bytes(table)..][..tile_bytes(table)];
+        decode_row(Pair(s), table.block_type, tile, row % TILE_ROWS, out);
+    }
+}

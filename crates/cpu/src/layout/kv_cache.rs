@@ -1,0 +1,106 @@
+//! Where keys, values and recurrent states live.
+//!
+//! A run of 16 pages holds all its pool's layers together, so resident memory grows with the pages in use
+//! even when the system hands out huge pages. Within it, each KV head has all the pages' keys and then
+//! their values, which makes streams long enough for the processor to fetch ahead. A page's are f16
+//! tiles: keys with a lane for each position, values with a lane for each of 16 dimensions.
+//! Either may be Q8_0 instead, as `kernels/quant/q8_cache.rs` lays it out.
+
+use std::ops::Range;
+
+use dacapo_gguf::BlockType;
+use dacapo_graph::{CacheId, Graph, KvCache, Limits, Op, PAGE_TOKENS, StateId};
+
+use super::tile::TILE_ROWS;
+use crate::simd::{FloatLine, Line};
+
+const _: () = assert!(PAGE_TOKENS == TILE_ROWS, "a page of keys is one tile");
+
+const RUN_PAGES: usize = 16;
+
+struct Placed {
+    start: usize,
+    /// From one page or slot to the next.
+    stride: usize,
+}
+
+/// In [`Line`]s.
+struct PlacedCache {
+    pool: Placed,
+    pages: usize,
+    /// What the pool's earlier caches take of each page.
+    before: usize,
+    /// One head's keys and values in one page.
+    parts: [usize; 2],
+}
+
+pub struct CacheLayout {
+    caches: Vec<PlacedCache>,
+    /// In [`FloatLine`]s.
+    states: Vec<Placed>,
+    pub cache_bytes: usize,
+    pub state_bytes: usize,
+}
+
+fn part_lines(cache: &KvCache) -> [usize; 2] {
+    let values = if cache.latent { 0 } else { cache.value_dim.next_multiple_of(TILE_ROWS) };
+    [lines(cache.key_type, cache.key_dim), lines(cache.value_type, values)]
+}
+
+fn lines(stored: BlockType, dim: usize) -> usize {
+    PAGE_TOKENS * stored.bytes_for(dim) / size_of::<Line>()
+}
+
+impl CacheLayout {
+    pub fn of(graph: &Graph, limits: &Limits) -> Self {
+        let (mut strides, mut befores) = (vec![0; limits.pages.len()], Vec::new());
+        for cache in &graph.caches {
+            befores.push(strides[cache.pool]);
+            strides[cache.pool] += cache.kv_heads * part_lines(cache).iter().sum::<usize>();
+        }
+        let (mut lines, mut pools) = (0usize, Vec::new());
+        for (stride, &pages) in strides.iter().zip(&limits.pages) {
+            pools.push(lines);
+            lines = lines.saturating_add(stride.saturating_mul(pages));
+        }
+        let place = |(cache, before): (&KvCache, usize)| PlacedCache {
+            pool: Placed { start: pools[cache.pool], stride: strides[cache.pool] },
+            pages: limits.pages[cache.pool],
+            before,
+            parts: part_lines(cache),
+        };
+        let caches = graph.caches.iter().zip(befores).map(place).collect();
+
+        let mut lengths: Vec<_> = graph.states.iter().map(|len| len.div_ceil(TILE_ROWS)).collect();
+        for node in &graph.nodes {
+            if let Op::DeltaNet { state } = node.op {
+                let key_dim = graph[node.inputs[0]].shape.dim;
+                lengths[state.0] = node.shape.heads * node.shape.dim.div_ceil(TILE_ROWS) * key_dim;
+            }
+        }
+        let stride: usize = lengths.iter().sum();
+        let starts = lengths.iter().scan(0, |next, len| Some(std::mem::replace(next, *next + len)));
+        Self {
+            caches,
+            states: starts.map(|start| Placed { start, stride }).collect(),
+            cache_bytes: lines.saturating_mul(size_of::<Line>()),
+            state_bytes: (stride * size_of::<FloatLine>()).saturating_mul(limits.state_slots),
+        }
+    }
+
+    /// The [`Line`]s of one head's keys and values in a page.
+    #[inline(always)]
+    pub fn parts(&self, cache: CacheId, page: u32, head: usize) -> [Range<usize>; 2] {
+        let PlacedCache { ref pool, pages, before, parts: [keys, values] } = self.caches[cache.0];
+        let (first, place) = (page as usize / RUN_PAGES * RUN_PAGES, page as usize % RUN_PAGES);
+        let run = RUN_PAGES.min(pages - first);
+        let start = pool.start + first * pool.stride + run * (before + head * (keys + values));
+        let (key, value) = (start + place * keys, start + run * keys + place * values);
+        [key..key + keys, value..value + values]
+    }
+
+    /// The first [`FloatLine`] of a state's slot.
+    pub fn slot(&self, state: StateId, slot: u32) -> usize {
+        self.states[state.0].start + slot as usize * self.states[state.0].stride
+    }
+}
