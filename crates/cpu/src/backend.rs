@@ -10,9 +10,9 @@ use dacapo_graph::{
 use crate::executor::{Blueprint, Model};
 use crate::kernels::dispatch::{self, Kernels};
 use crate::kernels::gemm::out_prod;
-use crate::layout::weights::{Layout, Weights};
+use crate::layout::weights::{WeightLayout, Weights};
 use crate::sys::host::{self, DEVICE_NAME};
-use crate::sys::pool::Pool;
+use crate::sys::pool::ThreadPool;
 
 /// The environment variable that names the instruction set to use instead of the best one.
 pub const INSTRUCTION_SET_VARIABLE: &str = "DACAPO_CPU_ISA";
@@ -23,7 +23,7 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone)]
 pub struct Cpu {
     kernels: Arc<dyn Kernels>,
-    pool: Arc<Pool>,
+    pool: Arc<ThreadPool>,
 }
 
 impl Cpu {
@@ -53,7 +53,7 @@ impl Cpu {
                 "cannot run on {threads} threads; give -t from 1 to {MAX_THREADS}"
             )));
         }
-        let pool = Pool::new(threads).map_err(|error| {
+        let pool = ThreadPool::new(threads).map_err(|error| {
             Error::Device(format!("cannot start {threads} threads ({error}); ask for fewer with -t"))
         })?;
         Ok(Self { kernels, pool: Arc::new(pool) })
@@ -88,7 +88,7 @@ impl Backend for Cpu {
     }
 
     fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds> {
-        let layout = Layout::of(graph);
+        let layout = WeightLayout::of(graph);
         let blueprint = Blueprint::new(graph, &layout, limits, self.threads());
         Ok(MemoryNeeds {
             weights: (layout.bytes + layout.mapped_bytes) as u64,
@@ -134,7 +134,8 @@ mod tests {
     #[test]
     fn the_paths_of_avx512_match_the_reference_on_any_processor() {
         let wide = Pair(Portable::<true>);
-        let cpu = Cpu { kernels: set("roomy", Portable, wide, wide), pool: Arc::new(Pool::new(2).unwrap()) };
+        let cpu =
+            Cpu { kernels: set("roomy", Portable, wide, wide), pool: Arc::new(ThreadPool::new(2).unwrap()) };
         for case in ops::tests().iter().filter(|case| case.is_small()) {
             let verdict = case.test(&cpu).unwrap();
             assert!(verdict.passed(), "{case}: {verdict}");

@@ -7,19 +7,19 @@ use dacapo_graph::{Counters, Executor, Graph, Limits, Resident, Result, Step, Ta
 
 use crate::kernels::attention::AttentionNeeds;
 use crate::kernels::dispatch::{Kernels, WorkLists};
-use crate::kernels::frame::{Frame, Memory, Origin};
+use crate::kernels::frame::{Frame, Memory, RowInfo};
 use crate::kernels::stage::Stage;
 use crate::layout::kv_cache::CacheLayout;
-use crate::layout::weights::{Layout, Weights};
+use crate::layout::weights::{WeightLayout, Weights};
 use crate::plan::Plan;
-use crate::sys::pool::Pool;
+use crate::sys::pool::ThreadPool;
 use crate::sys::region::{CACHE_LINE, Region};
 
 const WORD: usize = size_of::<f32>();
 
 pub struct Model {
     pub kernels: Arc<dyn Kernels>,
-    pub pool: Arc<Pool>,
+    pub pool: Arc<ThreadPool>,
     pub graph: Arc<Graph>,
     pub weights: Weights,
 }
@@ -34,7 +34,7 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
-    pub fn new(graph: &Graph, weights: &Layout, limits: &Limits, threads: usize) -> Self {
+    pub fn new(graph: &Graph, weights: &WeightLayout, limits: &Limits, threads: usize) -> Self {
         let plan = Plan::new(graph, weights, limits);
         let attention = AttentionNeeds::of(graph, limits);
         Self {
@@ -90,19 +90,19 @@ struct CpuExecutor {
     plan: Plan,
     memory: Memory,
     lists: WorkLists,
-    tokens: Vec<Origin>,
-    outputs: Vec<Origin>,
+    tokens: Vec<RowInfo>,
+    outputs: Vec<RowInfo>,
     steps: u64,
 }
 
 impl CpuExecutor {
     /// Runs a valid step, and calls `finished` with the index of each stage that had rows.
-    fn execute(&mut self, step: Step<'_>, handed_over: &[f32], mut finished: impl FnMut(usize)) {
+    fn execute(&mut self, step: Step<'_>, offloaded_input: &[f32], mut finished: impl FnMut(usize)) {
         self.tokens.clear();
         self.outputs.clear();
         for (index, span) in step.spans.iter().enumerate() {
             for (position, &token) in (span.position..).zip(span.tokens) {
-                self.tokens.push(Origin { span: index, position, token, token_row: self.tokens.len() });
+                self.tokens.push(RowInfo { span: index, position, token, token_row: self.tokens.len() });
             }
             self.outputs.extend_from_slice(&self.tokens[self.tokens.len() - span.outputs..]);
         }
@@ -115,11 +115,11 @@ impl CpuExecutor {
             spans: step.spans,
             tokens: &self.tokens,
             outputs: &self.outputs,
-            handed_over,
+            offloaded_input,
             deterministic: self.limits.deterministic,
         };
         for (index, stage) in self.plan.stages.iter().enumerate() {
-            if !frame.origins(stage.rows).is_empty() {
+            if !frame.row_infos(stage.rows).is_empty() {
                 kernels.run(&frame, stage, &mut self.lists);
                 finished(index);
             }
@@ -164,6 +164,6 @@ impl Executor for CpuExecutor {
 
     fn claim_memory(&mut self) {
         let Memory { arena, scratch, partials, caches, states, .. } = &mut self.memory;
-        [arena, scratch, partials, caches, states].into_iter().for_each(Region::claim);
+        [arena, scratch, partials, caches, states].into_iter().for_each(Region::prefault);
     }
 }

@@ -57,8 +57,8 @@ impl<S: Simd, W: Wide, I: Wide> Kernels for InstructionSet<S, W, I> {
     fn run(&self, frame: &Frame<'_>, stage: &Stage, lists: &mut WorkLists) {
         let first = &stage.instructions[0];
         match stage.kind {
-            Kind::RowWork => rowwise::run(self.narrow, activations::quantize::<S, I>, frame, stage),
-            Kind::Products => gemm::run(*self, frame, stage, &mut lists.products),
+            Kind::RowWise => rowwise::run(self.narrow, activations::quantize::<S, I>, frame, stage),
+            Kind::Gemm => gemm::run(*self, frame, stage, &mut lists.products),
             Kind::Attention => attention::run(self.floats, frame, first, &mut lists.queries),
             Kind::Convolution => recurrent::convolution(self.floats, frame, first),
             Kind::DeltaNet => recurrent::delta_net(self.floats, frame, first),
@@ -66,7 +66,7 @@ impl<S: Simd, W: Wide, I: Wide> Kernels for InstructionSet<S, W, I> {
     }
 }
 
-/// Room for the lists by which stages share out their work, reserved for the largest step.
+/// The lists with which stages partition their work. They are reserved for the largest step.
 pub struct WorkLists {
     products: gemm::Batches,
     queries: Vec<attention::QueryBlock>,

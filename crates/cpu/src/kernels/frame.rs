@@ -1,13 +1,13 @@
-//! What kernels see of a step.
+//! The context that every kernel gets: a step's rows, the weights, and the executor's memory.
 
 use std::ops::Range;
 
 use dacapo_graph::{Graph, Node, Rows, Span};
 
-use super::stage::{Action, Buffer, Home, Instruction};
+use super::stage::{Action, Buffer, Instruction, Location};
 use crate::layout::kv_cache::CacheLayout;
 use crate::layout::weights::Weights;
-use crate::sys::pool::Pool;
+use crate::sys::pool::ThreadPool;
 use crate::sys::region::Region;
 
 /// An executor's memory.
@@ -16,7 +16,7 @@ pub struct Memory {
     /// `thread_words` for each thread.
     pub scratch: Region,
     pub thread_words: usize,
-    /// Attention's partial results, while threads share one sequence's keys.
+    /// The partial results of split-KV attention.
     pub partials: Region,
     pub partial_words: usize,
     pub caches: Region,
@@ -24,9 +24,9 @@ pub struct Memory {
     pub layout: CacheLayout,
 }
 
-/// Where a row comes from.
+/// The token that a row belongs to.
 #[derive(Clone, Copy)]
-pub struct Origin {
+pub struct RowInfo {
     pub span: usize,
     pub position: usize,
     pub token: u32,
@@ -38,12 +38,12 @@ pub struct Frame<'a> {
     pub graph: &'a Graph,
     pub weights: &'a Weights,
     pub memory: &'a Memory,
-    pub pool: &'a Pool,
+    pub pool: &'a ThreadPool,
     pub spans: &'a [Span<'a>],
-    pub tokens: &'a [Origin],
-    pub outputs: &'a [Origin],
+    pub tokens: &'a [RowInfo],
+    pub outputs: &'a [RowInfo],
     /// The rows of [`Op::Input`](dacapo_graph::Op::Input).
-    pub handed_over: &'a [f32],
+    pub offloaded_input: &'a [f32],
     /// See [`Limits::deterministic`](dacapo_graph::Limits::deterministic).
     pub deterministic: bool,
 }
@@ -58,43 +58,43 @@ pub struct Matrix<'a> {
 impl<'a> Matrix<'a> {
     /// `len` values of a row, from its `start`th on.
     #[inline(always)]
-    pub fn part(self, row: usize, start: usize, len: usize) -> &'a [f32] {
+    pub fn slice(self, row: usize, start: usize, len: usize) -> &'a [f32] {
         &self.values[row * self.stride + start..][..len]
     }
 }
 
 impl<'a> Frame<'a> {
-    pub fn origins(&self, rows: Rows) -> &'a [Origin] {
+    pub fn row_infos(&self, rows: Rows) -> &'a [RowInfo] {
         if rows == Rows::Tokens { self.tokens } else { self.outputs }
     }
 
     /// The token rows of a span.
     pub fn span_rows(&self, span: usize) -> Range<usize> {
-        let start = self.tokens.partition_point(|origin| origin.span < span);
+        let start = self.tokens.partition_point(|info| info.span < span);
         start..start + self.spans[span].tokens.len()
     }
 
     /// Panics for row work that no node asked for.
     pub fn node(&self, instruction: &Instruction) -> &'a Node {
-        let Action::Node(id) = instruction.action else { unreachable!("only row work lacks a node") };
+        let Action::Node(id) = instruction.action else { unreachable!("only a row-wise stage lacks a node") };
         &self.graph[id]
     }
 
-    /// An input of an instruction that is not row work. Earlier stages made it, and the plan lets
+    /// An input of an instruction that is not row-wise. Earlier stages made it, and the plan lets
     /// nothing write over it before this stage ends.
     pub fn input(&self, instruction: &Instruction, index: usize) -> Matrix<'a> {
-        let Buffer { home, start, width } = instruction.inputs[index];
-        let rows = self.origins(self.node(instruction).rows).len();
-        let (region, stride, len) = match home {
-            Home::Arena => (&self.memory.arena, width, rows * width),
-            Home::Weights => (&self.weights.region, 0, width),
-            Home::Thread => unreachable!("only row work keeps values in a thread"),
+        let Buffer { location, start, width } = instruction.inputs[index];
+        let rows = self.row_infos(self.node(instruction).rows).len();
+        let (region, stride, len) = match location {
+            Location::Arena => (&self.memory.arena, width, rows * width),
+            Location::Weights => (&self.weights.region, 0, width),
+            Location::Thread => unreachable!("only a row-wise stage keeps values in a thread"),
         };
         // SAFETY: as above, nothing writes an input during its stage.
         Matrix { values: unsafe { region.get(start, len) }, stride }
     }
 
-    /// `len` values of the output of an instruction that is not row work, counted over all its rows.
+    /// `len` values of the output of an instruction that is not row-wise, counted over all its rows.
     ///
     /// # Safety
     /// No other slice of these values may be alive.

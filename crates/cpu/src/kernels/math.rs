@@ -1,4 +1,4 @@
-//! Functions of vectors and sums over slices.
+//! Vectorized exponentials and activations, reductions, and partial loads and stores.
 
 use std::f32::consts::{FRAC_2_PI, LOG2_E};
 
@@ -49,7 +49,7 @@ pub fn gelu<S: Lanes>(s: S, x: S::Floats) -> S::Floats {
     gated(s, x, s.mul(x, s.mul_add(s.mul(x, x), s.splat(0.044715 * slope), s.splat(slope))))
 }
 
-/// Some values, and `filler` in the other lanes.
+/// Loads fewer values than there are lanes, and puts `filler` in the other lanes.
 #[inline(always)]
 pub fn load_partial<S: Lanes>(s: S, values: &[f32], filler: f32) -> S::Floats {
     let mut lanes = s.lanes(s.splat(filler));
@@ -66,7 +66,7 @@ pub fn load_line(values: &[f32]) -> FloatLine {
         .unwrap_or_else(|| std::array::from_fn(|i| values.get(i).copied().unwrap_or(0.0)))
 }
 
-/// As much of `line` as fits.
+/// Stores as much of `line` as fits.
 #[inline(always)]
 pub fn store_line(line: FloatLine, out: &mut [f32]) {
     match out.first_chunk_mut() {
@@ -86,7 +86,7 @@ pub fn map<S: Simd>(s: S, x: &[f32], out: &mut [f32], function: impl Fn(S::Float
     }
 }
 
-/// Folds `x` into one vector, for which `neutral` must change nothing.
+/// Folds `x` into one vector. `neutral` must be the identity of `step`.
 #[inline(always)]
 fn fold<S: Simd>(
     s: S,
@@ -145,5 +145,5 @@ pub fn sum_of_squares<S: Simd>(s: S, x: &[f32]) -> f32 {
 
 #[inline(always)]
 pub fn max<S: Simd>(s: S, x: &[f32]) -> f32 {
-    max_lanes(s, fold(s, x, f32::NEG_INFINITY, inlined!(|most, x| s.max(most, x))))
+    max_lanes(s, fold(s, x, f32::NEG_INFINITY, inlined!(|max, x| s.max(max, x))))
 }

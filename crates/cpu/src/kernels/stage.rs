@@ -13,8 +13,8 @@ pub struct Stage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
-    RowWork,
-    Products,
+    RowWise,
+    Gemm,
     Attention,
     Convolution,
     DeltaNet,
@@ -42,13 +42,13 @@ pub enum Action {
 /// Rows of 32-bit words.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer {
-    pub home: Home,
+    pub location: Location,
     pub start: usize,
     pub width: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Home {
+pub enum Location {
     /// All rows, end to end.
     Arena,
     /// The current row, in the scratch of the thread that has it.

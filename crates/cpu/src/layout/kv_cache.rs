@@ -1,10 +1,11 @@
-//! Where keys, values and recurrent states live.
+//! The layout of the paged KV cache and of recurrent states.
 //!
-//! A run of 16 pages holds all its pool's layers together, so resident memory grows with the pages in use
-//! even when the system hands out huge pages. Within it, each KV head has all the pages' keys and then
-//! their values, which makes streams long enough for the processor to fetch ahead. A page's are f16
-//! tiles: keys with a lane for each position, values with a lane for each of 16 dimensions.
-//! Either may be Q8_0 instead, as `kernels/quant/q8_cache.rs` lays it out.
+//! Pages are stored in runs of 16. A run holds all layers of its pool, so resident memory grows with the pages in
+//! use, even with huge pages. Within a run, each KV head has the keys of all 16 pages and then their values, which
+//! makes reads long enough for the hardware prefetcher.
+//!
+//! A page's keys and values are f16 tiles. Keys have a lane for each position, and values a lane for each of 16
+//! dimensions. Either may be Q8_0 instead, as `kernels/quant/q8_cache.rs` describes.
 
 use std::ops::Range;
 
@@ -28,10 +29,10 @@ struct Placed {
 struct PlacedCache {
     pool: Placed,
     pages: usize,
-    /// What the pool's earlier caches take of each page.
+    /// The lines of each page that belong to the pool's earlier layers.
     before: usize,
-    /// One head's keys and values in one page.
-    parts: [usize; 2],
+    /// The lines of one head's keys, and of its values, in one page.
+    key_value_lines: [usize; 2],
 }
 
 pub struct CacheLayout {
@@ -42,7 +43,7 @@ pub struct CacheLayout {
     pub state_bytes: usize,
 }
 
-fn part_lines(cache: &KvCache) -> [usize; 2] {
+fn head_lines(cache: &KvCache) -> [usize; 2] {
     let values = if cache.latent { 0 } else { cache.value_dim.next_multiple_of(TILE_ROWS) };
     [lines(cache.key_type, cache.key_dim), lines(cache.value_type, values)]
 }
@@ -56,7 +57,7 @@ impl CacheLayout {
         let (mut strides, mut befores) = (vec![0; limits.pages.len()], Vec::new());
         for cache in &graph.caches {
             befores.push(strides[cache.pool]);
-            strides[cache.pool] += cache.kv_heads * part_lines(cache).iter().sum::<usize>();
+            strides[cache.pool] += cache.kv_heads * head_lines(cache).iter().sum::<usize>();
         }
         let (mut lines, mut pools) = (0usize, Vec::new());
         for (stride, &pages) in strides.iter().zip(&limits.pages) {
@@ -67,7 +68,7 @@ impl CacheLayout {
             pool: Placed { start: pools[cache.pool], stride: strides[cache.pool] },
             pages: limits.pages[cache.pool],
             before,
-            parts: part_lines(cache),
+            key_value_lines: head_lines(cache),
         };
         let caches = graph.caches.iter().zip(befores).map(place).collect();
 
@@ -90,8 +91,8 @@ impl CacheLayout {
 
     /// The [`Line`]s of one head's keys and values in a page.
     #[inline(always)]
-    pub fn parts(&self, cache: CacheId, page: u32, head: usize) -> [Range<usize>; 2] {
-        let PlacedCache { ref pool, pages, before, parts: [keys, values] } = self.caches[cache.0];
+    pub fn key_value_lines(&self, cache: CacheId, page: u32, head: usize) -> [Range<usize>; 2] {
+        let PlacedCache { ref pool, pages, before, key_value_lines: [keys, values] } = self.caches[cache.0];
         let (first, place) = (page as usize / RUN_PAGES * RUN_PAGES, page as usize % RUN_PAGES);
         let run = RUN_PAGES.min(pages - first);
         let start = pool.start + first * pool.stride + run * (before + head * (keys + values));

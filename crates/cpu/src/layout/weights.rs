@@ -10,17 +10,17 @@ use dacapo_graph::{Graph, Op, Result, Weight, WeightId};
 
 use super::tile::TILE_ROWS;
 use crate::sys::host;
-use crate::sys::pool::Pool;
+use crate::sys::pool::ThreadPool;
 use crate::sys::region::{CACHE_LINE, Region, out_of_memory};
 
-/// A thread lets go of a file's pages after copying this much, so no weight is ever resident twice.
-const PIECE_BYTES: usize = 2 << 20;
+/// A thread releases the file's pages after repacking this many bytes, so that the model is never resident twice.
+const TASK_BYTES: usize = 2 << 20;
 
 /// The kernel that makes a tile from up to 16 rows as a file stores them.
 pub type Repack<'a> = &'a (dyn Fn(BlockType, &[u8], &mut [u8]) + Sync);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Form {
+pub enum WeightForm {
     Tiles,
     Floats,
     /// As f32, column after column.
@@ -28,14 +28,14 @@ pub enum Form {
 }
 
 /// The byte at which each form of each weight starts.
-pub struct Layout {
-    starts: BTreeMap<(WeightId, Form), usize>,
+pub struct WeightLayout {
+    starts: BTreeMap<(WeightId, WeightForm), usize>,
     pub bytes: usize,
-    /// Of the matrices that are read in place.
+    /// The size of the float matrices, which are read from the file's mapping.
     pub mapped_bytes: usize,
 }
 
-impl Layout {
+impl WeightLayout {
     pub fn of(graph: &Graph) -> Self {
         let (mut starts, mut bytes) = (BTreeMap::new(), 0);
         let mut mapped = BTreeSet::new();
@@ -45,16 +45,16 @@ impl Layout {
                     mapped.insert(id);
                     continue;
                 }
-                Op::MatMul(id) | Op::ExpertMatMul(id) => (id, Form::Tiles),
-                Op::Constant(id) => (id, Form::Floats),
-                Op::Convolution { taps, .. } => (taps, Form::Transposed),
+                Op::MatMul(id) | Op::ExpertMatMul(id) => (id, WeightForm::Tiles),
+                Op::Constant(id) => (id, WeightForm::Floats),
+                Op::Convolution { taps, .. } => (taps, WeightForm::Transposed),
                 _ => continue,
             };
             starts.entry((id, form)).or_insert_with(|| {
                 let (weight, start) = (&graph[id], bytes);
                 bytes += match form {
-                    Form::Tiles => weight.groups * tiles(weight) * tile_bytes(weight),
-                    Form::Floats | Form::Transposed => weight.len() * size_of::<f32>(),
+                    WeightForm::Tiles => weight.groups * tiles(weight) * tile_bytes(weight),
+                    WeightForm::Floats | WeightForm::Transposed => weight.len() * size_of::<f32>(),
                 }
                 .next_multiple_of(CACHE_LINE);
                 start
@@ -64,12 +64,12 @@ impl Layout {
     }
 
     /// Counted in f32 values.
-    pub fn float_start(&self, id: WeightId, form: Form) -> usize {
+    pub fn float_start(&self, id: WeightId, form: WeightForm) -> usize {
         self.starts[&(id, form)] / size_of::<f32>()
     }
 }
 
-/// The tiles of one group.
+/// The number of tiles in one group of a weight.
 pub fn tiles(weight: &Weight) -> usize {
     weight.rows.div_ceil(TILE_ROWS)
 }
@@ -79,36 +79,35 @@ pub fn tile_bytes(weight: &Weight) -> usize {
 }
 
 pub struct Weights {
-    pub layout: Layout,
+    pub layout: WeightLayout,
     /// Written only while loading.
     pub region: Region,
 }
 
 impl Weights {
-    pub fn load(graph: &Graph, repack: Repack<'_>, pool: &Pool) -> Result<Self> {
-        let layout = Layout::of(graph);
+    pub fn load(graph: &Graph, repack: Repack<'_>, pool: &ThreadPool) -> Result<Self> {
+        let layout = WeightLayout::of(graph);
         if host::free_memory().is_some_and(|free| layout.bytes as u64 > free) {
             return Err(out_of_memory(layout.bytes));
         }
         let region = Region::new(layout.bytes)?;
-        let mut pieces = Vec::new();
+        let mut tasks = Vec::new();
         for (&(id, form), &start) in &layout.starts {
             let weight = &graph[id];
-            if form == Form::Tiles {
-                pieces.extend(Piece::cut(weight, start));
+            if form == WeightForm::Tiles {
+                tasks.extend(RepackTask::cut(weight, start));
                 continue;
             }
             // SAFETY: no other thread knows the region yet.
             let out = unsafe { region.get_mut(layout.float_start(id, form), weight.len()) };
             let (values, rows) = (weight.to_f32(), weight.groups * weight.rows);
             for (i, out) in out.iter_mut().enumerate() {
-                *out = values[if form == Form::Floats { i } else { i % rows * weight.columns + i / rows }];
+                *out =
+                    values[if form == WeightForm::Floats { i } else { i % rows * weight.columns + i / rows }];
             }
         }
-        pool.run(pieces.len(), &|range, _| {
-            pieces[range].iter().for_each(|piece| piece.repack(repack, &region))
-        });
-        // Reading a page also maps its neighbours, some of which had been let go already.
+        pool.run(tasks.len(), &|range, _| tasks[range].iter().for_each(|task| task.repack(repack, &region)));
+        // Reading a page also maps its neighbours, some of which had already been released.
         for weight in layout.starts.keys().map(|&(id, _)| &graph[id]) {
             (0..weight.groups).for_each(|group| weight.release(group, 0..weight.rows));
         }
@@ -117,7 +116,7 @@ impl Weights {
 
     /// The tiles of one group of a weight, if it has any.
     pub fn tiles(&self, graph: &Graph, id: WeightId, group: usize) -> Option<&[u8]> {
-        let start = self.layout.starts.get(&(id, Form::Tiles))?;
+        let start = self.layout.starts.get(&(id, WeightForm::Tiles))?;
         let bytes = tiles(&graph[id]) * tile_bytes(&graph[id]);
         // SAFETY: nothing writes weights once they are loaded.
         Some(unsafe { self.region.get(start + group * bytes, bytes) })
@@ -125,16 +124,16 @@ impl Weights {
 }
 
 /// Some whole tiles of one group of a matrix.
-struct Piece<'a> {
+struct RepackTask<'a> {
     weight: &'a Weight,
     group: usize,
     rows: Range<usize>,
     start: usize,
 }
 
-impl<'a> Piece<'a> {
+impl<'a> RepackTask<'a> {
     fn cut(weight: &'a Weight, start: usize) -> impl Iterator<Item = Self> {
-        let step = PIECE_BYTES.div_ceil(tile_bytes(weight)) * TILE_ROWS;
+        let step = TASK_BYTES.div_ceil(tile_bytes(weight)) * TILE_ROWS;
         (0..weight.groups).flat_map(move |group| {
             (0..weight.rows).step_by(step).map(move |row| Self {
                 weight,
@@ -150,7 +149,7 @@ impl<'a> Piece<'a> {
         let stored =
             &weight.group_data(group)[rows.start * weight.row_bytes()..rows.end * weight.row_bytes()];
         let bytes = tile_bytes(weight);
-        // SAFETY: pieces do not overlap, and each is given to one thread.
+        // SAFETY: tasks do not overlap, and each is given to one thread.
         let tiles = unsafe { region.get_mut(start, stored.len().next_multiple_of(bytes)) };
         for (rows, tile) in stored.chunks(bytes).zip(tiles.chunks_exact_mut(bytes)) {
             repack(weight.block_type, rows, tile);

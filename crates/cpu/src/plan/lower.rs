@@ -5,8 +5,8 @@ use dacapo_graph::{Graph, Limits, NodeId, Op, Rows, WeightId};
 use super::Plan;
 use super::place::{Lifetime, place};
 use crate::kernels::quant::activations::quantized_width;
-use crate::kernels::stage::{Action, Buffer, Home, Instruction, Kind, Stage};
-use crate::layout::weights::{Form, Layout};
+use crate::kernels::stage::{Action, Buffer, Instruction, Kind, Location, Stage};
+use crate::layout::weights::{WeightForm, WeightLayout};
 
 /// A value and how it is made. Values refer to each other by index.
 struct Value {
@@ -22,13 +22,13 @@ struct Value {
 
 struct Lowering<'a> {
     graph: &'a Graph,
-    layout: &'a Layout,
+    layout: &'a WeightLayout,
     values: Vec<Value>,
     of_node: Vec<usize>,
 }
 
 impl Plan {
-    pub fn new(graph: &Graph, layout: &Layout, limits: &Limits) -> Self {
+    pub fn new(graph: &Graph, layout: &WeightLayout, limits: &Limits) -> Self {
         let mut lowering = Lowering { graph, layout, values: Vec::new(), of_node: Vec::new() };
         for id in graph.ids() {
             let value = lowering.node(id);
@@ -37,7 +37,7 @@ impl Plan {
         let mut logits = lowering.of_node[graph.logits().0];
         if lowering.values[logits].action.is_none() {
             logits =
-                lowering.push(Action::Copy, vec![logits], Kind::RowWork, Rows::Outputs, graph.output_width());
+                lowering.push(Action::Copy, vec![logits], Kind::RowWise, Rows::Outputs, graph.output_width());
         }
 
         let mut values = lowering.values;
@@ -68,11 +68,11 @@ impl Lowering<'_> {
         let mut inputs: Vec<_> = node.inputs.iter().map(|input| self.of_node[input.0]).collect();
         let kind = match &node.op {
             Op::Reshape => return inputs[0],
-            Op::Constant(weight) => return self.weight(*weight, Form::Floats),
+            Op::Constant(weight) => return self.weight(*weight, WeightForm::Floats),
             Op::Rope(rope) => {
                 let width = 2 * rope.frequencies.len();
                 inputs.push(self.shared(Action::Angles(rope.clone()), Vec::new(), node.rows, width));
-                Kind::RowWork
+                Kind::RowWise
             }
             Op::MatMul(weight) | Op::ExpertMatMul(weight) => {
                 let (block_type, shape) = (self.graph[*weight].block_type, self.graph[node.inputs[0]].shape);
@@ -80,23 +80,23 @@ impl Lowering<'_> {
                     inputs[0] =
                         self.shared(Action::Quantize(block_type, shape), vec![inputs[0]], node.rows, width);
                 }
-                Kind::Products
+                Kind::Gemm
             }
             Op::Attention { .. } => Kind::Attention,
             Op::Convolution { taps, .. } => {
-                inputs.push(self.weight(*taps, Form::Transposed));
+                inputs.push(self.weight(*taps, WeightForm::Transposed));
                 Kind::Convolution
             }
             Op::DeltaNet { .. } => Kind::DeltaNet,
-            _ => Kind::RowWork,
+            _ => Kind::RowWise,
         };
         self.push(Action::Node(id), inputs, kind, node.rows, node.shape.width())
     }
 
-    fn weight(&mut self, id: WeightId, form: Form) -> usize {
+    fn weight(&mut self, id: WeightId, form: WeightForm) -> usize {
         let start = self.layout.float_start(id, form);
-        let buffer = Buffer { home: Home::Weights, start, width: self.graph[id].len() };
-        let (kind, rows) = (Kind::RowWork, Rows::Tokens);
+        let buffer = Buffer { location: Location::Weights, start, width: self.graph[id].len() };
+        let (kind, rows) = (Kind::RowWise, Rows::Tokens);
         self.values.push(Value { action: None, inputs: Vec::new(), buffer, kind, rows, level: 0 });
         self.values.len() - 1
     }
@@ -109,13 +109,13 @@ impl Lowering<'_> {
         self.values
             .iter()
             .rposition(same)
-            .unwrap_or_else(|| self.push(action, inputs, Kind::RowWork, rows, width))
+            .unwrap_or_else(|| self.push(action, inputs, Kind::RowWise, rows, width))
     }
 
     fn push(&mut self, action: Action, inputs: Vec<usize>, kind: Kind, rows: Rows, width: usize) -> usize {
         let after = inputs.iter().map(|&input| self.values[input].level).max().unwrap_or(0);
-        let level = after.next_multiple_of(2) + usize::from(kind != Kind::RowWork);
-        let buffer = Buffer { home: Home::Thread, start: 0, width };
+        let level = after.next_multiple_of(2) + usize::from(kind != Kind::RowWise);
+        let buffer = Buffer { location: Location::Thread, start: 0, width };
         self.values.push(Value { action: Some(action), inputs, buffer, kind, rows, level });
         self.values.len() - 1
     }
@@ -127,7 +127,7 @@ fn schedule(values: &[Value]) -> Vec<Vec<usize>> {
     let key = |&index: &usize| (values[index].level, values[index].rows == Rows::Outputs, values[index].kind);
     let mut order: Vec<_> = (0..values.len()).filter(|&index| values[index].action.is_some()).collect();
     order.sort_by_key(key);
-    let fuses = |index: &usize| matches!(values[*index].kind, Kind::RowWork | Kind::Products);
+    let fuses = |index: &usize| matches!(values[*index].kind, Kind::RowWise | Kind::Gemm);
     order.chunk_by(|a, b| key(a) == key(b) && fuses(a)).map(<[_]>::to_vec).collect()
 }
 
@@ -162,11 +162,11 @@ fn allocate(values: &mut [Value], stages: &[Vec<usize>], logits: usize, limits: 
         words: values[index].buffer.width,
     });
     let ((arena_starts, arena_words), (thread_starts, thread_words)) = (place(in_arena), place(in_thread));
-    for (home, members, starts) in
-        [(Home::Arena, shared, arena_starts), (Home::Thread, private, thread_starts)]
+    for (location, members, starts) in
+        [(Location::Arena, shared, arena_starts), (Location::Thread, private, thread_starts)]
     {
         for (index, start) in members.into_iter().zip(starts) {
-            values[index].buffer = Buffer { home, start, ..values[index].buffer };
+            values[index].buffer = Buffer { location, start, ..values[index].buffer };
         }
     }
     (arena_words, thread_words)

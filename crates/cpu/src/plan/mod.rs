@@ -14,6 +14,6 @@ pub struct Plan {
     pub stages: Vec<Stage>,
     pub logits: Buffer,
     pub arena_words: usize,
-    /// What each thread needs for the buffers whose home is [`Home::Thread`].
+    /// What each thread needs for the buffers whose home is [`Location::Thread`].
     pub thread_words: usize,
 }

@@ -2,7 +2,7 @@
 
 use dacapo_graph::{Graph, Op, Rows, Step, Task};
 
-use crate::kernels::stage::{Action, Home, Kind, Stage};
+use crate::kernels::stage::{Action, Kind, Location, Stage};
 
 impl Stage {
     pub fn describe(&self, graph: &Graph, step: Step<'_>) -> Task {
@@ -11,10 +11,12 @@ impl Stage {
         let mut counted = Vec::new();
         for instruction in &self.instructions {
             for buffer in instruction.inputs.iter().chain([&instruction.output]) {
-                if buffer.home != Home::Thread && !counted.contains(&(buffer.home, buffer.start)) {
-                    counted.push((buffer.home, buffer.start));
-                    bytes +=
-                        buffer.width * size_of::<f32>() * if buffer.home == Home::Arena { rows } else { 1 };
+                if buffer.location != Location::Thread && !counted.contains(&(buffer.location, buffer.start))
+                {
+                    counted.push((buffer.location, buffer.start));
+                    bytes += buffer.width
+                        * size_of::<f32>()
+                        * if buffer.location == Location::Arena { rows } else { 1 };
                 }
             }
             let Action::Node(id) = instruction.action else { continue };
@@ -41,8 +43,8 @@ impl Stage {
             }
         }
         let kernel = match self.kind {
-            Kind::RowWork => "row work",
-            Kind::Products => "products",
+            Kind::RowWise => "row work",
+            Kind::Gemm => "products",
             Kind::Attention => "attention",
             Kind::Convolution => "convolution",
             Kind::DeltaNet => "delta net",

@@ -1,8 +1,8 @@
-//! The seam between kernels and instruction sets.
+//! The vector operations that kernels are written in, and their implementation for each instruction set.
 //!
-//! Work within a row is written once over [`Simd`], which has eight lanes, and work on tiles over
-//! [`Wide`], which has a lane for each of their 16 rows. Another instruction set is a file that
-//! implements [`Lanes`] and a line in `kernels::dispatch::available`.
+//! Row-wise kernels use [`Simd`], which has eight lanes. Kernels on tiles use [`Wide`], which has a lane for each
+//! of a tile's 16 rows. A new instruction set is a file that implements [`Lanes`], and a line in
+//! `kernels::dispatch::available`.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -27,16 +27,16 @@ pub const LANES: usize = 8;
 /// The lanes of [`Wide`].
 pub const WIDE_LANES: usize = 16;
 
-/// One column of an f16 tile.
+/// One column of an f16 tile: the bits of a value for each of its 16 rows.
 pub type Line = [u16; WIDE_LANES];
 /// One column of an f32 tile.
 pub type FloatLine = [f32; WIDE_LANES];
 
-/// Sets that differ only in some of their vectors share the other kernels' code.
+/// The vector types of one instruction set. Sets that have a type in common share the compiled kernels that use it.
 #[derive(Clone, Copy)]
 pub struct InstructionSet<S, W, I> {
     pub name: &'static str,
-    /// For work within a row.
+    /// For row-wise kernels.
     pub narrow: S,
     /// For tiles of floats.
     pub floats: W,
@@ -91,7 +91,8 @@ use intrinsics;
 /// What [`Lanes::dot`] multiplies and sums.
 #[derive(Clone, Copy)]
 pub struct Dot {
-    /// Sums are two i16 of two products each, which must fit, added with wrapping. Otherwise, an i32.
+    /// If set, each lane accumulates two wrapping i16 sums of two products each (AVX2's `maddubs`), and each pair of
+    /// products must fit an i16. Otherwise each lane accumulates an i32 (VNNI, NEON).
     pub in_pairs: bool,
     /// The weights' bytes are signed, as the inputs' always are.
     pub signed: bool,
@@ -115,7 +116,7 @@ pub trait Lanes: Copy + Send + Sync + 'static {
 
     /// See [`vectorized`].
     fn enabled<R>(self, body: impl FnOnce() -> R) -> R;
-    /// A hint, for which any address will do.
+    /// Prefetches a cache line. The address need not be valid.
     fn prefetch(self, address: *const u8);
 
     fn splat(self, value: f32) -> Self::Floats;
@@ -171,14 +172,15 @@ pub trait Lanes: Copy + Send + Sync + 'static {
         self.shift_right_signed(self.shift_left(words, 24 - 8 * index), 24)
     }
 
-    /// The same, in both i16 of each lane.
+    /// [`Self::signed_byte`], copied into both i16 of each lane.
     #[inline(always)]
     fn spread_byte(self, words: Self::Words, index: usize) -> Self::Words {
         let high = self.shift_left(self.signed_byte(words, index), 16);
         self.xor(high, self.shift_right(high, 16))
     }
 
-    /// Changes nothing, but keeps the compiler from reordering sums until they overflow the registers.
+    /// An optimization barrier. It returns `value`, and keeps the compiler from reordering sums in a way that spills
+    /// registers.
     #[inline(always)]
     fn pin(self, value: Self::Words) -> Self::Words {
         value
@@ -208,8 +210,8 @@ pub trait Simd: Lanes<Values = [f32; LANES], Halves = [u16; LANES]> {
 
 /// A lane for each row of a tile.
 pub trait Wide: Lanes<Values = FloatLine, Halves = Line> {
-    /// Whether it takes a single register, which leaves room for larger blocks of sums.
-    const ROOMY: bool = Self::REGISTERS >= 32;
+    /// Whether a vector takes only one of 32 registers, as with AVX-512, so that kernels can keep more accumulators.
+    const MANY_REGISTERS: bool = Self::REGISTERS >= 32;
 }
 
 impl<W: Lanes<Values = FloatLine, Halves = Line>> Wide for W {}

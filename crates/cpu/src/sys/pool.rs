@@ -1,10 +1,10 @@
-//! Persistent threads that share out numbered items of work.
+//! A persistent thread pool with work stealing.
 //!
-//! Each thread starts on an equal share of a job, so that it streams through memory and meets the same
-//! rows in stage after stage, and then helps the others from the far ends of theirs.
+//! A job's items are partitioned evenly. Each thread starts on its own partition, so that it reads memory
+//! sequentially and gets the same rows in consecutive stages. It then steals from the ends of the others'.
 //!
-//! A job ends when its items are done, not when every thread has turned up, so a thread that the
-//! system has taken off its core delays nobody unless it holds an item.
+//! A job ends when its items are done, without a barrier for all threads. So a thread that the system has
+//! descheduled delays the job only if it has claimed an item.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,9 +15,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, ptr};
 
-/// A waiting thread first spins, which covers the gap between two stages of a decode step.
+/// A waiting thread first spins for this long, which covers the gap between two stages of a decode step.
 const SPIN: Duration = Duration::from_micros(30);
-/// Then it offers its core to others, which covers the sampling between two steps. Then it sleeps.
+/// It then yields until this much time has passed, which covers the sampling between two steps. Then it sleeps.
 const YIELD: Duration = Duration::from_micros(1000);
 
 type Work<'a> = &'a (dyn Fn(Range<usize>, usize) + Sync);
@@ -27,11 +27,11 @@ type Work<'a> = &'a (dyn Fn(Range<usize>, usize) + Sync);
 #[repr(align(128))]
 struct Apart<T>(T);
 
-/// A thread's unclaimed items: where they start, and in the high half where they end.
+/// A thread's partition of a job: the range of its unclaimed items, with the end in the high 32 bits.
 #[derive(Default)]
-struct Share(AtomicU64);
+struct Partition(AtomicU64);
 
-impl Share {
+impl Partition {
     fn pack(items: Range<usize>) -> u64 {
         items.start as u64 | (items.end as u64) << 32
     }
@@ -44,7 +44,8 @@ impl Share {
         Self::unpack(self.0.load(SeqCst)).is_empty()
     }
 
-    /// Claims shrink as a share runs out: long ones cost little, and short ones even out the end.
+    /// Claims a quarter of what is left: the owner from the front, and a stealing thread from the back. Large early
+    /// claims keep the overhead low, and small late ones balance the load.
     fn claim(&self, own: bool) -> Option<Range<usize>> {
         let split = |bits: u64| {
             let Range { start, end } = Self::unpack(bits);
@@ -106,7 +107,7 @@ struct Shared {
     /// How long a waiting thread spins.
     spin: Duration,
     job: Apart<AtomicPtr<Work<'static>>>,
-    shares: Vec<Apart<Share>>,
+    partitions: Vec<Apart<Partition>>,
     unfinished: Apart<AtomicUsize>,
     posted: Signal,
     finished: Signal,
@@ -116,11 +117,11 @@ struct Shared {
 
 impl Shared {
     fn work(&self, thread: usize) {
-        let (earlier, own_and_later) = self.shares.split_at(thread);
-        for (distance, Apart(share)) in own_and_later.iter().chain(earlier).enumerate() {
+        let (earlier, own_and_later) = self.partitions.split_at(thread);
+        for (distance, Apart(partition)) in own_and_later.iter().chain(earlier).enumerate() {
             let mut done = 0;
-            while let Some(items) = share.claim(distance == 0) {
-                // SAFETY: the job was stored before its items were, and `Pool::run` keeps it alive until
+            while let Some(items) = partition.claim(distance == 0) {
+                // SAFETY: the job was stored before its items were, and `ThreadPool::run` keeps it alive until
                 // they are all finished, which those just claimed are not.
                 let work = unsafe { *self.job.0.load(Acquire) };
                 done += items.len();
@@ -136,27 +137,28 @@ impl Shared {
 
     fn serve(&self, thread: usize) {
         while !self.closing.load(SeqCst) {
-            self.posted.wait(self.spin, || !self.shares[thread].0.is_empty() || self.closing.load(SeqCst));
+            self.posted
+                .wait(self.spin, || !self.partitions[thread].0.is_empty() || self.closing.load(SeqCst));
             self.work(thread);
         }
     }
 }
 
-pub struct Pool {
+pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     /// Executors that share the pool take turns, job by job.
     turn: Mutex<()>,
 }
 
-impl Pool {
+impl ThreadPool {
     /// The caller of [`Self::run`] is one of the `threads`.
     pub fn new(threads: usize) -> io::Result<Self> {
-        // With more threads than processors, the one that is waited for may need this one's.
+        // With more threads than processors, spinning could keep the awaited thread off its processor.
         let crowded = thread::available_parallelism().is_ok_and(|processors| threads > processors.get());
         let spin = if crowded { Duration::ZERO } else { SPIN };
-        let shares = (0..threads).map(|_| Apart::default()).collect();
-        let shared = Arc::new(Shared { spin, shares, ..Shared::default() });
+        let partitions = (0..threads).map(|_| Apart::default()).collect();
+        let shared = Arc::new(Shared { spin, partitions, ..Shared::default() });
         let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()) };
         for index in 1..threads {
             let shared = pool.shared.clone();
@@ -167,7 +169,7 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.shares.len()
+        self.shared.partitions.len()
     }
 
     /// Calls `work(range, thread)` with ranges that cover `0..items` once. Calls that overlap in
@@ -182,8 +184,8 @@ impl Pool {
         shared.job.0.store(ptr::from_ref(&work).cast_mut().cast(), Release);
         shared.unfinished.0.store(items, Relaxed);
         let start = |thread: usize| (items * thread).div_ceil(self.threads());
-        for (thread, Apart(share)) in shared.shares.iter().enumerate() {
-            share.0.store(Share::pack(start(thread)..start(thread + 1)), Release);
+        for (thread, Apart(partition)) in shared.partitions.iter().enumerate() {
+            partition.0.store(Partition::pack(start(thread)..start(thread + 1)), Release);
         }
         fence(SeqCst);
         shared.posted.notify();
@@ -196,7 +198,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.closing.store(true, SeqCst);
         self.shared.posted.notify();
@@ -212,7 +214,7 @@ mod tests {
 
     #[test]
     fn every_item_runs_once_whether_workers_are_awake_or_asleep() {
-        let pool = Pool::new(5).unwrap();
+        let pool = ThreadPool::new(5).unwrap();
         for items in 0..300 {
             let runs: Vec<_> = (0..items).map(|_| AtomicUsize::new(0)).collect();
             let pause = if items % 50 == 0 { 2 * YIELD } else { Duration::ZERO };
@@ -226,8 +228,8 @@ mod tests {
     }
 
     #[test]
-    fn others_take_over_the_share_of_a_stalled_thread() {
-        let (pool, done) = (Pool::new(2).unwrap(), AtomicUsize::new(0));
+    fn others_steal_the_work_of_a_stalled_thread() {
+        let (pool, done) = (ThreadPool::new(2).unwrap(), AtomicUsize::new(0));
         pool.run(64, &|range, _| {
             // Whoever has the first item holds on until all that it has not claimed are done.
             let stalled = range.start == 0;
@@ -242,7 +244,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
-        let pool = Pool::new(3).unwrap();
+        let pool = ThreadPool::new(3).unwrap();
         let failing = || pool.run(64, &|range, _| assert!(!range.contains(&40)));
         assert!(catch_unwind(AssertUnwindSafe(failing)).is_err());
         let done = AtomicUsize::new(0);

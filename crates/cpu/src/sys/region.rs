@@ -1,4 +1,4 @@
-//! Zeroed memory that costs nothing until it is touched, and that threads write disjoint parts of.
+//! Zeroed anonymous mappings, which take no memory until touched, and of which threads write disjoint parts.
 
 use bytemuck::Pod;
 use dacapo_graph::{Error, Result};
@@ -25,8 +25,8 @@ impl Region {
         Ok(Self(map.into()))
     }
 
-    /// Makes the system provide every page now.
-    pub fn claim(&mut self) {
+    /// Touches every page, so that the system commits it now.
+    pub fn prefault(&mut self) {
         for offset in (0..self.0.len()).step_by(SMALL_PAGE) {
             let byte = self.0.as_mut_ptr().wrapping_add(offset);
             // SAFETY: the byte is in bounds, and `self` is borrowed exclusively.

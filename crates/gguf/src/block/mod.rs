@@ -2,9 +2,9 @@
 
 mod codebook;
 mod float;
-mod k;
-mod simple;
-mod uneven;
+mod k_quants;
+mod legacy;
+mod nonlinear;
 mod unpacked;
 
 use std::fmt;
@@ -91,19 +91,19 @@ block_types! {
     F32 = 0, "f32", float::F32;
     F16 = 1, "f16", float::F16;
     BF16 = 30, "bf16", float::BF16;
-    Q8_0 = 8, "q8_0", simple::Q8;
-    Q4_0 = 2, "q4_0", simple::Centred<4>;
-    Q4_1 = 3, "q4_1", simple::Offset<4>;
-    Q5_0 = 6, "q5_0", simple::Centred<5>;
-    Q5_1 = 7, "q5_1", simple::Offset<5>;
-    Q4K = 12, "q4_K", k::Offset<4>;
-    Q5K = 13, "q5_K", k::Offset<5>;
-    Q6K = 14, "q6_K", k::Q6;
-    Q2K = 10, "q2_K", k::Q2;
-    Q3K = 11, "q3_K", k::Q3;
-    IQ4NL = 20, "iq4_nl", uneven::Nonlinear;
-    IQ4XS = 23, "iq4_xs", uneven::Grouped;
-    MXFP4 = 39, "mxfp4", uneven::Microscaled;
+    Q8_0 = 8, "q8_0", legacy::Q8;
+    Q4_0 = 2, "q4_0", legacy::Centred<4>;
+    Q4_1 = 3, "q4_1", legacy::Offset<4>;
+    Q5_0 = 6, "q5_0", legacy::Centred<5>;
+    Q5_1 = 7, "q5_1", legacy::Offset<5>;
+    Q4K = 12, "q4_K", k_quants::Offset<4>;
+    Q5K = 13, "q5_K", k_quants::Offset<5>;
+    Q6K = 14, "q6_K", k_quants::Q6;
+    Q2K = 10, "q2_K", k_quants::Q2;
+    Q3K = 11, "q3_K", k_quants::Q3;
+    IQ4NL = 20, "iq4_nl", nonlinear::Nonlinear;
+    IQ4XS = 23, "iq4_xs", nonlinear::Grouped;
+    MXFP4 = 39, "mxfp4", nonlinear::Microscaled;
     IQ1S = 19, "iq1_s", Coded<{ BlockType::IQ1S as usize }>;
     IQ1M = 29, "iq1_m", Coded<{ BlockType::IQ1M as usize }>;
     IQ2XXS = 16, "iq2_xxs", Coded<{ BlockType::IQ2XXS as usize }>;

@@ -1,15 +1,15 @@
-//! One block of queries against one chunk of positions.
+//! Attention of one block of queries to one chunk of positions, and the online softmax that merges the chunks.
 
 use std::ops::Range;
 
 use dacapo_gguf::BlockType;
 use dacapo_graph::{CacheId, KvCache, PAGE_TOKENS};
 
-use super::gemm::{Pages, Scores, Weighted, cover};
+use super::gemm::{Pages, Scores, Weighted, run_blocked};
 use super::tiling::{CHUNK, CHUNK_PAGES, QueryBlock, SCORE_LINES, Sizes, Softmax, pages_of};
 use crate::kernels::frame::{Frame, Matrix};
 use crate::kernels::math;
-use crate::kernels::quant::q8_cache::{Part, widen};
+use crate::kernels::quant::q8_cache::{KeysOrValues, widen};
 use crate::kernels::stage::Instruction;
 use crate::layout::tile::TILE_ROWS;
 use crate::simd::{FloatLine, Line, Wide, vectorized};
@@ -42,9 +42,9 @@ impl<'a, S: Wide> Layer<'a, S> {
         let (memory, table) = (self.frame.memory, &self.frame.spans[block.span].pages[self.cache.pool]);
         let mut parts = [[&[][..]; CHUNK_PAGES]; 2];
         for page in pages_of(&self.seen(block.positions.clone(), chunk)) {
-            let places = memory.layout.parts(self.id, table[chunk * CHUNK_PAGES + page], head);
+            let places = memory.layout.key_value_lines(self.id, table[chunk * CHUNK_PAGES + page], head);
             for (pages, lines) in parts.iter_mut().zip(places) {
-                // SAFETY: only row work writes caches.
+                // SAFETY: only a row-wise stage writes caches.
                 pages[page] = unsafe { memory.caches.get(lines.start, lines.len()) };
             }
         }
@@ -72,7 +72,7 @@ impl<'a, S: Wide> Layer<'a, S> {
         for page in pages.clone() {
             if cache.key_type == BlockType::Q8_0 {
                 let out = take(cache.key_dim);
-                widen(s, Part::Keys, keys[page], out);
+                widen(s, KeysOrValues::Keys, keys[page], out);
                 keys[page] = out;
             }
             if cache.latent {
@@ -81,17 +81,17 @@ impl<'a, S: Wide> Layer<'a, S> {
                 values[page] = out;
             } else if cache.value_type == BlockType::Q8_0 {
                 let out = take(cache.value_dim);
-                widen(s, Part::Values, values[page], out);
+                widen(s, KeysOrValues::Values, values[page], out);
                 values[page] = out;
             }
         }
 
         let query = |index: usize| {
             let (row, member) = (block.first_row + index / sizes.group, index % sizes.group);
-            self.queries.part(row, (head * sizes.group + member) * cache.key_dim, cache.key_dim)
+            self.queries.slice(row, (head * sizes.group + member) * cache.key_dim, cache.key_dim)
         };
-        let mut products = Scores { s, query, scale: self.scale, keys: &keys, ahead: &values, scores };
-        cover::<S>(&mut products, pages.clone(), queries);
+        let mut query_key = Scores { s, query, scale: self.scale, keys: &keys, ahead: &values, scores };
+        run_blocked::<S>(&mut query_key, pages.clone(), queries);
         let rows = scores.chunks_exact_mut(SCORE_LINES).zip(partial.chunks_exact_mut(sizes.partial_lines));
         for (query, (scores, partial)) in rows.enumerate() {
             let position = block.positions.start + query / sizes.group;
@@ -105,10 +105,10 @@ impl<'a, S: Wide> Layer<'a, S> {
         }
         let (values, ahead, partial_lines) = (&values, &ahead, sizes.partial_lines);
         let mut weighted = Weighted { s, seen, values, ahead, weights: scores, partial, partial_lines };
-        cover::<S>(&mut weighted, 0..sizes.value_tiles, queries);
+        run_blocked::<S>(&mut weighted, 0..sizes.value_tiles, queries);
     }
 
-    /// Turns one query's products with `pages` into weights, which are zero outside `seen`.
+    /// Turns one query's scores in `pages` into unnormalized softmax weights, which are zero outside `seen`.
     fn exponentiate(&self, scores: &mut [FloatLine], pages: Range<usize>, seen: Range<usize>) -> Softmax {
         let Self { s, cap, .. } = *self;
         let (start, scores) = (pages.start * PAGE_TOKENS, &mut scores[pages]);
@@ -124,27 +124,28 @@ impl<'a, S: Wide> Layer<'a, S> {
             }
             scores.as_flattened_mut()[..seen.start - start].fill(f32::NEG_INFINITY);
             scores.as_flattened_mut()[seen.end - start..].fill(f32::NEG_INFINITY);
-            let mut most = s.splat(f32::NEG_INFINITY);
+            let mut max = s.splat(f32::NEG_INFINITY);
             for score in &*scores {
-                most = s.max(most, s.load(score));
+                max = s.max(max, s.load(score));
             }
-            let (most, mut total) = (math::max_lanes(s, most), s.splat(0.0));
+            let (max, mut total) = (math::max_lanes(s, max), s.splat(0.0));
             for score in scores {
-                let weight = math::exp(s, s.sub(s.load(score), s.splat(most)));
+                let weight = math::exp(s, s.sub(s.load(score), s.splat(max)));
                 (*score, total) = (s.lanes(weight), s.add(total, weight));
             }
-            [most, math::sum_lanes(s, total)]
+            [max, math::sum_lanes(s, total)]
         })
     }
 
-    /// Folds a chunk into the output, which is at all times the attention to the chunks so far.
+    /// Merges a chunk into the output. After each merge, the output is the normalized attention to the chunks so
+    /// far.
     pub fn merge(&self, block: &QueryBlock, head: usize, partial: &[FloatLine], totals: &mut [Softmax]) {
         let Self { s, cache, sizes, .. } = *self;
         vectorized!(s, {
             for (query, (total, partial)) in
                 totals.iter_mut().zip(partial.chunks_exact(sizes.partial_lines)).enumerate()
             {
-                let [most, sum, ..] = partial[sizes.value_tiles];
+                let [max, sum, ..] = partial[sizes.value_tiles];
                 if sum == 0.0 {
                     continue;
                 }
@@ -156,8 +157,8 @@ impl<'a, S: Wide> Layer<'a, S> {
                 if total[1] == 0.0 {
                     out.fill(0.0);
                 }
-                let top = most.max(total[0]);
-                let (old, new) = (total[1] * (total[0] - top).exp(), (most - top).exp());
+                let top = max.max(total[0]);
+                let (old, new) = (total[1] * (total[0] - top).exp(), (max - top).exp());
                 *total = [top, old + new * sum];
                 let (old, new) = (old / total[1], new / total[1]);
                 for (out, value) in out.iter_mut().zip(partial.as_flattened()) {
@@ -168,7 +169,7 @@ impl<'a, S: Wide> Layer<'a, S> {
     }
 }
 
-/// From a page of keys to a page of values.
+/// Transposes a page of keys into the layout of values, for MLA.
 fn transpose<S: Wide>(s: S, keys: &[Line], values: &mut [Line]) {
     vectorized!(s, {
         for (keys, values) in keys.chunks(TILE_ROWS).zip(values.as_chunks_mut::<PAGE_TOKENS>().0) {

@@ -1,6 +1,6 @@
-//! The two products of attention, both of f16 tiles with f32 inputs.
+//! The two GEMMs of attention, `Q K'` and `P V`. Both multiply f16 tiles by f32 inputs.
 //!
-//! Each output is one chain of multiply-adds in order, whichever block it is computed in.
+//! Each output is summed in the same order whichever microkernel computes it.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -17,24 +17,24 @@ pub type Pages<'a> = [&'a [Line]; CHUNK_PAGES];
 
 type Sums<S, const TILES: usize, const INPUTS: usize> = [[<S as Lanes>::Floats; TILES]; INPUTS];
 
-/// A product that can be computed a block of registers at a time.
+/// A GEMM that is computed by microkernels of `TILES` by `INPUTS` accumulators.
 pub trait Blocked {
     fn block<const TILES: usize, const INPUTS: usize>(&mut self, first_tile: usize, first_input: usize);
 }
 
-/// Covers a product with blocks of sums that, with their operands, fit the registers.
-pub fn cover<S: Wide>(product: &mut impl Blocked, tiles: Range<usize>, inputs: usize) {
-    let width = if S::ROOMY { 4 } else { 2 };
+/// Runs a GEMM with the largest microkernels whose accumulators and operands fit the registers.
+pub fn run_blocked<S: Wide>(product: &mut impl Blocked, tiles: Range<usize>, inputs: usize) {
+    let width = if S::MANY_REGISTERS { 4 } else { 2 };
     for tile in tiles.clone().step_by(width) {
         let some = tile..tiles.end.min(tile + width);
         let mut input = 0;
         for blocks_left in (1..=inputs.div_ceil(6)).rev() {
             let count = (inputs - input).div_ceil(blocks_left);
-            if const { S::ROOMY } && some.len() == 4 {
+            if const { S::MANY_REGISTERS } && some.len() == 4 {
                 block::<4>(product, tile, input, count);
-            } else if const { !S::ROOMY } && (some.len(), count) == (2, 1) {
+            } else if const { !S::MANY_REGISTERS } && (some.len(), count) == (2, 1) {
                 product.block::<2, 1>(tile, input);
-            } else if const { !S::ROOMY } && (some.len(), count) == (2, 2) {
+            } else if const { !S::MANY_REGISTERS } && (some.len(), count) == (2, 2) {
                 product.block::<2, 2>(tile, input);
             } else {
                 some.clone().for_each(|tile| block::<1>(product, tile, input, count));
@@ -77,7 +77,7 @@ pub struct Scores<'a, S, Q> {
     pub query: Q,
     pub scale: f32,
     pub keys: &'a Pages<'a>,
-    /// What to fetch meanwhile.
+    /// The pages to prefetch.
     pub ahead: &'a Pages<'a>,
     pub scores: &'a mut [FloatLine],
 }
@@ -112,10 +112,10 @@ impl<'a, S: Wide, Q: Fn(usize) -> &'a [f32]> Blocked for Scores<'a, S, Q> {
 /// Weights times values. A tile is 16 dimensions, spread over the pages.
 pub struct Weighted<'a, S> {
     pub s: S,
-    /// The rest of a page may hold anything, and even a weight of zero would pass on a NaN.
+    /// The positions to read. The rest of a page may hold NaN, which even a weight of zero would propagate.
     pub seen: Range<usize>,
     pub values: &'a Pages<'a>,
-    /// What to fetch meanwhile.
+    /// The pages to prefetch.
     pub ahead: &'a Pages<'a>,
     pub weights: &'a [FloatLine],
     pub partial: &'a mut [FloatLine],

@@ -1,8 +1,10 @@
-//! Flash attention. All query heads of a KV head, for a block of tokens, read its cache once.
+//! Causal flash attention over the paged KV cache: `softmax(scale * Q K') V`, with GQA, MLA, sliding windows
+//! and soft caps.
 //!
-//! Positions are cut into chunks at fixed boundaries. Each chunk gets a softmax of its own, and the
-//! chunks are merged in order. So it changes no bit whether one thread walks the chunks or, as when
-//! few tokens attend to a long context, several share them.
+//! A work item is one KV head and a block of tokens, so all query heads of a GQA group read the cache once.
+//! Positions are cut into chunks at fixed boundaries, and the chunks' results are merged in order by online softmax.
+//! When few tokens attend to a long context, as in decode, the chunks are spread over the threads (split-KV, or flash
+//! decoding). That changes no bit of the result.
 
 mod chunk;
 mod gemm;
@@ -28,7 +30,7 @@ pub fn run<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: 
 
     blocks.clear();
     let mut first_row = 0;
-    for rows in frame.origins(node.rows).chunk_by(|a, b| a.span == b.span) {
+    for rows in frame.row_infos(node.rows).chunk_by(|a, b| a.span == b.span) {
         for rows in rows.chunks(sizes.block_tokens) {
             let positions = rows[0].position..rows[0].position + rows.len();
             blocks.push(QueryBlock { span: rows[0].span, first_row, positions });
@@ -37,11 +39,11 @@ pub fn run<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: 
     }
     let items = cache.kv_heads * blocks.len();
     let item = |index: usize| (&blocks[index % blocks.len()], index / blocks.len());
-    let most = |measure: &dyn Fn(&QueryBlock) -> usize| blocks.iter().map(measure).max().unwrap_or(0);
-    let chunks = most(&|block| layer.chunks(block).len());
-    let partial_lines = most(&|block| block.positions.len()) * sizes.group * sizes.partial_lines;
+    let max = |measure: &dyn Fn(&QueryBlock) -> usize| blocks.iter().map(measure).max().unwrap_or(0);
+    let chunks = max(&|block| layer.chunks(block).len());
+    let partial_lines = max(&|block| block.positions.len()) * sizes.group * sizes.partial_lines;
     let threads = frame.pool.threads();
-    let share_chunks = threads > 1
+    let split_kv = threads > 1
         && chunks > 1
         && items < 8 * threads
         && items * chunks * partial_lines * TILE_ROWS <= memory.partial_words;
@@ -54,7 +56,7 @@ pub fn run<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: 
         let (partial, work) = rest.split_at_mut(totals.len() * sizes.partial_lines);
         (totals, partial, work)
     };
-    if share_chunks {
+    if split_kv {
         frame.pool.run(items * chunks, &|pieces, thread| {
             let (.., work) = scratch(thread);
             for piece in pieces {
@@ -74,7 +76,7 @@ pub fn run<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: 
             let totals = &mut bytemuck::cast_slice_mut(totals)[..block.positions.len() * sizes.group];
             totals.fill([f32::NEG_INFINITY, 0.0]);
             for (count, chunk) in layer.chunks(block).enumerate() {
-                let partial = if share_chunks {
+                let partial = if split_kv {
                     // SAFETY: the job that wrote the partial results has ended.
                     unsafe { memory.partials.get((index * chunks + count) * partial_lines, partial_lines) }
                 } else {

@@ -9,12 +9,12 @@ use crate::layout::tile::TILE_ROWS;
 
 pub const CHUNK_PAGES: usize = 16;
 pub const CHUNK: usize = CHUNK_PAGES * PAGE_TOKENS;
-/// A block takes as many tokens as give this many queries.
+/// A query block has as many tokens as give this many query heads for one KV head.
 const BLOCK_QUERIES: usize = 48;
-/// The lines of one query's scores. The spare one keeps queries out of each other's cache sets.
+/// The lines of one query's scores. One line of padding keeps the queries in different cache sets.
 pub const SCORE_LINES: usize = CHUNK_PAGES + 1;
-/// There is room to share the chunks of this many tokens at the full context.
-const SHARED_TOKENS: usize = 4;
+/// Split-KV has memory for this many tokens at the full context.
+const MAX_SPLIT_KV_TOKENS: usize = 4;
 
 /// Sizes that follow from a layer alone.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub struct Sizes {
     pub value_tiles: usize,
     /// A query's result for a chunk: its weighted values, then a line with its [`Softmax`].
     pub partial_lines: usize,
-    /// The f16 tiles of a chunk that the cache does not hold as such: what is quantized, and latent values.
+    /// Scratch for the f16 tiles that must be made for each chunk: dequantized keys and values, and MLA's values.
     tile_lines: usize,
 }
 
@@ -60,7 +60,7 @@ impl AttentionNeeds {
             let lines =
                 sizes.block_tokens * sizes.group * (1 + SCORE_LINES + sizes.partial_lines) + sizes.tile_lines;
             let partials =
-                SHARED_TOKENS.min(limits.tokens) * node.shape.heads * limits.context.div_ceil(CHUNK);
+                MAX_SPLIT_KV_TOKENS.min(limits.tokens) * node.shape.heads * limits.context.div_ceil(CHUNK);
             needs.thread_words = needs.thread_words.max(lines * TILE_ROWS);
             needs.partial_words = needs.partial_words.max(partials * sizes.partial_lines * TILE_ROWS);
         }
@@ -75,7 +75,7 @@ pub struct QueryBlock {
     pub positions: Range<usize>,
 }
 
-/// The largest score so far, and the sum of the exponentials of all scores less it.
+/// The state of an online softmax: the largest score, and the sum of `exp(score - largest)`.
 pub type Softmax = [f32; 2];
 
 pub fn pages_of(positions: &Range<usize>) -> Range<usize> {

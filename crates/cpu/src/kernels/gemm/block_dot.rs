@@ -1,8 +1,10 @@
-//! The arithmetic of one quantized block, for `M` tiles and `N` inputs. No sum depends on either count.
+//! The dot products of one quantized block of `M` weight tiles with `N` inputs' 8-bit activations.
+//!
+//! The order of each sum is the same for any `M` and `N`, so GEMV and GEMM give the same bits.
 
 use bytemuck::cast;
 
-use crate::kernels::quant::activations::Levels;
+use crate::kernels::quant::activations::Activations;
 use crate::kernels::quant::formats::Format;
 use crate::kernels::quant::unpack::Source;
 use crate::layout::tile::STEPS;
@@ -17,7 +19,7 @@ pub fn add_group<S: Wide, F: Format, const M: usize, const N: usize>(
     x: [&[u32]; N],
     totals: &mut [[S::Words; M]; N],
 ) {
-    let (start, run) = (group * Levels::<S, F>::GROUP, Levels::<S, F>::RUN);
+    let (start, run) = (group * Activations::<S, F>::GROUP, Activations::<S, F>::RUN);
     let (mut partial, mut levels) = ([[s.splat_word(0); M]; N], [s.splat_word(0); M]);
     eight_times!(S, |step| {
         for tile in 0..M {
@@ -25,7 +27,11 @@ pub fn add_group<S: Wide, F: Format, const M: usize, const N: usize>(
         }
         for input in 0..N {
             if step.is_multiple_of(run) {
-                let first = if Levels::<S, F>::CENTRED { x[input][start + STEPS + step / run] } else { 0 };
+                let first = if Activations::<S, F>::HAS_ZERO_POINT {
+                    x[input][start + STEPS + step / run]
+                } else {
+                    0
+                };
                 partial[input] = [s.splat_word(first); M];
             }
             let four = s.splat_word(x[input][start + step]);
@@ -72,7 +78,8 @@ pub fn add_block<S: Wide, F: Format, const M: usize, const N: usize>(
     sums: &mut [[S::Floats; M]; N],
 ) {
     for input in 0..N {
-        let (scale, level_sums) = (x[input][Levels::<S, F>::SCALE], &x[input][Levels::<S, F>::SUMS..]);
+        let (scale, level_sums) =
+            (x[input][Activations::<S, F>::SCALE], &x[input][Activations::<S, F>::SUMS..]);
         for tile in 0..M {
             let value = block_value::<S, F>(s, weights[tile], totals[input][tile], level_sums);
             sums[input][tile] = s.mul_add(value, s.splat(f32::from_bits(scale)), sums[input][tile]);
@@ -80,7 +87,7 @@ pub fn add_block<S: Wide, F: Format, const M: usize, const N: usize>(
     }
 }
 
-/// A total in the weights' units, with what their offsets add.
+/// Scales a block's total by the weights' unit, and adds the contribution of their offsets.
 #[inline(always)]
 fn block_value<S: Wide, F: Format>(
     s: S,

@@ -1,6 +1,7 @@
-//! Products of float weights, read where their file is mapped, with f32 activations.
+//! GEMM for F32, F16 and BF16 weights with f32 activations: `y[input, row] = dot(W[row], x[input])`.
 //!
-//! Each output is a chain of multiply-adds in each lane, whichever block it is computed in.
+//! Weights are read from the file's mapping. A microkernel takes four rows and up to three inputs. Each output is
+//! summed in the same order whichever microkernel computes it.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -8,17 +9,17 @@ use std::ops::Range;
 use bytemuck::{must_cast, pod_read_unaligned};
 use dacapo_gguf::BlockType;
 
-use super::blocking::{BATCH, Blocking, STREAMS};
+use super::blocking::{Blocking, MAX_BATCH, MAX_STREAMS};
 use super::operands::Operands;
 use crate::kernels::math::{load_partial, sum_lanes};
 use crate::layout::tile::TILE_ROWS;
 use crate::simd::{Lanes, vectorized};
 
 /// With three inputs, the sums of this many rows and their operands fill 16 registers.
-const ROWS: usize = STREAMS;
+const ROWS: usize = MAX_STREAMS;
 
 trait Element {
-    /// Of one value.
+    /// The size of one value.
     const BYTES: usize;
     fn widen<S: Lanes>(s: S, bytes: &[u8]) -> S::Floats;
 }
@@ -52,15 +53,15 @@ pub fn multiply<S: Lanes>(s: S, block_type: BlockType, operands: &Operands<'_>, 
 }
 
 fn multiply_as<S: Lanes, E: Element>(s: S, operands: &Operands<'_>, items: Range<usize>) {
-    // Past the last row, it is computed again and not stored.
+    // Indices past the last row repeat it. Their results are not stored.
     let row =
         |tile: usize, index: usize| operands.rows((tile * TILE_ROWS + index).min(operands.row_count - 1), 1);
-    let mut lines = [[0.0; TILE_ROWS]; BATCH];
+    let mut lines = [[0.0; TILE_ROWS]; MAX_BATCH];
     for item in items {
         let count = |tile: usize| TILE_ROWS.min(operands.row_count - tile * TILE_ROWS);
         let mut tiles = operands.tiles_of(item);
-        // Rows from each stream at once or, in a large batch, neighbours.
-        let streams: [_; STREAMS] = from_fn(|_| tiles.next().unwrap_or(item));
+        // A small batch takes one row from each stream. A large batch has one stream, and takes adjacent rows.
+        let streams: [_; MAX_STREAMS] = from_fn(|_| tiles.next().unwrap_or(item));
         let streamed = streams[1] != item;
         let place = |turn: usize, slot: usize| if streamed { (slot, turn) } else { (0, turn * ROWS + slot) };
         let inputs = operands.inputs.len();
@@ -108,7 +109,7 @@ fn block<S: Lanes, E: Element, const INPUTS: usize>(
                 // SAFETY: likewise.
                 let bytes = unsafe { stored.get_unchecked(index * step..(index + 1) * step) };
                 if INPUTS < 3 {
-                    s.prefetch(bytes.as_ptr().wrapping_add(Blocking::FLOATS.ahead));
+                    s.prefetch(bytes.as_ptr().wrapping_add(Blocking::FLOATS.prefetch_bytes));
                 }
                 accumulate(s, &mut sums, row, E::widen(s, bytes), x);
             }

@@ -1,5 +1,8 @@
-//! Shares out a stage's products. Plain, per-head and expert products differ only in which heads of
-//! which rows meet each group of a weight, so all become batches of such slots.
+//! GEMM and GEMV with weights: `y[token, row] = sum over k of W[row, k] * x[token, k]`.
+//!
+//! This file partitions a stage's GEMMs over the threads. A slot is one head of one token, and is multiplied by one
+//! group of a weight: the only group, the head's own, or the expert that MoE routing chose. Sorting the slots by
+//! group turns all three cases into batches of inputs for one matrix. `quantized` and `float` compute a batch.
 
 mod block_dot;
 mod blocking;
@@ -12,20 +15,20 @@ use std::ops::Range;
 
 use dacapo_graph::{Graph, Limits, Node, Op, WeightId};
 
-use self::blocking::{BATCH, Blocking};
+use self::blocking::{Blocking, MAX_BATCH};
 use self::operands::Operands;
-use self::quantized::Loops;
+use self::quantized::GemmKernels;
 use super::frame::Frame;
 use super::quant::formats::with_format;
 use super::stage::{Action, Instruction, Kind, Stage};
 use crate::layout::weights::tiles;
 use crate::simd::{InstructionSet, Simd, Wide};
 
-/// This many inputs are bound by memory.
-const FEW: usize = 8;
+/// A batch of up to this many inputs is limited by memory bandwidth.
+const MAX_MEMORY_BOUND_BATCH: usize = 8;
 
-/// Slots that meet one group of one weight. The group is cut into as many equal parts as [`Blocking`]
-/// reads at once, and an item of work is a tile from each.
+/// Slots that are multiplied by one group of one weight. The group's tiles are divided into as many equal streams as
+/// [`Blocking`] reads at once, and a work item is one tile from each stream.
 struct Batch {
     instruction: usize,
     group: usize,
@@ -46,8 +49,8 @@ fn weight_of(node: &Node) -> WeightId {
 
 impl Batches {
     pub fn new(graph: &Graph, stages: &[Stage], limits: &Limits) -> Self {
-        let (mut most_slots, mut most_batches) = (0, 0);
-        for stage in stages.iter().filter(|stage| stage.kind == Kind::Products) {
+        let (mut max_slots, mut max_batches) = (0, 0);
+        for stage in stages.iter().filter(|stage| stage.kind == Kind::Gemm) {
             let (mut slots, mut groups) = (0, 0);
             for instruction in &stage.instructions {
                 if let Action::Node(id) = instruction.action {
@@ -55,13 +58,13 @@ impl Batches {
                     groups += graph[weight_of(&graph[id])].groups;
                 }
             }
-            (most_slots, most_batches) =
-                (most_slots.max(slots), most_batches.max(groups + slots / BATCH + 1));
+            (max_slots, max_batches) =
+                (max_slots.max(slots), max_batches.max(groups + slots / MAX_BATCH + 1));
         }
-        Self { batches: Vec::with_capacity(most_batches), slots: Vec::with_capacity(most_slots) }
+        Self { batches: Vec::with_capacity(max_batches), slots: Vec::with_capacity(max_slots) }
     }
 
-    /// Returns the number of items.
+    /// Forms the stage's batches, and returns the number of work items.
     fn fill(&mut self, frame: &Frame<'_>, stage: &Stage, quantized: Blocking) -> usize {
         self.batches.clear();
         self.slots.clear();
@@ -70,22 +73,27 @@ impl Batches {
             let (node, mut start) = (frame.node(instruction), self.slots.len());
             let weight = &frame.graph[weight_of(node)];
             let (heads, tiles) = (node.shape.heads, tiles(weight));
-            let Blocking { abreast, together, streams, .. } =
+            let Blocking { block_tiles, block_inputs, streams, .. } =
                 if weight.block_type.block_len() == 1 { Blocking::FLOATS } else { quantized };
             let experts = matches!(node.op, Op::ExpertMatMul(_)).then(|| frame.input(instruction, 1));
-            for row in 0..frame.origins(stage.rows).len() {
+            for row in 0..frame.row_infos(stage.rows).len() {
                 let group =
-                    |head| experts.map_or(head as u32, |experts| experts.part(row, head, 1)[0] as u32);
+                    |head| experts.map_or(head as u32, |experts| experts.slice(row, head, 1)[0] as u32);
                 self.slots.extend((0..heads).map(|head| (group(head), (row * heads + head) as u32)));
             }
             self.slots[start..].sort_unstable();
             for slots in self.slots[start..].chunk_by(|a, b| a.0 == b.0) {
-                for slots in
-                    slots.chunks(slots.len().div_ceil(slots.len().div_ceil(BATCH)).next_multiple_of(together))
-                {
+                for slots in slots.chunks(
+                    slots.len().div_ceil(slots.len().div_ceil(MAX_BATCH)).next_multiple_of(block_inputs),
+                ) {
                     let (group, slots) = (slots[0].0 as usize, start..start + slots.len());
                     start = slots.end;
-                    let end = items + tiles.div_ceil(if slots.len() <= FEW { streams } else { abreast });
+                    let end = items
+                        + tiles.div_ceil(if slots.len() <= MAX_MEMORY_BOUND_BATCH {
+                            streams
+                        } else {
+                            block_tiles
+                        });
                     self.batches.push(Batch { instruction: index, group, slots, items: items..end });
                     items = end;
                 }
@@ -132,13 +140,13 @@ fn multiply<S: Simd, W: Wide, I: Wide>(
     let (id, heads) = (weight_of(node), node.shape.heads);
     let (x, x_heads) = (frame.input(instruction, 0), frame.graph[node.inputs[0]].shape.heads);
     let weight = &frame.graph[id];
-    let loops = with_format!(weight.block_type, F => Some(Loops::<I>::of::<F>()), _ => None);
+    let kernels = with_format!(weight.block_type, F => Some(GemmKernels::<I>::of::<F>()), _ => None);
     let words =
-        weight.columns / weight.block_type.block_len() * loops.as_ref().map_or(1, |loops| loops.words);
-    let mut inputs = [&[][..]; BATCH];
+        weight.columns / weight.block_type.block_len() * kernels.as_ref().map_or(1, |kernels| kernels.words);
+    let mut inputs = [&[][..]; MAX_BATCH];
     for (input, &(_, slot)) in inputs.iter_mut().zip(slots) {
         let (row, head) = (slot as usize / heads, slot as usize % heads);
-        *input = x.part(row, head % x_heads * words, words);
+        *input = x.slice(row, head % x_heads * words, words);
     }
     let tiles = frame.weights.tiles(frame.graph, id, batch.group);
     let operands = Operands {
@@ -151,9 +159,11 @@ fn multiply<S: Simd, W: Wide, I: Wide>(
         instruction,
         slots,
     };
-    match loops {
-        Some(loops) => loops.multiply(set.integers, &operands, items),
-        None if const { W::ROOMY } => float::multiply(set.floats, weight.block_type, &operands, items),
+    match kernels {
+        Some(kernels) => kernels.multiply(set.integers, &operands, items),
+        None if const { W::MANY_REGISTERS } => {
+            float::multiply(set.floats, weight.block_type, &operands, items)
+        }
         None => float::multiply(set.narrow, weight.block_type, &operands, items),
     }
 }

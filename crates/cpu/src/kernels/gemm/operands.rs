@@ -1,15 +1,15 @@
 //! The inputs, weights and outputs that a GEMM kernel is given.
 
-use super::blocking::STREAMS;
+use super::blocking::MAX_STREAMS;
 use crate::kernels::frame::Frame;
 use crate::kernels::math::store_line;
 use crate::kernels::stage::Instruction;
 use crate::layout::tile::TILE_ROWS;
 use crate::simd::FloatLine;
 
-/// A batch as a kernel sees it. A kernel stores only to the tiles of the items that it was given.
+/// One batch. A kernel may store only to the tiles of the work items that it was given.
 pub struct Operands<'a> {
-    /// f32 values, or the words of [`Levels`].
+    /// f32 values, or quantized [`Activations`](crate::kernels::quant::activations::Activations).
     pub inputs: &'a [&'a [f32]],
     pub row_count: usize,
     pub row_bytes: usize,
@@ -24,7 +24,7 @@ impl<'a> Operands<'a> {
     #[inline(always)]
     pub fn tiles_of(&self, item: usize) -> impl Iterator<Item = usize> + use<> {
         let (stride, tiles) = (self.items, self.row_count.div_ceil(TILE_ROWS));
-        (0..STREAMS).map(move |stream| item + stream * stride).take_while(move |&tile| tile < tiles)
+        (0..MAX_STREAMS).map(move |stream| item + stream * stride).take_while(move |&tile| tile < tiles)
     }
 
     /// The bytes of `count` rows. Quantized ones come only as whole tiles.

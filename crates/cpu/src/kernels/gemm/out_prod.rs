@@ -1,4 +1,6 @@
-//! OUT_PROD in f32. A task decodes one panel of `a` at a time, and multiplies it by a packed SGEMM.
+//! OUT_PROD in f32, for training: `out[m, n] = sum over k of a[m, k] * b[n, k]`.
+//!
+//! A task dequantizes one panel of `a` at a time, and multiplies it with a packed SGEMM.
 
 use std::ops::Range;
 
@@ -6,7 +8,7 @@ use dacapo_graph::OutProd;
 use rayon::prelude::*;
 
 /// The columns of `a` that a task has, unless one block has more.
-const LEAST_BAND: usize = 96;
+const MIN_BAND: usize = 96;
 /// The rows of a panel, which then stays in L2.
 const DEPTH: usize = 256;
 /// The rows of the result that a task has. Each task decodes its band again.
@@ -16,7 +18,7 @@ const ROWS: usize = 256;
 pub fn compute(product: &OutProd) -> Vec<f32> {
     let (m, n, b) = (product.m(), product.n, product.b.values());
     let (mut out, columns) =
-        (vec![0.0; product.len()], LEAST_BAND.next_multiple_of(product.a.block_type.block_len()));
+        (vec![0.0; product.len()], MIN_BAND.next_multiple_of(product.a.block_type.block_len()));
     out.par_chunks_mut(m * n).enumerate().for_each(|(entry, out)| {
         let (group, first) = product.operands_of(entry);
         out.par_chunks_mut(m * ROWS).enumerate().for_each(|(run, out)| {

@@ -1,4 +1,4 @@
-//! From a file's rows to a [tile](crate::layout::tile), and from a tile back to a row's values.
+//! Repacks a file's quantized rows into a [tile](crate::layout::tile), and dequantizes one row of a tile.
 
 use bytemuck::cast;
 use dacapo_gguf::BlockType;
@@ -94,7 +94,8 @@ fn decode_as<S: Wide, F: Format>(s: S, tile: &[u8], row: usize, out: &mut [f32])
                 let scale = unit * f32::from(bytes_of(scales)[byte] as i8);
                 let levels = bytes_of(F::levels(block, group, step));
                 *out = levels.map(|level| {
-                    scale * (f32::from(level) - f32::from(F::CENTRE)) + offsets[index / F::SCALED]
+                    scale * (f32::from(level) - f32::from(F::ZERO_POINT))
+                        + offsets[index / F::STEPS_PER_SCALE]
                 });
             }
         }

@@ -1,10 +1,10 @@
-//! Where the integer kernels get a block's weights from: its tile, or a copy that is already unpacked.
+//! Unpacks quantized weights for the dot product: on the fly from a tile (GEMV), or ahead into a panel (GEMM).
 
 use std::marker::PhantomData;
 
 use bytemuck::{Zeroable, cast};
 
-use super::activations::Levels;
+use super::activations::Activations;
 use super::formats::{Block, Format};
 use crate::layout::tile::STEPS;
 use crate::simd::{Wide, eight_times};
@@ -12,10 +12,10 @@ use crate::simd::{Wide, eight_times};
 /// One block of a tile, ready for [`dot`](crate::simd::Lanes::dot).
 pub trait Source<S: Wide>: Copy {
     fn levels(self, group: usize, step: usize) -> S::Words;
-    /// That of the run which ends with `step`: in both i16 if it is summed in pairs, or else an f32.
+    /// The scale of the run that ends with `step`: in both i16 if the run is summed in pairs, or else an f32.
     fn scale(self, group: usize, step: usize) -> S::Words;
     fn offsets(self, pair: usize) -> S::Words;
-    /// That of the levels (0) or of the offsets (1).
+    /// The unit of the levels (0) or of the offsets (1).
     fn unit(self, index: usize) -> S::Floats;
 }
 
@@ -36,7 +36,7 @@ impl<S: Wide, F: Format> Source<S> for Packed<'_, S, F> {
     #[inline(always)]
     fn levels(self, group: usize, step: usize) -> S::Words {
         let (s, levels) = (self.block.s, F::levels(self.block, group, step));
-        if Levels::<S, F>::FLIPPED { s.xor(levels, s.splat_byte(F::CENTRE)) } else { levels }
+        if Activations::<S, F>::FLIPPED { s.xor(levels, s.splat_byte(F::ZERO_POINT)) } else { levels }
     }
 
     #[inline(always)]
@@ -56,12 +56,12 @@ impl<S: Wide, F: Format> Source<S> for Packed<'_, S, F> {
     }
 }
 
-/// One group. A block's first groups also hold what belongs to all of it.
+/// One unpacked group. A block's first groups also hold the block's units and offsets.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
 pub struct Unpacked<S: Wide> {
     levels: [S::Words; STEPS],
-    /// Of each half of the steps.
+    /// The scale of each half of the steps.
     scales: [S::Words; 2],
     offsets: S::Words,
     units: [S::Floats; 2],
@@ -79,7 +79,7 @@ impl<S: Wide> Unpacked<S> {
             self.levels[step] = block.levels(group, step);
         });
         if F::GROUPS > 1 {
-            if Levels::<S, F>::RUN < STEPS {
+            if Activations::<S, F>::RUN < STEPS {
                 self.scales[0] = block.scale(group, 0);
             }
             self.scales[1] = block.scale(group, STEPS - 1);

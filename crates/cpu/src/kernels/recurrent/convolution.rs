@@ -25,7 +25,7 @@ pub fn convolution<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) 
             // SAFETY: each item is given to one thread.
             let earlier: &mut [f32] = unsafe { resume(frame, state, span, first * kept, len * kept) };
             // Inputs are counted from the oldest that the state kept.
-            let current = |input: usize| x.part(rows.start + input - kept, first, len);
+            let current = |input: usize| x.slice(rows.start + input - kept, first, len);
             vectorized!(s, {
                 for (token, row) in rows.clone().enumerate() {
                     // SAFETY: as above.
@@ -34,7 +34,7 @@ pub fn convolution<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) 
                     for (tap, input) in (token..=token + kept).enumerate() {
                         let x = if input < kept { &earlier[input * len..][..len] } else { current(input) };
                         for ((out, x), tap) in
-                            out.iter_mut().zip(x).zip(taps.part(0, tap * channels + first, len))
+                            out.iter_mut().zip(x).zip(taps.slice(0, tap * channels + first, len))
                         {
                             *out += x * tap;
                         }
@@ -44,7 +44,7 @@ pub fn convolution<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) 
             let stale = rows.len().min(kept);
             earlier.copy_within(stale * len.., 0);
             for (age, earlier) in earlier.rchunks_exact_mut(len).take(stale).enumerate() {
-                earlier.copy_from_slice(x.part(rows.end - 1 - age, first, len));
+                earlier.copy_from_slice(x.slice(rows.end - 1 - age, first, len));
             }
         }
     });

@@ -9,7 +9,7 @@
 //! S'   = g[last] S + sum over j of k[j]' D[last][j] u[j]
 //! ```
 //!
-//! `u` is found by substitution, which nearly repeated keys trouble no more than the recurrence.
+//! `u` is found by forward substitution, which is as stable as the recurrence when keys nearly repeat.
 
 use bytemuck::{Zeroable, cast};
 
@@ -33,7 +33,7 @@ pub struct Token<'a> {
     pub beta: f32,
 }
 
-/// What all strips of a head's state have in common.
+/// What all tiles of a head's state have in common.
 #[repr(C, align(64))]
 pub struct Chunk {
     /// Each token's key and then its query, end to end. In the step's buffers they lie a large power
@@ -43,7 +43,7 @@ pub struct Chunk {
     keys: [FloatLine; MAX_KEY_DIM],
     /// `D[i][j] (k[i] . k[j])` and `D[i][j] (q[i] . k[j])`.
     mixing: [[FloatLine; 2]; TOKENS],
-    /// `k[i] S` and `q[i] S`, of the strip at hand.
+    /// `k[i] S` and `q[i] S`, of the tile at hand.
     recalled: [[FloatLine; 2]; TOKENS],
     /// `g`, and the last row of `D`.
     from_start: FloatLine,
@@ -83,7 +83,7 @@ impl Chunk {
             }
         }
         read(s, &self.vectors, keys, &mut self.mixing);
-        // Products of decays, unlike differences of summed logarithms, lose nothing after a strong one.
+        // Decays are multiplied, because differences of summed logarithms would lose precision after a strong decay.
         let (mut from_start, mut decays) = (1.0, FloatLine::zeroed());
         for (index, token) in tokens.iter().enumerate() {
             from_start = flushed(from_start * token.decay);
@@ -99,11 +99,11 @@ impl Chunk {
         self.to_end = decays;
     }
 
-    /// Advances a strip of the state. `lines` holds each token's values, and then its output.
+    /// Advances a tile of the state. `lines` holds each token's values, and then its output.
     #[inline(always)]
-    pub fn apply<S: Wide>(&mut self, s: S, strip: &mut [FloatLine], lines: &mut [FloatLine; TOKENS]) {
+    pub fn apply<S: Wide>(&mut self, s: S, tile: &mut [FloatLine], lines: &mut [FloatLine; TOKENS]) {
         let mut changes = [FloatLine::zeroed(); TOKENS];
-        read(s, &self.vectors, strip, &mut self.recalled);
+        read(s, &self.vectors, tile, &mut self.recalled);
         for (index, &[by_key, by_query]) in self.recalled.iter().enumerate() {
             let ([of_key, of_query], decay) = (&self.mixing[index], self.from_start[index]);
             let (mut recalled, mut out) = (scaled(s, cast(by_key), decay), scaled(s, cast(by_query), decay));
@@ -118,7 +118,7 @@ impl Chunk {
         for (change, decay) in changes.iter_mut().zip(self.to_end) {
             *change = cast(scaled(s, cast(*change), decay));
         }
-        for (state, keys) in strip.as_chunks_mut::<BLOCK>().0.iter_mut().zip(self.keys.as_chunks::<BLOCK>().0)
+        for (state, keys) in tile.as_chunks_mut::<BLOCK>().0.iter_mut().zip(self.keys.as_chunks::<BLOCK>().0)
         {
             let mut sums = [s.splat(0.0); BLOCK];
             for (sum, line) in sums.iter_mut().zip(&*state) {
@@ -137,10 +137,10 @@ fn flushed(decay: f32) -> f32 {
     if decay < NEGLIGIBLE { 0.0 } else { decay }
 }
 
-/// Each token's key and query, times `matrix`. Inlined, its sums would be crowded out of the registers.
+/// Multiplies each token's key and query by `matrix`. If it were inlined, its accumulators would spill.
 #[inline(never)]
 fn read<S: Wide>(s: S, vectors: &[f32], matrix: &[FloatLine], out: &mut [[FloatLine; 2]; TOKENS]) {
-    if const { S::ROOMY } {
+    if const { S::MANY_REGISTERS } {
         read_by::<S, { 2 * BLOCK }>(s, vectors, matrix, out.as_flattened_mut());
     } else {
         read_by::<S, BLOCK>(s, vectors, matrix, out.as_flattened_mut());

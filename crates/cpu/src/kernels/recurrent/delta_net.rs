@@ -1,4 +1,8 @@
-//! Layers with a state. Threads share out channels, and each walks its span's tokens in order.
+//! The gated delta net. For each token of a head: `S *= exp(g); S += beta * k (v - S'k)'; out = S'q`.
+//!
+//! The columns of a state evolve independently, so it is stored in tiles of 16 columns. In prefill, whole chunks of
+//! tokens take the [chunked form](delta_chunk). All other tokens take the recurrence, and so do all tokens of a
+//! deterministic session, because only its rounding is independent of how a sequence is cut into steps.
 
 use std::ops::Range;
 
@@ -13,9 +17,6 @@ use crate::kernels::stage::Instruction;
 use crate::layout::tile::TILE_ROWS;
 use crate::simd::{FloatLine, Wide, vectorized};
 
-/// The columns of a state evolve independently, so it is kept in strips of 16. Whole chunks of a span
-/// take the [chunked form](delta_chunk), and what is left the recurrence, which alone rounds alike
-/// however a sequence is cut.
 pub fn delta_net<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) {
     let node = frame.node(instruction);
     let Op::DeltaNet { state } = node.op else { unreachable!("not a delta net") };
@@ -25,26 +26,27 @@ pub fn delta_net<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) {
     let chunked = !frame.deterministic
         && Chunk::handles(key_shape.dim)
         && frame.spans.iter().any(|span| span.tokens.len() >= delta_chunk::TOKENS);
-    // A chunk is prepared once for a head. Single strips share out better.
-    let head_strips = node.shape.dim.div_ceil(TILE_ROWS);
-    let item_strips = if chunked { head_strips } else { 1 };
-    let strips = node.shape.heads * head_strips;
-    frame.pool.run(frame.spans.len() * strips / item_strips, &|items, _| {
+    // The chunked form prepares each chunk once for a head, so its work item is a head. Otherwise it is a tile,
+    // which balances the load better.
+    let head_tiles = node.shape.dim.div_ceil(TILE_ROWS);
+    let item_tiles = if chunked { head_tiles } else { 1 };
+    let tiles = node.shape.heads * head_tiles;
+    frame.pool.run(frame.spans.len() * tiles / item_tiles, &|items, _| {
         for item in items {
-            let (span, first) = (item * item_strips / strips, item * item_strips % strips);
-            let (head, mut rows) = (first / head_strips, frame.span_rows(span));
+            let (span, first) = (item * item_tiles / tiles, item * item_tiles % tiles);
+            let (head, mut rows) = (first / head_tiles, frame.span_rows(span));
             // SAFETY: each item is given to one thread.
             let state =
-                unsafe { resume(frame, state, span, first * key_shape.dim, item_strips * key_shape.dim) };
+                unsafe { resume(frame, state, span, first * key_shape.dim, item_tiles * key_shape.dim) };
             if chunked && rows.len() >= delta_chunk::TOKENS {
                 let rest = rows.end - rows.len() % delta_chunk::TOKENS;
                 // SAFETY: as above.
                 unsafe { net.by_chunks(s, state, head, rows.start..rest) };
                 rows.start = rest;
             }
-            for (index, strip) in (first % head_strips..).zip(state.chunks_exact_mut(key_shape.dim)) {
+            for (index, tile) in (first % head_tiles..).zip(state.chunks_exact_mut(key_shape.dim)) {
                 // SAFETY: as above.
-                unsafe { net.by_tokens(s, strip, head, index, rows.clone()) };
+                unsafe { net.by_tokens(s, tile, head, index, rows.clone()) };
             }
         }
     });
@@ -62,40 +64,41 @@ struct DeltaNet<'a> {
 impl<'a> DeltaNet<'a> {
     #[inline(always)]
     fn key(&self, row: usize, head: usize) -> &'a [f32] {
-        self.inputs[1].part(row, head % self.key_shape.heads * self.key_shape.dim, self.key_shape.dim)
+        self.inputs[1].slice(row, head % self.key_shape.heads * self.key_shape.dim, self.key_shape.dim)
     }
 
     #[inline(always)]
     fn token(&self, row: usize, head: usize) -> Token<'a> {
         let [queries, _, _, decays, betas] = self.inputs;
         Token {
-            query: queries.part(row, head % self.key_shape.heads * self.key_shape.dim, self.key_shape.dim),
+            query: queries.slice(row, head % self.key_shape.heads * self.key_shape.dim, self.key_shape.dim),
             key: self.key(row, head),
-            decay: decays.part(row, head, 1)[0].exp(),
-            beta: betas.part(row, head, 1)[0],
+            decay: decays.slice(row, head, 1)[0].exp(),
+            beta: betas.slice(row, head, 1)[0],
         }
     }
 
-    /// Where a strip's values start in a row, and how many they are.
+    /// Where a tile's values start in a row, and how many they are.
     #[inline(always)]
-    fn columns(&self, head: usize, strip: usize) -> (usize, usize) {
-        (head * self.shape.dim + strip * TILE_ROWS, TILE_ROWS.min(self.shape.dim - strip * TILE_ROWS))
+    fn columns(&self, head: usize, tile: usize) -> (usize, usize) {
+        (head * self.shape.dim + tile * TILE_ROWS, TILE_ROWS.min(self.shape.dim - tile * TILE_ROWS))
     }
 
-    /// Fetches a strip's share of the chunk from `row` on. Rows lie too far apart for the processor to guess.
+    /// Prefetches a tile's part of the chunk that starts at `row`. Rows are too far apart for the hardware
+    /// prefetcher.
     #[inline(always)]
-    fn prefetch<S: Wide>(&self, s: S, row: usize, head: usize, strip: usize) {
+    fn prefetch<S: Wide>(&self, s: S, row: usize, head: usize, tile: usize) {
         let key =
-            head % self.key_shape.heads * self.key_shape.dim + (strip * TILE_ROWS).min(self.key_shape.dim);
+            head % self.key_shape.heads * self.key_shape.dim + (tile * TILE_ROWS).min(self.key_shape.dim);
         let (column, key_width, width) =
-            (self.columns(head, strip).0, self.key_shape.width(), self.shape.width());
+            (self.columns(head, tile).0, self.key_shape.width(), self.shape.width());
         let [queries, keys, values, ..] = self.inputs;
         // SAFETY: an empty slice overlaps none.
         let out = unsafe { self.frame.output(self.instruction, row * width + column, 0) };
         for (first, stride) in [
-            (queries.part(row, key, 0), key_width),
-            (keys.part(row, key, 0), key_width),
-            (values.part(row, column, 0), width),
+            (queries.slice(row, key, 0), key_width),
+            (keys.slice(row, key, 0), key_width),
+            (values.slice(row, column, 0), width),
             (out, width),
         ] {
             for token in 0..delta_chunk::TOKENS {
@@ -112,15 +115,15 @@ impl<'a> DeltaNet<'a> {
             for start in rows.clone().step_by(delta_chunk::TOKENS) {
                 let tokens = std::array::from_fn(|index| self.token(start + index, head));
                 chunk.prepare(s, &tokens);
-                for (index, strip) in state.chunks_exact_mut(self.key_shape.dim).enumerate() {
+                for (index, tile) in state.chunks_exact_mut(self.key_shape.dim).enumerate() {
                     if start + delta_chunk::TOKENS < rows.end {
                         self.prefetch(s, start + delta_chunk::TOKENS, head, index);
                     }
                     let (first, len) = self.columns(head, index);
                     for (row, line) in (start..).zip(&mut lines) {
-                        *line = load_line(self.inputs[2].part(row, first, len));
+                        *line = load_line(self.inputs[2].slice(row, first, len));
                     }
-                    chunk.apply(s, strip, &mut lines);
+                    chunk.apply(s, tile, &mut lines);
                     for (row, &line) in (start..).zip(&lines) {
                         // SAFETY: the caller keeps other threads away.
                         store_line(line, unsafe {
@@ -132,14 +135,15 @@ impl<'a> DeltaNet<'a> {
         });
     }
 
-    /// One pass over the strip applies a token, reads the output and recalls the next token's key.
+    /// The recurrence. One pass over the tile applies a token, computes its output, and computes `S'k` for the next
+    /// token.
     ///
     /// # Safety
-    /// No other thread may write this strip's outputs in `rows`.
+    /// No other thread may write this tile's outputs in `rows`.
     unsafe fn by_tokens<S: Wide>(
         &self,
         s: S,
-        strip: &mut [FloatLine],
+        tile: &mut [FloatLine],
         head: usize,
         index: usize,
         rows: Range<usize>,
@@ -149,15 +153,15 @@ impl<'a> DeltaNet<'a> {
         }
         let (first, len) = self.columns(head, index);
         vectorized!(s, {
-            let mut recalled = recall(s, strip, self.key(rows.start, head));
+            let mut recalled = recall(s, tile, self.key(rows.start, head));
             for row in rows.clone() {
                 let token = self.token(row, head);
                 let (decay, beta) = (s.splat(token.decay), s.splat(token.beta));
-                let values = s.load(&load_line(self.inputs[2].part(row, first, len)));
+                let values = s.load(&load_line(self.inputs[2].slice(row, first, len)));
                 let change = s.mul(beta, s.sub(values, s.mul(decay, recalled)));
                 let vectors = [token.key, token.query, self.key((row + 1).min(rows.end - 1), head)];
                 let read;
-                [read, recalled] = update(s, strip, decay, change, vectors);
+                [read, recalled] = update(s, tile, decay, change, vectors);
                 // SAFETY: the caller keeps other threads away.
                 store_line(cast(read), unsafe {
                     self.frame.output(self.instruction, row * self.shape.width() + first, len)
@@ -168,26 +172,26 @@ impl<'a> DeltaNet<'a> {
 }
 
 #[inline(always)]
-fn recall<S: Wide>(s: S, strip: &[FloatLine], key: &[f32]) -> S::Floats {
+fn recall<S: Wide>(s: S, tile: &[FloatLine], key: &[f32]) -> S::Floats {
     let mut sums = s.splat(0.0);
-    for (line, &key) in strip.iter().zip(key) {
-        s.prefetch(line.as_ptr().wrapping_add(strip.len() * TILE_ROWS).cast());
+    for (line, &key) in tile.iter().zip(key) {
+        s.prefetch(line.as_ptr().wrapping_add(tile.len() * TILE_ROWS).cast());
         sums = s.mul_add(s.load(line), s.splat(key), sums);
     }
     sums
 }
 
-/// Decays the strip and adds `key * change'`. Returns what it then holds for `query` and `next_key`.
+/// Decays the tile and adds `key * change'`. Returns the new state's products with `query` and `next_key`.
 #[inline(always)]
 fn update<S: Wide>(
     s: S,
-    strip: &mut [FloatLine],
+    tile: &mut [FloatLine],
     decay: S::Floats,
     change: S::Floats,
     [key, query, next_key]: [&[f32]; 3],
 ) -> [S::Floats; 2] {
     let (mut read, mut recalled) = (s.splat(0.0), s.splat(0.0));
-    for (((line, &key), &query), &next_key) in strip.iter_mut().zip(key).zip(query).zip(next_key) {
+    for (((line, &key), &query), &next_key) in tile.iter_mut().zip(key).zip(query).zip(next_key) {
         let state = s.mul_add(change, s.splat(key), s.mul(s.load(line), decay));
         read = s.mul_add(state, s.splat(query), read);
         recalled = s.mul_add(state, s.splat(next_key), recalled);

@@ -3,23 +3,23 @@
 use dacapo_gguf::BlockType;
 use dacapo_graph::{CacheId, PAGE_TOKENS};
 
-use crate::kernels::frame::{Frame, Origin};
+use crate::kernels::frame::{Frame, RowInfo};
 use crate::kernels::math;
-use crate::kernels::quant::q8_cache::{self, Part};
+use crate::kernels::quant::q8_cache::{self, KeysOrValues};
 use crate::layout::tile::TILE_ROWS;
 use crate::simd::{LANES, Line, Simd, vectorized};
 
-pub fn append<S: Simd>(s: S, frame: &Frame<'_>, origin: Origin, id: CacheId, keys: &[f32], values: &[f32]) {
+pub fn append<S: Simd>(s: S, frame: &Frame<'_>, info: RowInfo, id: CacheId, keys: &[f32], values: &[f32]) {
     let Frame { graph, memory, spans, .. } = frame;
-    let (cache, Origin { span, position, .. }) = (&graph[id], origin);
+    let (cache, RowInfo { span, position, .. }) = (&graph[id], info);
     let page = spans[span].pages[cache.pool][position / PAGE_TOKENS];
     let slot = position % PAGE_TOKENS;
     vectorized!(s, {
         for (head, keys) in keys.chunks_exact(cache.key_dim).enumerate() {
-            let first = memory.layout.parts(id, page, head)[0].start;
+            let first = memory.layout.key_value_lines(id, page, head)[0].start;
             if cache.key_type == BlockType::Q8_0 {
                 // SAFETY: no other row has this position, and attention is a later stage.
-                unsafe { q8_cache::append(&memory.caches, first, Part::Keys, slot, keys) };
+                unsafe { q8_cache::append(&memory.caches, first, KeysOrValues::Keys, slot, keys) };
                 continue;
             }
             for (index, keys) in keys.chunks(LANES).enumerate() {
@@ -31,10 +31,10 @@ pub fn append<S: Simd>(s: S, frame: &Frame<'_>, origin: Origin, id: CacheId, key
             }
         }
         for (head, values) in values.chunks_exact(cache.value_dim).enumerate() {
-            let first = memory.layout.parts(id, page, head)[1].start;
+            let first = memory.layout.key_value_lines(id, page, head)[1].start;
             if cache.value_type == BlockType::Q8_0 {
                 // SAFETY: as for the keys.
-                unsafe { q8_cache::append(&memory.caches, first, Part::Values, slot, values) };
+                unsafe { q8_cache::append(&memory.caches, first, KeysOrValues::Values, slot, values) };
                 continue;
             }
             for (tile, values) in values.chunks(TILE_ROWS).enumerate() {

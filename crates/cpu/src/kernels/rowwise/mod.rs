@@ -5,20 +5,20 @@ mod ops;
 
 use dacapo_graph::{Node, Op, WeightId};
 
-use super::frame::{Frame, Origin};
+use super::frame::{Frame, RowInfo};
 use super::quant::activations::Quantize;
 use super::quant::repack::decode_row;
-use super::stage::{Action, Buffer, Home, Instruction, Stage};
+use super::stage::{Action, Buffer, Instruction, Location, Stage};
 use crate::layout::tile::TILE_ROWS;
 use crate::layout::weights::tile_bytes;
 use crate::simd::{Pair, Simd};
 use crate::sys::region::Region;
 
 pub fn run<S: Simd>(s: S, quantize: Quantize<S>, frame: &Frame<'_>, stage: &Stage) {
-    let origins = frame.origins(stage.rows);
-    frame.pool.run(origins.len(), &|rows, thread| {
+    let row_infos = frame.row_infos(stage.rows);
+    frame.pool.run(row_infos.len(), &|rows, thread| {
         for index in rows {
-            let row = Row { frame, origin: origins[index], index, thread };
+            let row = Row { frame, info: row_infos[index], index, thread };
             stage.instructions.iter().for_each(|instruction| row.execute(s, quantize, instruction));
         }
     });
@@ -26,7 +26,7 @@ pub fn run<S: Simd>(s: S, quantize: Quantize<S>, frame: &Frame<'_>, stage: &Stag
 
 struct Row<'a> {
     frame: &'a Frame<'a>,
-    origin: Origin,
+    info: RowInfo,
     index: usize,
     thread: usize,
 }
@@ -34,10 +34,10 @@ struct Row<'a> {
 impl Row<'_> {
     fn locate(&self, buffer: Buffer, row: usize) -> (&Region, usize) {
         let memory = self.frame.memory;
-        match buffer.home {
-            Home::Arena => (&memory.arena, buffer.start + row * buffer.width),
-            Home::Thread => (&memory.scratch, buffer.start + self.thread * memory.thread_words),
-            Home::Weights => (&self.frame.weights.region, buffer.start),
+        match buffer.location {
+            Location::Arena => (&memory.arena, buffer.start + row * buffer.width),
+            Location::Thread => (&memory.scratch, buffer.start + self.thread * memory.thread_words),
+            Location::Weights => (&self.frame.weights.region, buffer.start),
         }
     }
 
@@ -48,7 +48,7 @@ impl Row<'_> {
         let input = |index: usize| {
             instruction.inputs.get(index).map_or(&[][..], |&buffer| {
                 let (region, start) =
-                    self.locate(buffer, if selects { self.origin.token_row } else { self.index });
+                    self.locate(buffer, if selects { self.info.token_row } else { self.index });
                 // SAFETY: an earlier stage wrote the row, or this thread did, and it is not the output.
                 unsafe { region.get(start, buffer.width) }
             })
@@ -59,7 +59,7 @@ impl Row<'_> {
         let out = unsafe { region.get_mut(start, instruction.output.width) };
         match &instruction.action {
             Action::Node(id) => self.operate(s, &graph[*id], x, y, out),
-            Action::Angles(rope) => ops::angles(rope, self.origin.position, out),
+            Action::Angles(rope) => ops::rope_angles(rope, self.info.position, out),
             Action::Quantize(block_type, _) => quantize(s, *block_type, x, bytemuck::cast_slice_mut(out)),
             Action::Copy => out.copy_from_slice(x),
         }
@@ -71,7 +71,7 @@ impl Row<'_> {
         match &node.op {
             Op::Lookup(table) => self.look_up(s, *table, out),
             Op::SelectOutputs => out.copy_from_slice(x),
-            Op::Input => out.copy_from_slice(&self.frame.handed_over[self.origin.token_row * dim..][..dim]),
+            Op::Input => out.copy_from_slice(&self.frame.offloaded_input[self.info.token_row * dim..][..dim]),
             Op::Slice { start } => {
                 for (x, out) in x.chunks_exact(shape_of(0).dim).zip(out.chunks_exact_mut(dim)) {
                     out.copy_from_slice(&x[*start..][..dim]);
@@ -89,18 +89,18 @@ impl Row<'_> {
             Op::Sum => ops::sums(s, x, out),
             Op::RmsNorm { epsilon } => ops::rms_norm(s, *epsilon, dim, x, out),
             Op::Softmax => ops::softmax(s, dim, x, out),
-            Op::Rope(rope) => ops::turn(s, rope, dim, x, y, out),
+            Op::Rope(rope) => ops::rope_rotate(s, rope, dim, x, y, out),
             Op::TopK => ops::top_k(x, out),
-            Op::Take => out.iter_mut().zip(y).for_each(|(out, &place)| *out = x[place as usize]),
+            Op::Take => out.iter_mut().zip(y).for_each(|(out, &index)| *out = x[index as usize]),
             Op::Mix => ops::mix(s, x, y, out),
-            Op::Append(cache) => kv_append::append(s, self.frame, self.origin, *cache, x, y),
-            op => unreachable!("{} is not row work", op.name()),
+            Op::Append(cache) => kv_append::append(s, self.frame, self.info, *cache, x, y),
+            op => unreachable!("{} is not row-wise", op.name()),
         }
     }
 
     /// A table that is also the output head is read from its tiles, so that one copy is resident.
     fn look_up<S: Simd>(&self, s: S, id: WeightId, out: &mut [f32]) {
-        let (table, row) = (&self.frame.graph[id], self.origin.token as usize);
+        let (table, row) = (&self.frame.graph[id], self.info.token as usize);
         let Some(tiles) = self.frame.weights.tiles(self.frame.graph, id, 0) else {
             return table.decode_row(0, row, out);
         };

@@ -82,8 +82,8 @@ pub fn rms_norm<S: Simd>(s: S, epsilon: f32, dim: usize, x: &[f32], out: &mut [f
 pub fn softmax<S: Simd>(s: S, dim: usize, x: &[f32], out: &mut [f32]) {
     vectorized!(s, {
         for (x, out) in x.chunks_exact(dim).zip(out.chunks_exact_mut(dim)) {
-            let most = s.splat(math::max(s, x));
-            math::map(s, x, out, inlined!(|x| math::exp(s, s.sub(x, most))));
+            let max = s.splat(math::max(s, x));
+            math::map(s, x, out, inlined!(|x| math::exp(s, s.sub(x, max))));
             let total = math::sum(s, out);
             for out in out {
                 *out /= total;
@@ -92,7 +92,7 @@ pub fn softmax<S: Simd>(s: S, dim: usize, x: &[f32], out: &mut [f32]) {
     });
 }
 
-pub fn angles(rope: &Rope, position: usize, out: &mut [f32]) {
+pub fn rope_angles(rope: &Rope, position: usize, out: &mut [f32]) {
     let (cosines, sines) = out.split_at_mut(rope.frequencies.len());
     for ((&frequency, cosine), sine) in rope.frequencies.iter().zip(cosines).zip(sines) {
         // Far positions have angles that an f32 holds only to a hundredth of a turn.
@@ -102,27 +102,27 @@ pub fn angles(rope: &Rope, position: usize, out: &mut [f32]) {
     }
 }
 
-pub fn turn<S: Simd>(s: S, rope: &Rope, dim: usize, x: &[f32], angles: &[f32], out: &mut [f32]) {
+pub fn rope_rotate<S: Simd>(s: S, rope: &Rope, dim: usize, x: &[f32], rope_angles: &[f32], out: &mut [f32]) {
     let pairs = rope.frequencies.len();
     if 2 * pairs < dim {
         out.copy_from_slice(x);
     }
     vectorized!(s, {
-        let (cosines, sines) = (&angles[..pairs], &angles[pairs..][..pairs]);
-        let turned =
+        let (cosines, sines) = (&rope_angles[..pairs], &rope_angles[pairs..][..pairs]);
+        let rotated =
             |i: usize, a: f32, b: f32| [a * cosines[i] - b * sines[i], a * sines[i] + b * cosines[i]];
         for (x, out) in x.chunks_exact(dim).zip(out.chunks_exact_mut(dim)) {
             let (x, out) = (&x[rope.start..], &mut out[rope.start..]);
             if rope.pairing == Pairing::Adjacent {
                 let (x, out) = (&x.as_chunks::<2>().0[..pairs], &mut out.as_chunks_mut().0[..pairs]);
                 for i in 0..pairs {
-                    out[i] = turned(i, x[i][0], x[i][1]);
+                    out[i] = rotated(i, x[i][0], x[i][1]);
                 }
             } else {
                 let ((a, b), (out_a, out_b)) = (x.split_at(pairs), out.split_at_mut(pairs));
                 let (b, out_b) = (&b[..pairs], &mut out_b[..pairs]);
                 for i in 0..pairs {
-                    [out_a[i], out_b[i]] = turned(i, a[i], b[i]);
+                    [out_a[i], out_b[i]] = rotated(i, a[i], b[i]);
                 }
             }
         }
@@ -130,18 +130,18 @@ pub fn turn<S: Simd>(s: S, rope: &Rope, dim: usize, x: &[f32], angles: &[f32], o
 }
 
 /// An insertion sort of the best so far, which most values fail to enter.
-pub fn top_k(x: &[f32], places: &mut [f32]) {
-    let k = places.len();
-    for (place, &value) in x.iter().enumerate() {
-        let mut rank = place.min(k);
-        while rank > 0 && value > x[places[rank - 1] as usize] {
+pub fn top_k(x: &[f32], indices: &mut [f32]) {
+    let k = indices.len();
+    for (index, &value) in x.iter().enumerate() {
+        let mut rank = index.min(k);
+        while rank > 0 && value > x[indices[rank - 1] as usize] {
             if rank < k {
-                places[rank] = places[rank - 1];
+                indices[rank] = indices[rank - 1];
             }
             rank -= 1;
         }
         if rank < k {
-            places[rank] = place as f32;
+            indices[rank] = index as f32;
         }
     }
 }

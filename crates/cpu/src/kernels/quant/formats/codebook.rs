@@ -27,15 +27,15 @@ impl<const TYPE: usize> Coded<TYPE> {
 }
 
 impl<const TYPE: usize> Format for Coded<TYPE> {
-    type Like = Self;
+    type SharedWith = Self;
     const TYPE: BlockType = BlockType::ALL[TYPE];
     const BITS: usize = 0;
-    const SCALED: usize = Self::CODING.scale.span / 4;
-    const SHORT_RUN: usize = match Self::TYPE {
-        BlockType::IQ1S | BlockType::IQ1M | BlockType::IQ3S => Self::SCALED,
+    const STEPS_PER_SCALE: usize = Self::CODING.scale.span / 4;
+    const I16_RUN: usize = match Self::TYPE {
+        BlockType::IQ1S | BlockType::IQ1M | BlockType::IQ3S => Self::STEPS_PER_SCALE,
         _ => 2,
     };
-    const CENTRE: u8 = 64;
+    const ZERO_POINT: u8 = 64;
     /// IQ1_M has its unit among its words.
     const HEAD: usize = Self::BYTES % 4;
 

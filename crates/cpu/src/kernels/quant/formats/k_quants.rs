@@ -8,9 +8,9 @@ use crate::simd::Wide;
 
 /// Q4_K and Q5_K.
 #[derive(Clone, Copy)]
-pub struct Large<const BITS: usize>;
+pub struct Q4KQ5K<const BITS: usize>;
 
-impl<const BITS: usize> Large<BITS> {
+impl<const BITS: usize> Q4KQ5K<BITS> {
     /// The 6-bit scales (`field` 0) or offsets (1) of the first or last four groups, a byte for each.
     #[inline(always)]
     fn six_bits<S: Wide>(block: Block<'_, S>, field: usize, last_four: bool) -> S::Words {
@@ -22,11 +22,11 @@ impl<const BITS: usize> Large<BITS> {
     }
 }
 
-impl<const BITS: usize> Format for Large<BITS> {
-    type Like = Self;
+impl<const BITS: usize> Format for Q4KQ5K<BITS> {
+    type SharedWith = Self;
     const TYPE: BlockType = if BITS == 4 { BlockType::Q4K } else { BlockType::Q5K };
     const BITS: usize = BITS;
-    const SHORT_RUN: usize = if BITS == 4 { 8 } else { 4 };
+    const I16_RUN: usize = if BITS == 4 { 8 } else { 4 };
     const OFFSET: bool = true;
 
     #[inline(always)]
@@ -49,14 +49,14 @@ impl<const BITS: usize> Format for Large<BITS> {
 
 /// Q6_K.
 #[derive(Clone, Copy)]
-pub struct SixBits;
+pub struct Q6K;
 
-impl Format for SixBits {
-    type Like = Self;
+impl Format for Q6K {
+    type SharedWith = Self;
     const TYPE: BlockType = BlockType::Q6K;
     const BITS: usize = 6;
-    const SCALED: usize = 4;
-    const CENTRE: u8 = 32;
+    const STEPS_PER_SCALE: usize = 4;
+    const ZERO_POINT: u8 = 32;
     const LEVELS_FIRST: bool = true;
     const HEAD_LAST: bool = true;
 
@@ -69,7 +69,7 @@ impl Format for SixBits {
 
     #[inline(always)]
     fn scale<S: Wide>(block: Block<'_, S>, group: usize, step: usize) -> (S::Words, usize) {
-        (block.word(group / 2), group % 2 * 2 + step / Self::SCALED)
+        (block.word(group / 2), group % 2 * 2 + step / Self::STEPS_PER_SCALE)
     }
 }
 
@@ -81,13 +81,13 @@ fn bit_pairs<S: Wide>(block: Block<'_, S>, first: usize, group: usize, step: usi
 
 /// Q2_K.
 #[derive(Clone, Copy)]
-pub struct TwoBits;
+pub struct Q2K;
 
-impl Format for TwoBits {
-    type Like = Self;
+impl Format for Q2K {
+    type SharedWith = Self;
     const TYPE: BlockType = BlockType::Q2K;
     const BITS: usize = 2;
-    const SCALED: usize = 4;
+    const STEPS_PER_SCALE: usize = 4;
     const OFFSET: bool = true;
     const HEAD_LAST: bool = true;
 
@@ -98,7 +98,7 @@ impl Format for TwoBits {
 
     #[inline(always)]
     fn scale<S: Wide>(block: Block<'_, S>, group: usize, step: usize) -> (S::Words, usize) {
-        (block.bits(group / 2, 0, 4, 0), group % 2 * 2 + step / Self::SCALED)
+        (block.bits(group / 2, 0, 4, 0), group % 2 * 2 + step / Self::STEPS_PER_SCALE)
     }
 
     #[inline(always)]
@@ -110,14 +110,14 @@ impl Format for TwoBits {
 
 /// Q3_K.
 #[derive(Clone, Copy)]
-pub struct ThreeBits;
+pub struct Q3K;
 
-impl Format for ThreeBits {
-    type Like = SixBits;
+impl Format for Q3K {
+    type SharedWith = Q6K;
     const TYPE: BlockType = BlockType::Q3K;
     const BITS: usize = 3;
-    const SCALED: usize = 4;
-    const CENTRE: u8 = 4;
+    const STEPS_PER_SCALE: usize = 4;
+    const ZERO_POINT: u8 = 4;
     const LEVELS_FIRST: bool = true;
     const HEAD_LAST: bool = true;
 
@@ -132,6 +132,6 @@ impl Format for ThreeBits {
         let stored = s.xor(block.bits(four % 2, four / 2 * 4, 4, 0), block.bits(2, 2 * four, 2, 4));
         // Takes 32 off each byte, with no carry between them.
         let scales = s.xor(s.add_words(stored, s.splat_byte(128 - 32)), s.splat_byte(128));
-        (scales, group % 2 * 2 + step / Self::SCALED)
+        (scales, group % 2 * 2 + step / Self::STEPS_PER_SCALE)
     }
 }

@@ -1,6 +1,7 @@
-//! What sets the quantized types apart. `dacapo-gguf` describes the fields of each.
+//! How to read each quantized block type from a tile. `dacapo-gguf` describes the fields of each.
 //!
-//! A weight is `unit * scale * (level - CENTRE)`, plus its group's offset.
+//! A weight is `unit * scale * (level - ZERO_POINT)`, plus its group's offset. In ggml's terms the unit is `d`, a
+//! level is a quant, and an offset is a min.
 
 pub mod codebook;
 pub mod k_quants;
@@ -41,7 +42,7 @@ impl<'a, S: Wide> Block<'a, S> {
     /// Four bits from bit `from` on, as a byte each.
     #[inline(always)]
     fn spread_bits(self, words: S::Words, from: usize) -> S::Words {
-        // Copies of them, seven apart, have bit `i` at the start of byte `i`.
+        // In copies of the four bits at intervals of seven, bit `i` lands at the start of byte `i`.
         let (s, four) = (self.s, self.s.and(self.s.shift_right(words, from), self.s.splat_word(0xf)));
         let twice = s.xor(four, s.shift_left(four, 7));
         s.and(s.xor(twice, s.shift_left(twice, 14)), s.splat_byte(1))
@@ -56,75 +57,77 @@ impl<'a, S: Wide> Block<'a, S> {
 }
 
 pub trait Format: Copy {
-    /// Itself, or another whose unpacked blocks are multiplied by the same code, which saves compiling it.
-    type Like: Format;
+    /// The format whose GEMM microkernel this one uses. Formats that unpack to the same form share one, which saves
+    /// compile time.
+    type SharedWith: Format;
     const TYPE: BlockType;
     const BYTES: usize = Self::TYPE.block_bytes();
     const GROUPS: usize = Self::TYPE.block_len() / GROUP;
-    /// Of a level as it is packed. With none, a tile keeps the file's words.
+    /// The bits of a packed level. Zero means that a tile keeps the words as the file has them.
     const BITS: usize;
     /// The steps that share a scale.
-    const SCALED: usize = STEPS;
-    /// Those of them whose products can be summed in 16 bits.
-    const SHORT_RUN: usize = Self::SCALED;
-    const CENTRE: u8 = 0;
+    const STEPS_PER_SCALE: usize = STEPS;
+    /// How many of those steps can be summed in 16 bits without overflow.
+    const I16_RUN: usize = Self::STEPS_PER_SCALE;
+    const ZERO_POINT: u8 = 0;
     const OFFSET: bool = false;
     const UNITS: usize = 1 + Self::OFFSET as usize;
-    /// The bytes of a block that are not words: its units, as a rule.
+    /// The header of a block: the bytes that are not 32-bit words, usually its units.
     const HEAD: usize = 2 * Self::UNITS;
     const SCALE_WORDS: usize = (Self::BYTES - Self::HEAD) / 4 - Self::GROUPS * Self::BITS;
     /// The pairs of offsets of a block of several groups.
-    const PAIRS: usize = if Self::OFFSET { Self::GROUPS * STEPS / Self::SCALED / 2 } else { 0 };
+    const PAIRS: usize = if Self::OFFSET { Self::GROUPS * STEPS / Self::STEPS_PER_SCALE / 2 } else { 0 };
     /// Whether files have the head after the words.
     const HEAD_LAST: bool = false;
     /// Whether files have the levels' words before the scales'.
     const LEVELS_FIRST: bool = false;
 
-    /// What is to be packed, from a block whose words are still as the file has them.
+    /// A step's levels, read from a block whose words are still as the file has them. Only repacking uses this.
     fn stored_levels<S: Wide>(block: Block<'_, S>, group: usize, step: usize) -> S::Words;
 
-    /// Unsigned bytes.
+    /// A step's levels as unsigned bytes, read from a repacked block.
     #[inline(always)]
     fn levels<S: Wide>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
         let (s, first) = (block.s, Self::SCALE_WORDS + group * Self::BITS);
         let packed = unpack_levels(s, Self::BITS, step, |word| block.word(first + word));
-        match const { centred(Self::TYPE.table(), Self::CENTRE) } {
+        match const { biased(Self::TYPE.table(), Self::ZERO_POINT) } {
             Some(table) => s.translate(table, packed),
             None => packed,
         }
     }
 
-    /// That of the levels (0) or of the offsets (1).
+    /// The unit of the levels (0) or of the offsets (1).
     #[inline(always)]
     fn unit<S: Wide>(block: Block<'_, S>, index: usize) -> S::Floats {
         block.s.widen_f16(block.half(index))
     }
 
-    /// The scale of a group's step, as a word and which of its signed bytes it is. Lone groups have none.
+    /// The scale of a group's step, as a word and the index of a signed byte in it. Blocks of one group have no
+    /// scale.
     #[inline(always)]
     fn scale<S: Wide>(block: Block<'_, S>, _group: usize, _step: usize) -> (S::Words, usize) {
         (block.s.splat_word(1), 0)
     }
 
-    /// A lone group's offset is one unit. Otherwise, this gives as i16 how many units are taken off the
-    /// two runs of [`offset_pair`].
+    /// The offsets of the two runs of [`offset_pair`], as i16 counts of units to subtract. In a block of one group,
+    /// the offset is the unit itself.
     #[inline(always)]
     fn offsets<S: Wide>(block: Block<'_, S>, _pair: usize) -> S::Words {
         block.s.splat_word(0)
     }
 }
 
-/// Which runs of [`Format::SCALED`] steps have their offsets side by side.
+/// Which runs of [`Format::STEPS_PER_SCALE`] steps have their offsets side by side.
 pub const fn offset_pair(pair: usize) -> [usize; 2] {
     let first = pair / 2 * 4 + pair % 2;
     [first, first + 2]
 }
 
-const fn centred(table: Option<[i8; 16]>, centre: u8) -> Option<[u8; 16]> {
+const fn biased(table: Option<[i8; 16]>, zero_point: u8) -> Option<[u8; 16]> {
     let Some(table) = table else { return None };
     let (mut levels, mut index) = ([0; 16], 0);
     while index < levels.len() {
-        levels[index] = centre.wrapping_add_signed(table[index]);
+        levels[index] = zero_point.wrapping_add_signed(table[index]);
         index += 1;
     }
     Some(levels)
@@ -134,10 +137,10 @@ const fn centred(table: Option<[i8; 16]>, centre: u8) -> Option<[u8; 16]> {
 macro_rules! with_format {
     ($block_type:expr, $format:ident => $body:expr, $float:pat => $otherwise:expr) => {
         with_format!(@ $block_type, $format, $body, $float, $otherwise;
-            Q8_0 legacy::Bytes, Q4_0 legacy::Small<4, false>, Q4_1 legacy::Small<4, true>,
-            Q5_0 legacy::Small<5, false>, Q5_1 legacy::Small<5, true>,
-            Q2K k_quants::TwoBits, Q3K k_quants::ThreeBits, Q4K k_quants::Large<4>, Q5K k_quants::Large<5>, Q6K k_quants::SixBits,
-            IQ4NL nonlinear::Nonlinear, IQ4XS nonlinear::Grouped, MXFP4 nonlinear::Microscaled;
+            Q8_0 legacy::Q8_0, Q4_0 legacy::Q4Q5<4, false>, Q4_1 legacy::Q4Q5<4, true>,
+            Q5_0 legacy::Q4Q5<5, false>, Q5_1 legacy::Q4Q5<5, true>,
+            Q2K k_quants::Q2K, Q3K k_quants::Q3K, Q4K k_quants::Q4KQ5K<4>, Q5K k_quants::Q4KQ5K<5>, Q6K k_quants::Q6K,
+            IQ4NL nonlinear::Iq4Nl, IQ4XS nonlinear::Iq4Xs, MXFP4 nonlinear::Mxfp4;
             IQ1S, IQ1M, IQ2XXS, IQ2XS, IQ2S, IQ3XXS, IQ3S)
     };
     (@ $block_type:expr, $format:ident, $body:expr, $float:pat, $otherwise:expr;

@@ -1,4 +1,4 @@
-//! Nibbles that choose among the 16 values of a table.
+//! IQ4_NL, IQ4_XS and MXFP4: nibbles that index a table of 16 values.
 
 use bytemuck::cast;
 use dacapo_gguf::BlockType;
@@ -7,7 +7,7 @@ use super::{Block, Format};
 use crate::layout::tile::TILE_ROWS;
 use crate::simd::Wide;
 
-/// Those of a group whose four words start at `first`.
+/// A step's nibbles, in a group whose four words start at `first`.
 #[inline(always)]
 fn nibbles<S: Wide>(block: Block<'_, S>, first: usize, step: usize) -> S::Words {
     block.bits(first + step % 4, step / 4 * 4, 4, 0)
@@ -15,14 +15,14 @@ fn nibbles<S: Wide>(block: Block<'_, S>, first: usize, step: usize) -> S::Words 
 
 /// IQ4_NL, whose values are as large as Q8_0's.
 #[derive(Clone, Copy)]
-pub struct Nonlinear;
+pub struct Iq4Nl;
 
-impl Format for Nonlinear {
-    type Like = super::legacy::Bytes;
+impl Format for Iq4Nl {
+    type SharedWith = super::legacy::Q8_0;
     const TYPE: BlockType = BlockType::IQ4NL;
     const BITS: usize = 4;
-    const SHORT_RUN: usize = 2;
-    const CENTRE: u8 = 128;
+    const I16_RUN: usize = 2;
+    const ZERO_POINT: u8 = 128;
 
     #[inline(always)]
     fn stored_levels<S: Wide>(block: Block<'_, S>, _group: usize, step: usize) -> S::Words {
@@ -32,14 +32,14 @@ impl Format for Nonlinear {
 
 /// IQ4_XS. Its head also has the high bits of its scales.
 #[derive(Clone, Copy)]
-pub struct Grouped;
+pub struct Iq4Xs;
 
-impl Format for Grouped {
-    type Like = Self;
+impl Format for Iq4Xs {
+    type SharedWith = Self;
     const TYPE: BlockType = BlockType::IQ4XS;
     const BITS: usize = 4;
-    const SHORT_RUN: usize = 2;
-    const CENTRE: u8 = 128;
+    const I16_RUN: usize = 2;
+    const ZERO_POINT: u8 = 128;
     const HEAD: usize = 4;
 
     #[inline(always)]
@@ -60,13 +60,13 @@ impl Format for Grouped {
 
 /// MXFP4. Its head is a byte with the unit's exponent.
 #[derive(Clone, Copy)]
-pub struct Microscaled;
+pub struct Mxfp4;
 
-impl Format for Microscaled {
-    type Like = super::legacy::Small<4, false>;
+impl Format for Mxfp4 {
+    type SharedWith = super::legacy::Q4Q5<4, false>;
     const TYPE: BlockType = BlockType::MXFP4;
     const BITS: usize = 4;
-    const CENTRE: u8 = 12;
+    const ZERO_POINT: u8 = 12;
     const HEAD: usize = 1;
 
     #[inline(always)]
