@@ -7,10 +7,11 @@ use dacapo_graph::{
     Resident, Result, Trainer,
 };
 
-use crate::executor::{Blueprint, Model};
+use crate::executor::Model;
 use crate::kernels::dispatch::{self, Kernels};
 use crate::kernels::gemm::out_prod;
 use crate::layout::weights::{WeightLayout, Weights};
+use crate::plan::Plan;
 use crate::sys::host::{self, DEVICE_NAME};
 use crate::sys::pool::ThreadPool;
 
@@ -83,27 +84,36 @@ impl Backend for Cpu {
     }
 
     fn preferred_micro_batch(&self, profile: Profile) -> Option<usize> {
-        // An expert sees only a small share of the tokens, which must pay for unpacking its weights.
+        // Each MoE expert gets only a few of the tokens, so it takes more of them to amortize unpacking its weights.
         Some(if profile.experts { 1024 } else { 512 })
     }
 
     fn memory_needs(&self, graph: &Graph, limits: &Limits) -> Result<MemoryNeeds> {
         let layout = WeightLayout::of(graph);
-        let blueprint = Blueprint::new(graph, &layout, limits, self.threads());
+        let sizes = Plan::new(graph, &layout, limits)?.sizes;
         Ok(MemoryNeeds {
             weights: (layout.bytes + layout.mapped_bytes) as u64,
-            caches: blueprint.cache_bytes() as u64,
-            scratch: blueprint.scratch_bytes() as u64,
+            caches: sizes.cache_bytes.saturating_add(sizes.state_bytes) as u64,
+            scratch: sizes.scratch_bytes(self.threads()) as u64,
         })
     }
 
     fn load(&self, graph: Arc<Graph>) -> Result<Arc<dyn Resident>> {
-        let weights = Weights::load(
-            &graph,
-            &|block_type, rows, tile| self.kernels.repack(block_type, rows, tile),
-            &self.pool,
-        )?;
-        Ok(Arc::new(Model { kernels: self.kernels.clone(), pool: self.pool.clone(), graph, weights }))
+        self.load_subgraphs(vec![graph])
+    }
+
+    fn load_subgraphs(&self, graphs: Vec<Arc<Graph>>) -> Result<Arc<dyn Resident>> {
+        let Self { kernels, pool } = self.clone();
+        let load = |graph: Arc<Graph>| {
+            let weights = Weights::load(
+                &graph,
+                &|block_type, rows, tile| kernels.repack(block_type, rows, tile),
+                &pool,
+            )?;
+            Ok((graph, weights))
+        };
+        let graphs = graphs.into_iter().map(load).collect::<Result<_>>()?;
+        Ok(Arc::new(Model { kernels, pool, graphs }))
     }
 
     fn trainer(&self, graph: Arc<Graph>, tokens: usize) -> Result<Box<dyn Trainer>> {
@@ -125,20 +135,84 @@ impl OutProdBackend for Cpu {
 
 #[cfg(test)]
 mod tests {
-    use dacapo_conformance::ops;
+    use dacapo_conformance::{Script, nmse, ops};
+    use dacapo_gguf::{BlockType, Tensor};
+    use dacapo_graph::{Builder, Weight, Window};
 
     use super::*;
-    use crate::kernels::dispatch::set;
-    use crate::simd::{Pair, Portable};
+    use crate::kernels::fast_path::FastPath;
+    use crate::simd::{Pair, Portable, Wide};
+
+    fn table(block_type: BlockType, rows: usize, columns: usize) -> Weight {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let values: Vec<_> = (0..rows * columns).map(|_| rng.f32() - 0.5).collect();
+        Weight::new(&Tensor::from_f32("table", [rows, columns], block_type, &values))
+    }
+
+    fn each_instruction_set(threads: usize) -> impl Iterator<Item = Cpu> {
+        let names = Cpu::instruction_sets().into_iter();
+        names.map(move |name| Cpu::with_instruction_set(Some(threads), name).unwrap())
+    }
 
     #[test]
     fn the_paths_of_avx512_match_the_reference_on_any_processor() {
+        const { assert!(<Pair<Portable<true>, 16> as Wide>::MANY_REGISTERS) };
         let wide = Pair(Portable::<true>);
-        let cpu =
-            Cpu { kernels: set("roomy", Portable, wide, wide), pool: Arc::new(ThreadPool::new(2).unwrap()) };
+        let kernels = dispatch::set("like avx512", Portable, wide, wide);
+        let cpu = Cpu { kernels, pool: Arc::new(ThreadPool::new(2).unwrap()) };
         for case in ops::tests().iter().filter(|case| case.is_small()) {
             let verdict = case.test(&cpu).unwrap();
             assert!(verdict.passed(), "{case}: {verdict}");
+        }
+    }
+
+    #[test]
+    fn one_token_takes_the_gemv_and_gets_the_results_of_the_gemm() {
+        for block_type in BlockType::ALL.into_iter().filter(|block_type| block_type.block_len() > 1) {
+            let (builder, table) = (Builder::default(), table(block_type, 37, 256));
+            let graph = Arc::new(builder.finish(builder.lookup(&table).matmul(&table)).unwrap());
+            for cpu in each_instruction_set(1) {
+                let [(gemm, by_batch), (gemv, by_token)] =
+                    [Script::whole, Script::token_by_token].map(|script| {
+                        FastPath::Gemv.observe(|| script(&[3, 1, 4]).logits(&cpu, &graph).unwrap())
+                    });
+                let has_gemv = block_type.coding().is_none() && cpu.kernels.name() != "portable";
+                assert_eq!([by_batch, by_token], [false, has_gemv], "{block_type}");
+                assert_eq!(gemv, gemm, "{block_type}");
+            }
+        }
+    }
+
+    #[test]
+    fn decoding_at_a_long_context_takes_split_kv_and_changes_no_result() {
+        let builder = Builder::default();
+        let x = builder.lookup(&table(BlockType::F32, 50, 32));
+        let graph = Arc::new(builder.finish(x.cache_with(x, Window::Full).attend(x, 1.0, None)).unwrap());
+        let tokens = (0..603).map(|position| position * 7 % 50).collect();
+        let script = Script::new(vec![tokens], |step, _| if step == 0 { 600 } else { 1 });
+        for (one, two) in each_instruction_set(1).zip(each_instruction_set(2)) {
+            let [(whole, alone), (split, together)] =
+                [one, two].map(|cpu| FastPath::SplitKv.observe(|| script.logits(&cpu, &graph).unwrap()));
+            assert_eq!([alone, together], [false, true]);
+            assert_eq!(split, whole);
+        }
+    }
+
+    #[test]
+    fn a_prefill_takes_the_chunked_delta_net_unless_it_is_deterministic() {
+        let builder = Builder::default();
+        let x = builder.lookup(&table(BlockType::F32, 50, 32));
+        let gate = x.slice(0..1).sigmoid();
+        let graph = Arc::new(builder.finish(x.delta_net(x * 0.3, x, gate * -0.1, gate)).unwrap());
+        let script = Script::whole(&Vec::from_iter(0..37));
+        for cpu in each_instruction_set(1) {
+            let [(chunked, by_default), (recurrent, if_deterministic)] = [false, true].map(|deterministic| {
+                let limits = Limits { deterministic, ..script.limits(&graph) };
+                let mut executor = cpu.load(graph.clone()).unwrap().executor(limits).unwrap();
+                FastPath::ChunkedDeltaNet.observe(|| script.run(&mut *executor, &graph).unwrap())
+            });
+            assert_eq!([by_default, if_deterministic], [true, false]);
+            assert!(nmse(&chunked, &recurrent) < 1e-9);
         }
     }
 }

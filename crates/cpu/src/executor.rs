@@ -5,80 +5,37 @@ use std::time::{Duration, Instant};
 
 use dacapo_graph::{Counters, Executor, Graph, Limits, Resident, Result, Step, Task};
 
-use crate::kernels::attention::AttentionNeeds;
 use crate::kernels::dispatch::{Kernels, WorkLists};
-use crate::kernels::frame::{Frame, Memory, RowInfo};
-use crate::kernels::stage::Stage;
-use crate::layout::kv_cache::CacheLayout;
-use crate::layout::weights::{WeightLayout, Weights};
-use crate::plan::Plan;
+use crate::kernels::frame::{Frame, RowInfo};
+use crate::layout::memory::{Memory, MemorySizes};
+use crate::layout::weights::Weights;
+use crate::plan::{Plan, describe};
 use crate::sys::pool::ThreadPool;
-use crate::sys::region::{CACHE_LINE, Region};
-
-const WORD: usize = size_of::<f32>();
 
 pub struct Model {
     pub kernels: Arc<dyn Kernels>,
     pub pool: Arc<ThreadPool>,
-    pub graph: Arc<Graph>,
-    pub weights: Weights,
-}
-
-/// An executor's plan and sizes, before anything is reserved.
-pub struct Blueprint {
-    plan: Plan,
-    layout: CacheLayout,
-    threads: usize,
-    thread_words: usize,
-    partial_words: usize,
-}
-
-impl Blueprint {
-    pub fn new(graph: &Graph, weights: &WeightLayout, limits: &Limits, threads: usize) -> Self {
-        let plan = Plan::new(graph, weights, limits);
-        let attention = AttentionNeeds::of(graph, limits);
-        Self {
-            thread_words: plan.thread_words.max(attention.thread_words).next_multiple_of(CACHE_LINE),
-            partial_words: attention.partial_words,
-            layout: CacheLayout::of(graph, limits),
-            plan,
-            threads,
-        }
-    }
-
-    pub fn cache_bytes(&self) -> usize {
-        self.layout.cache_bytes.saturating_add(self.layout.state_bytes)
-    }
-
-    pub fn scratch_bytes(&self) -> usize {
-        let words =
-            self.plan.arena_words.saturating_add(self.threads * self.thread_words + self.partial_words);
-        words.saturating_mul(WORD)
-    }
+    /// A whole model, or the subgraphs that a device offloads. They take turns with one executor's memory.
+    pub graphs: Vec<(Arc<Graph>, Weights)>,
 }
 
 impl Resident for Model {
     fn executor(self: Arc<Self>, limits: Limits) -> Result<Box<dyn Executor>> {
-        let Blueprint { plan, layout, threads, thread_words, partial_words } =
-            Blueprint::new(&self.graph, &self.weights.layout, &limits, self.pool.threads());
-        let memory = Memory {
-            arena: Region::new(plan.arena_words.saturating_mul(WORD))?,
-            scratch: Region::new(threads * thread_words * WORD)?,
-            thread_words,
-            partials: Region::new(partial_words * WORD)?,
-            partial_words,
-            caches: Region::new(layout.cache_bytes)?,
-            states: Region::new(layout.state_bytes)?,
-            layout,
-        };
+        let (mut plans, mut sizes, mut lists) = (Vec::new(), MemorySizes::default(), WorkLists::default());
+        for (graph, weights) in &self.graphs {
+            let plan = Plan::new(graph, &weights.layout, &limits)?;
+            sizes = sizes.max(plan.sizes);
+            lists.reserve(graph, &plan.stages, &limits);
+            plans.push(plan);
+        }
         Ok(Box::new(CpuExecutor {
-            lists: WorkLists::new(&self.graph, &plan.stages, &limits),
+            memory: Memory::reserve(sizes, self.pool.threads())?,
             tokens: Vec::with_capacity(limits.tokens),
             outputs: Vec::with_capacity(limits.outputs),
             model: self,
             limits,
-            plan,
-            memory,
+            plans,
+            lists,
             steps: 0,
         }))
     }
@@ -87,7 +44,8 @@ impl Resident for Model {
 struct CpuExecutor {
     model: Arc<Model>,
     limits: Limits,
-    plan: Plan,
+    /// One for each of the model's graphs.
+    plans: Vec<Plan>,
     memory: Memory,
     lists: WorkLists,
     tokens: Vec<RowInfo>,
@@ -97,7 +55,13 @@ struct CpuExecutor {
 
 impl CpuExecutor {
     /// Runs a valid step, and calls `finished` with the index of each stage that had rows.
-    fn execute(&mut self, step: Step<'_>, offloaded_input: &[f32], mut finished: impl FnMut(usize)) {
+    fn execute(
+        &mut self,
+        subgraph: usize,
+        step: Step<'_>,
+        offloaded_input: &[f32],
+        mut finished: impl FnMut(usize),
+    ) {
         self.tokens.clear();
         self.outputs.clear();
         for (index, span) in step.spans.iter().enumerate() {
@@ -106,11 +70,13 @@ impl CpuExecutor {
             }
             self.outputs.extend_from_slice(&self.tokens[self.tokens.len() - span.outputs..]);
         }
-        let Model { kernels, pool, graph, weights } = &*self.model;
+        let Model { kernels, pool, graphs } = &*self.model;
+        let ((graph, weights), plan) = (&graphs[subgraph], &self.plans[subgraph]);
         let frame = Frame {
             graph,
             weights,
             memory: &self.memory,
+            cache_layout: &plan.cache_layout,
             pool,
             spans: step.spans,
             tokens: &self.tokens,
@@ -118,7 +84,7 @@ impl CpuExecutor {
             offloaded_input,
             deterministic: self.limits.deterministic,
         };
-        for (index, stage) in self.plan.stages.iter().enumerate() {
+        for (index, stage) in plan.stages.iter().enumerate() {
             if !frame.row_infos(stage.rows).is_empty() {
                 kernels.run(&frame, stage, &mut self.lists);
                 finished(index);
@@ -130,40 +96,40 @@ impl CpuExecutor {
 
 impl Executor for CpuExecutor {
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]> {
-        self.run_on(step, &[])
+        self.run_subgraph(0, step, &[])
     }
 
-    fn run_on(&mut self, step: Step<'_>, input: &[f32]) -> Result<&[f32]> {
-        step.validate(&self.model.graph, &self.limits)?;
-        self.execute(step, input, |_| {});
-        let logits = self.plan.logits;
+    fn run_subgraph(&mut self, subgraph: usize, step: Step<'_>, input: &[f32]) -> Result<&[f32]> {
+        step.validate(&self.model.graphs[subgraph].0, &self.limits)?;
+        self.execute(subgraph, step, input, |_| {});
+        let logits = self.plans[subgraph].logits;
         // SAFETY: only a step writes the arena, and none can start while the result borrows `self`.
         Ok(unsafe { self.memory.arena.get(logits.start, step.outputs() * logits.width) })
     }
 
     fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>> {
-        step.validate(&self.model.graph, &self.limits)?;
-        let mut times = vec![Duration::ZERO; self.plan.stages.len()];
+        let graph = self.model.graphs[0].0.clone();
+        step.validate(&graph, &self.limits)?;
+        let mut times = vec![Duration::ZERO; self.plans[0].stages.len()];
         for _ in 0..repeats {
             let mut since = Instant::now();
-            self.execute(step, &[], |stage| {
+            self.execute(0, step, &[], |stage| {
                 let now = Instant::now();
                 times[stage] += now - std::mem::replace(&mut since, now);
             });
         }
-        let task = |(stage, time): (&Stage, Duration)| Task {
+        let tasks = self.plans[0].stages.iter().zip(times).map(|(stage, time)| Task {
             time: (repeats > 0).then(|| time.div_f64(repeats as f64)),
-            ..stage.describe(&self.model.graph, step)
-        };
-        Ok(self.plan.stages.iter().zip(times).map(task).collect())
+            ..describe(stage, &graph, step)
+        });
+        Ok(tasks.collect())
     }
 
     fn counters(&self) -> Counters {
-        Counters { steps: self.steps, plans_built: 1, graph_launches: 0 }
+        Counters { steps: self.steps, plans_built: self.plans.len() as u64, graph_launches: 0 }
     }
 
     fn claim_memory(&mut self) {
-        let Memory { arena, scratch, partials, caches, states, .. } = &mut self.memory;
-        [arena, scratch, partials, caches, states].into_iter().for_each(Region::prefault);
+        self.memory.prefault();
     }
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use dacapo_gguf::BlockType;
-use dacapo_graph::{Graph, Limits};
+use dacapo_graph::{Graph, Limits, Recurrence};
 
 use super::frame::Frame;
 use super::quant::{activations, repack};
-use super::stage::{Kind, Stage};
+use super::stage::{Stage, Work};
 use super::{attention, gemm, recurrent, rowwise};
 use crate::simd::{self, InstructionSet, Pair, Portable, Simd, Wide};
 
@@ -55,28 +55,40 @@ impl<S: Simd, W: Wide, I: Wide> Kernels for InstructionSet<S, W, I> {
     }
 
     fn run(&self, frame: &Frame<'_>, stage: &Stage, lists: &mut WorkLists) {
-        let first = &stage.instructions[0];
-        match stage.kind {
-            Kind::RowWise => rowwise::run(self.narrow, activations::quantize::<S, I>, frame, stage),
-            Kind::Gemm => gemm::run(*self, frame, stage, &mut lists.products),
-            Kind::Attention => attention::run(self.floats, frame, first, &mut lists.queries),
-            Kind::Convolution => recurrent::convolution(self.floats, frame, first),
-            Kind::DeltaNet => recurrent::delta_net(self.floats, frame, first),
+        match &stage.work {
+            Work::RowWise(actions) => {
+                rowwise::run(self.narrow, activations::quantize::<S, I>, frame, stage.rows, actions)
+            }
+            Work::Gemm(gemms) => gemm::run(*self, frame, gemms, &mut lists.batches),
+            Work::Attention(params, instruction) => {
+                attention::run(self.floats, frame, *params, instruction, &mut lists.queries)
+            }
+            &Work::Recurrence(Recurrence::Convolution { taps, state }, ref instruction) => {
+                recurrent::convolution(self.floats, frame, taps, state, instruction)
+            }
+            &Work::Recurrence(Recurrence::DeltaNet { state }, ref instruction) => {
+                recurrent::delta_net(self.floats, frame, state, instruction)
+            }
         }
     }
 }
 
 /// The lists with which stages partition their work. They are reserved for the largest step.
+#[derive(Default)]
 pub struct WorkLists {
-    products: gemm::Batches,
+    batches: gemm::Batches,
     queries: Vec<attention::QueryBlock>,
 }
 
 impl WorkLists {
-    pub fn new(graph: &Graph, stages: &[Stage], limits: &Limits) -> Self {
-        Self {
-            products: gemm::Batches::new(graph, stages, limits),
-            queries: Vec::with_capacity(limits.tokens),
+    /// Makes room for these stages, so that running them allocates nothing.
+    pub fn reserve(&mut self, graph: &Graph, stages: &[Stage], limits: &Limits) {
+        for stage in stages {
+            match &stage.work {
+                Work::Gemm(gemms) => self.batches.reserve(graph, gemms, limits.tokens),
+                Work::Attention(..) => self.queries.reserve_exact(limits.tokens),
+                Work::RowWise(_) | Work::Recurrence(..) => {}
+            }
         }
     }
 }

@@ -4,25 +4,11 @@ use std::ops::Range;
 
 use dacapo_graph::{Graph, Node, Rows, Span};
 
-use super::stage::{Action, Buffer, Instruction, Location};
+use super::stage::{Buffer, Instruction, Location};
 use crate::layout::kv_cache::CacheLayout;
+use crate::layout::memory::Memory;
 use crate::layout::weights::Weights;
 use crate::sys::pool::ThreadPool;
-use crate::sys::region::Region;
-
-/// An executor's memory.
-pub struct Memory {
-    pub arena: Region,
-    /// `thread_words` for each thread.
-    pub scratch: Region,
-    pub thread_words: usize,
-    /// The partial results of split-KV attention.
-    pub partials: Region,
-    pub partial_words: usize,
-    pub caches: Region,
-    pub states: Region,
-    pub layout: CacheLayout,
-}
 
 /// The token that a row belongs to.
 #[derive(Clone, Copy)]
@@ -38,6 +24,7 @@ pub struct Frame<'a> {
     pub graph: &'a Graph,
     pub weights: &'a Weights,
     pub memory: &'a Memory,
+    pub cache_layout: &'a CacheLayout,
     pub pool: &'a ThreadPool,
     pub spans: &'a [Span<'a>],
     pub tokens: &'a [RowInfo],
@@ -74,10 +61,8 @@ impl<'a> Frame<'a> {
         start..start + self.spans[span].tokens.len()
     }
 
-    /// Panics for row work that no node asked for.
     pub fn node(&self, instruction: &Instruction) -> &'a Node {
-        let Action::Node(id) = instruction.action else { unreachable!("only a row-wise stage lacks a node") };
-        &self.graph[id]
+        &self.graph[instruction.node]
     }
 
     /// An input of an instruction that is not row-wise. Earlier stages made it, and the plan lets

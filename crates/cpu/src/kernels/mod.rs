@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod dispatch;
+pub mod fast_path;
 pub mod frame;
 pub mod gemm;
 mod math;

@@ -3,44 +3,63 @@
 use std::sync::Arc;
 
 use dacapo_gguf::BlockType;
-use dacapo_graph::{NodeId, Rope, Rows, Shape};
+use dacapo_graph::{CacheId, NodeId, Recurrence, Rope, Rows, WeightId};
 
+/// One job for the thread pool.
 pub struct Stage {
-    pub kind: Kind,
     pub rows: Rows,
-    pub instructions: Vec<Instruction>,
+    pub work: Work,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    RowWise,
-    Gemm,
-    Attention,
-    Convolution,
-    DeltaNet,
+pub enum Work {
+    /// Fused: a thread runs all of them on one row, in order.
+    RowWise(Vec<(RowAction, Instruction)>),
+    /// Independent of each other. A GEMM with quantized weights takes [`RowAction::Quantize`]d inputs.
+    Gemm(Vec<(Gemm, Instruction)>),
+    Attention(Attention, Instruction),
+    /// A convolution also gets its taps as an input.
+    Recurrence(Recurrence, Instruction),
 }
 
-/// Its output overlaps nothing else that is in use while it runs.
+/// The operands of a kernel. Its output overlaps nothing else that is in use while it runs.
 pub struct Instruction {
-    pub action: Action,
+    /// The node that it computes, or prepares an input for.
+    pub node: NodeId,
     pub inputs: Vec<Buffer>,
     pub output: Buffer,
 }
 
 #[derive(Clone, PartialEq)]
-pub enum Action {
-    /// The node's operation, with these changes to its inputs: a rope also gets its `Angles`, a
-    /// convolution also gets its taps, and a product with quantized weights gets its first `Quantize`d.
-    Node(NodeId),
+pub enum RowAction {
+    /// The node's [`RowOp`](dacapo_graph::RowOp). RoPE also gets its [`Self::RopeAngles`] as an input.
+    Op,
+    Lookup(WeightId),
+    Append(CacheId),
+    /// Copies the row that a device has offloaded.
+    Input,
     /// The cosines and then the sines for the row's position.
-    Angles(Arc<Rope>),
-    /// Each head as 8-bit levels, ready for weights of this type.
-    Quantize(BlockType, Shape),
+    RopeAngles(Arc<Rope>),
+    /// Quantizes activations for a GEMM with weights of this type.
+    Quantize(BlockType),
     Copy,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub struct Gemm {
+    pub weight: WeightId,
+    /// Whether the second input holds MoE routing.
+    pub routed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Attention {
+    pub cache: CacheId,
+    pub scale: f32,
+    pub cap: Option<f32>,
+}
+
 /// Rows of 32-bit words.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buffer {
     pub location: Location,
     pub start: usize,

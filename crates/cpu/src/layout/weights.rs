@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use dacapo_gguf::BlockType;
-use dacapo_graph::{Graph, Op, Result, Weight, WeightId};
+use dacapo_graph::{Graph, OpClass, Recurrence, Result, Weight, WeightId};
 
 use super::tile::TILE_ROWS;
 use crate::sys::host;
@@ -40,15 +40,22 @@ impl WeightLayout {
         let (mut starts, mut bytes) = (BTreeMap::new(), 0);
         let mut mapped = BTreeSet::new();
         for node in &graph.nodes {
-            let (id, form) = match node.op {
-                Op::MatMul(id) | Op::ExpertMatMul(id) if graph[id].block_type.block_len() == 1 => {
-                    mapped.insert(id);
+            let (id, form) = match node.op.class() {
+                OpClass::Gemm { weight, .. } if graph[weight].block_type.block_len() == 1 => {
+                    mapped.insert(weight);
                     continue;
                 }
-                Op::MatMul(id) | Op::ExpertMatMul(id) => (id, WeightForm::Tiles),
-                Op::Constant(id) => (id, WeightForm::Floats),
-                Op::Convolution { taps, .. } => (taps, WeightForm::Transposed),
-                _ => continue,
+                OpClass::Gemm { weight, .. } => (weight, WeightForm::Tiles),
+                OpClass::Constant(weight) => (weight, WeightForm::Floats),
+                OpClass::Recurrence(Recurrence::Convolution { taps, .. }) => (taps, WeightForm::Transposed),
+                OpClass::Lookup(_)
+                | OpClass::RowWise(_)
+                | OpClass::Append(_)
+                | OpClass::Attention { .. }
+                | OpClass::Recurrence(Recurrence::DeltaNet { .. })
+                | OpClass::HostOffload(_)
+                | OpClass::Input
+                | OpClass::Training(_) => continue,
             };
             starts.entry((id, form)).or_insert_with(|| {
                 let (weight, start) = (&graph[id], bytes);

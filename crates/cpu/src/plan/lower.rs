@@ -1,23 +1,43 @@
-//! From a graph to a plan.
+//! Lowering: chooses the kernel of each node, and adds the values that kernels need, such as quantized inputs.
 
-use dacapo_graph::{Graph, Limits, NodeId, Op, Rows, WeightId};
+use dacapo_graph::{Error, Graph, NodeId, OpClass, Recurrence, Result, RowOp, Rows, WeightId};
 
-use super::Plan;
-use super::place::{Lifetime, place};
 use crate::kernels::quant::activations::quantized_width;
-use crate::kernels::stage::{Action, Buffer, Instruction, Kind, Location, Stage};
+use crate::kernels::stage::{Attention, Buffer, Gemm, Location, RowAction};
 use crate::layout::weights::{WeightForm, WeightLayout};
 
-/// A value and how it is made. Values refer to each other by index.
-struct Value {
-    /// Nothing makes a weight.
-    action: Option<Action>,
-    inputs: Vec<usize>,
-    buffer: Buffer,
-    kind: Kind,
-    rows: Rows,
-    /// Row work has even levels and the rest odd ones, each as early as its inputs allow.
-    level: usize,
+#[derive(Clone, PartialEq)]
+pub enum Action {
+    Row(RowAction),
+    Gemm(Gemm),
+    Attention(Attention),
+    Recurrence(Recurrence),
+}
+
+/// A value and how it is computed. Values refer to each other by index.
+pub struct Value {
+    /// `None` for a weight.
+    pub action: Option<Action>,
+    pub node: NodeId,
+    pub inputs: Vec<usize>,
+    pub buffer: Buffer,
+    pub rows: Rows,
+}
+
+/// Returns the values, each after its inputs, and the index of the logits among them.
+pub fn lower(graph: &Graph, layout: &WeightLayout) -> Result<(Vec<Value>, usize)> {
+    let mut lowering = Lowering { graph, layout, values: Vec::new(), of_node: Vec::new() };
+    for id in graph.ids() {
+        let value = lowering.node(id)?;
+        lowering.of_node.push(value);
+    }
+    let mut logits = lowering.of_node[graph.logits().0];
+    if lowering.values[logits].action.is_none() {
+        logits =
+            lowering.push(Action::Row(RowAction::Copy), graph.logits(), vec![logits], graph.output_width());
+        lowering.values[logits].rows = Rows::Outputs;
+    }
+    Ok((lowering.values, logits))
 }
 
 struct Lowering<'a> {
@@ -27,147 +47,65 @@ struct Lowering<'a> {
     of_node: Vec<usize>,
 }
 
-impl Plan {
-    pub fn new(graph: &Graph, layout: &WeightLayout, limits: &Limits) -> Self {
-        let mut lowering = Lowering { graph, layout, values: Vec::new(), of_node: Vec::new() };
-        for id in graph.ids() {
-            let value = lowering.node(id);
-            lowering.of_node.push(value);
-        }
-        let mut logits = lowering.of_node[graph.logits().0];
-        if lowering.values[logits].action.is_none() {
-            logits =
-                lowering.push(Action::Copy, vec![logits], Kind::RowWise, Rows::Outputs, graph.output_width());
-        }
-
-        let mut values = lowering.values;
-        let stages = schedule(&values);
-        let (arena_words, thread_words) = allocate(&mut values, &stages, logits, limits);
-        let instruction = |&index: &usize| {
-            let Value { action, inputs, buffer, .. } = &values[index];
-            let inputs = inputs.iter().map(|&input| values[input].buffer).collect();
-            Some(Instruction { action: action.clone()?, inputs, output: *buffer })
-        };
-        let stage = |members: &Vec<usize>| Stage {
-            kind: values[members[0]].kind,
-            rows: values[members[0]].rows,
-            instructions: members.iter().filter_map(instruction).collect(),
-        };
-        Self {
-            stages: stages.iter().map(stage).collect(),
-            logits: values[logits].buffer,
-            arena_words,
-            thread_words,
-        }
-    }
-}
-
 impl Lowering<'_> {
-    fn node(&mut self, id: NodeId) -> usize {
-        let node = &self.graph[id];
+    fn node(&mut self, id: NodeId) -> Result<usize> {
+        let (graph, node) = (self.graph, &self.graph[id]);
         let mut inputs: Vec<_> = node.inputs.iter().map(|input| self.of_node[input.0]).collect();
-        let kind = match &node.op {
-            Op::Reshape => return inputs[0],
-            Op::Constant(weight) => return self.weight(*weight, WeightForm::Floats),
-            Op::Rope(rope) => {
-                let width = 2 * rope.frequencies.len();
-                inputs.push(self.shared(Action::Angles(rope.clone()), Vec::new(), node.rows, width));
-                Kind::RowWise
-            }
-            Op::MatMul(weight) | Op::ExpertMatMul(weight) => {
-                let (block_type, shape) = (self.graph[*weight].block_type, self.graph[node.inputs[0]].shape);
-                if let Some(width) = quantized_width(block_type, shape) {
-                    inputs[0] =
-                        self.shared(Action::Quantize(block_type, shape), vec![inputs[0]], node.rows, width);
+        let action = match node.op.class() {
+            OpClass::Lookup(table) => Action::Row(RowAction::Lookup(table)),
+            OpClass::Constant(weight) => return Ok(self.weight(id, weight, WeightForm::Floats)),
+            OpClass::RowWise(RowOp::Reshape) => return Ok(inputs[0]),
+            OpClass::RowWise(op) => {
+                if let RowOp::Rope(rope) = op {
+                    let width = 2 * rope.frequencies.len();
+                    inputs.push(self.shared(RowAction::RopeAngles(rope.clone()), id, Vec::new(), width));
                 }
-                Kind::Gemm
+                Action::Row(RowAction::Op)
             }
-            Op::Attention { .. } => Kind::Attention,
-            Op::Convolution { taps, .. } => {
-                inputs.push(self.weight(*taps, WeightForm::Transposed));
-                Kind::Convolution
+            OpClass::Gemm { weight, routed } => {
+                let block_type = graph[weight].block_type;
+                if let Some(width) = quantized_width(block_type, graph[node.inputs[0]].shape) {
+                    inputs[0] = self.shared(RowAction::Quantize(block_type), id, vec![inputs[0]], width);
+                }
+                Action::Gemm(Gemm { weight, routed })
             }
-            Op::DeltaNet { .. } => Kind::DeltaNet,
-            _ => Kind::RowWise,
+            OpClass::Append(cache) => Action::Row(RowAction::Append(cache)),
+            OpClass::Attention { cache, scale, cap } => Action::Attention(Attention { cache, scale, cap }),
+            OpClass::Recurrence(recurrence) => {
+                if let Recurrence::Convolution { taps, .. } = recurrence {
+                    inputs.push(self.weight(id, taps, WeightForm::Transposed));
+                }
+                Action::Recurrence(recurrence)
+            }
+            OpClass::Input => Action::Row(RowAction::Input),
+            // The CPU is never the device of a split, and it trains with the reference's interpreter.
+            OpClass::HostOffload(_) | OpClass::Training(_) => {
+                return Err(Error::Unsupported(format!("the CPU has no kernel for {}", node.op.name())));
+            }
         };
-        self.push(Action::Node(id), inputs, kind, node.rows, node.shape.width())
+        Ok(self.push(action, id, inputs, node.shape.width()))
     }
 
-    fn weight(&mut self, id: WeightId, form: WeightForm) -> usize {
+    fn weight(&mut self, node: NodeId, id: WeightId, form: WeightForm) -> usize {
         let start = self.layout.float_start(id, form);
         let buffer = Buffer { location: Location::Weights, start, width: self.graph[id].len() };
-        let (kind, rows) = (Kind::RowWise, Rows::Tokens);
-        self.values.push(Value { action: None, inputs: Vec::new(), buffer, kind, rows, level: 0 });
+        self.values.push(Value { action: None, node, inputs: Vec::new(), buffer, rows: Rows::Tokens });
         self.values.len() - 1
     }
 
-    /// Row work that is done once, however many nodes want it.
-    fn shared(&mut self, action: Action, inputs: Vec<usize>, rows: Rows, width: usize) -> usize {
-        let same = |value: &Value| {
+    /// A row-wise value that is computed once, however many nodes need it.
+    fn shared(&mut self, action: RowAction, node: NodeId, inputs: Vec<usize>, width: usize) -> usize {
+        let (action, rows) = (Action::Row(action), self.graph[node].rows);
+        let is_same = |value: &Value| {
             value.rows == rows && value.action.as_ref() == Some(&action) && value.inputs == inputs
         };
-        self.values
-            .iter()
-            .rposition(same)
-            .unwrap_or_else(|| self.push(action, inputs, Kind::RowWise, rows, width))
+        self.values.iter().rposition(is_same).unwrap_or_else(|| self.push(action, node, inputs, width))
     }
 
-    fn push(&mut self, action: Action, inputs: Vec<usize>, kind: Kind, rows: Rows, width: usize) -> usize {
-        let after = inputs.iter().map(|&input| self.values[input].level).max().unwrap_or(0);
-        let level = after.next_multiple_of(2) + usize::from(kind != Kind::RowWise);
+    /// The value gets its real location when the plan is scheduled.
+    fn push(&mut self, action: Action, node: NodeId, inputs: Vec<usize>, width: usize) -> usize {
         let buffer = Buffer { location: Location::Thread, start: 0, width };
-        self.values.push(Value { action: Some(action), inputs, buffer, kind, rows, level });
+        self.values.push(Value { action: Some(action), node, inputs, buffer, rows: self.graph[node].rows });
         self.values.len() - 1
     }
-}
-
-/// The values of each stage, in the order in which they are made.
-fn schedule(values: &[Value]) -> Vec<Vec<usize>> {
-    // Output rows are selected from token rows of the same level, so they go second.
-    let key = |&index: &usize| (values[index].level, values[index].rows == Rows::Outputs, values[index].kind);
-    let mut order: Vec<_> = (0..values.len()).filter(|&index| values[index].action.is_some()).collect();
-    order.sort_by_key(key);
-    let fuses = |index: &usize| matches!(values[*index].kind, Kind::RowWise | Kind::Gemm);
-    order.chunk_by(|a, b| key(a) == key(b) && fuses(a)).map(<[_]>::to_vec).collect()
-}
-
-/// Gives every value a home and a start. Returns the words of the arena and of a thread's scratch.
-fn allocate(values: &mut [Value], stages: &[Vec<usize>], logits: usize, limits: &Limits) -> (usize, usize) {
-    // When each value is made and last read, as a stage and as a count of instructions.
-    let mut made = vec![(0, 0); values.len()];
-    let mut last_read = made.clone();
-    let order =
-        || stages.iter().enumerate().flat_map(|(stage, members)| members.iter().map(move |&i| (stage, i)));
-    for (tick, (stage, index)) in order().enumerate() {
-        made[index] = (stage, tick);
-        for &used in values[index].inputs.iter().chain([&index]) {
-            last_read[used] = (stage, tick);
-        }
-    }
-    last_read[logits].0 = stages.len();
-
-    let (shared, private): (Vec<_>, Vec<_>) =
-        order().map(|(_, index)| index).partition(|&index| made[index].0 != last_read[index].0);
-    let in_arena = shared.iter().map(|&index| {
-        let rows = if values[index].rows == Rows::Tokens { limits.tokens } else { limits.outputs };
-        Lifetime {
-            first: made[index].0,
-            last: last_read[index].0,
-            words: values[index].buffer.width.saturating_mul(rows),
-        }
-    });
-    let in_thread = private.iter().map(|&index| Lifetime {
-        first: made[index].1,
-        last: last_read[index].1,
-        words: values[index].buffer.width,
-    });
-    let ((arena_starts, arena_words), (thread_starts, thread_words)) = (place(in_arena), place(in_thread));
-    for (location, members, starts) in
-        [(Location::Arena, shared, arena_starts), (Location::Thread, private, thread_starts)]
-    {
-        for (index, start) in members.into_iter().zip(starts) {
-            values[index].buffer = Buffer { location, start, ..values[index].buffer };
-        }
-    }
-    (arena_words, thread_words)
 }

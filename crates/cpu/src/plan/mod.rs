@@ -1,19 +1,47 @@
-//! A graph as a list of stages, with a place for every value. One plan serves steps of every size.
+//! A graph as a list of stages, with a place in memory for every value. One plan serves steps of every size.
 //!
-//! A stage is one job for the threads. Work that stays within a row is fused: a thread takes a row
-//! through all the stage's instructions, and values that no other stage reads never leave its
-//! scratch. Products that do not depend on each other also share a stage.
+//! Row-wise operations are fused: a thread takes a row through all of a stage's instructions, and values that no
+//! other stage reads never leave its scratch. GEMMs that do not depend on each other also share a stage.
 
 mod lower;
-mod place;
 mod profile;
+mod schedule;
 
+use dacapo_graph::{Graph, Limits, Result};
+
+pub use self::profile::describe;
+use crate::kernels::attention::AttentionNeeds;
 use crate::kernels::stage::{Buffer, Stage};
+use crate::layout::kv_cache::CacheLayout;
+use crate::layout::memory::MemorySizes;
+use crate::layout::weights::WeightLayout;
+use crate::sys::region::CACHE_LINE;
 
 pub struct Plan {
     pub stages: Vec<Stage>,
     pub logits: Buffer,
-    pub arena_words: usize,
-    /// What each thread needs for the buffers whose home is [`Location::Thread`].
-    pub thread_words: usize,
+    pub cache_layout: CacheLayout,
+    pub sizes: MemorySizes,
+}
+
+impl Plan {
+    pub fn new(graph: &Graph, weights: &WeightLayout, limits: &Limits) -> Result<Self> {
+        let (mut values, logits) = lower::lower(graph, weights)?;
+        let groups = schedule::group(&values);
+        let (arena_words, thread_words) = schedule::allocate(&mut values, &groups, logits, limits);
+        let (attention, cache_layout) = (AttentionNeeds::of(graph, limits), CacheLayout::of(graph, limits));
+        let sizes = MemorySizes {
+            arena_words,
+            thread_words: thread_words.max(attention.thread_words).next_multiple_of(CACHE_LINE),
+            partial_words: attention.partial_words,
+            cache_bytes: cache_layout.cache_bytes,
+            state_bytes: cache_layout.state_bytes,
+        };
+        Ok(Self {
+            stages: schedule::stages(&values, &groups),
+            logits: values[logits].buffer,
+            cache_layout,
+            sizes,
+        })
+    }
 }

@@ -1,55 +1,59 @@
 //! A stage as a line of a profile.
 
-use dacapo_graph::{Graph, Op, Rows, Step, Task};
+use dacapo_graph::{Graph, Recurrence, Rows, Step, Task};
 
-use crate::kernels::stage::{Action, Kind, Location, Stage};
+use crate::kernels::stage::{Instruction, Location, RowAction, Stage, Work};
 
-impl Stage {
-    pub fn describe(&self, graph: &Graph, step: Step<'_>) -> Task {
-        let rows = if self.rows == Rows::Tokens { step.tokens() } else { step.outputs() };
-        let (mut ops, mut parts, mut bytes) = (Vec::new(), Vec::new(), 0);
-        let mut counted = Vec::new();
-        for instruction in &self.instructions {
-            for buffer in instruction.inputs.iter().chain([&instruction.output]) {
-                if buffer.location != Location::Thread && !counted.contains(&(buffer.location, buffer.start))
-                {
-                    counted.push((buffer.location, buffer.start));
-                    bytes += buffer.width
-                        * size_of::<f32>()
-                        * if buffer.location == Location::Arena { rows } else { 1 };
-                }
-            }
-            let Action::Node(id) = instruction.action else { continue };
-            let node = &graph[id];
-            ops.push(node.op.name());
-            match node.op {
-                Op::MatMul(weight) | Op::ExpertMatMul(weight) => {
-                    let weight = &graph[weight];
-                    parts.push(format!("{} {}x{}", weight.block_type, weight.rows, weight.columns));
-                    bytes += weight.bytes() / weight.groups * weight.groups.min(rows * node.shape.heads);
-                }
-                Op::Attention { cache, .. } => {
-                    let cache = &graph[cache];
-                    let seen =
-                        step.spans.iter().map(|span| span.end() - cache.window.first_seen(span.position));
-                    parts.push(node.shape.to_string());
-                    bytes += seen.sum::<usize>() * cache.entry_bytes();
-                }
-                Op::Convolution { state, .. } | Op::DeltaNet { state } => {
-                    parts.push(node.shape.to_string());
-                    bytes += 2 * step.spans.len() * graph[state] * size_of::<f32>();
-                }
-                _ => {}
+pub fn describe(stage: &Stage, graph: &Graph, step: Step<'_>) -> Task {
+    let rows = if stage.rows == Rows::Tokens { step.tokens() } else { step.outputs() };
+    let (mut ops, mut details, mut bytes, mut counted) = (Vec::new(), Vec::new(), 0, Vec::new());
+    // `other_bytes` are those of weights, caches and states.
+    let mut add = |instruction: &Instruction, is_node: bool, other_bytes: usize| {
+        ops.extend(is_node.then(|| graph[instruction.node].op.name()));
+        bytes += other_bytes;
+        for &buffer in instruction.inputs.iter().chain([&instruction.output]) {
+            if buffer.location != Location::Thread && !counted.contains(&buffer) {
+                counted.push(buffer);
+                bytes += buffer.width
+                    * size_of::<f32>()
+                    * if buffer.location == Location::Arena { rows } else { 1 };
             }
         }
-        let kernel = match self.kind {
-            Kind::RowWise => "row work",
-            Kind::Gemm => "products",
-            Kind::Attention => "attention",
-            Kind::Convolution => "convolution",
-            Kind::DeltaNet => "delta net",
-        };
-        parts.insert(0, format!("{kernel} of {rows} row{}", if rows == 1 { "" } else { "s" }));
-        Task { ops, detail: parts.join(", "), bytes: bytes as u64, time: None }
-    }
+    };
+    let kernel = match &stage.work {
+        Work::RowWise(actions) => {
+            for (action, instruction) in actions {
+                let only_prepares =
+                    matches!(action, RowAction::RopeAngles(_) | RowAction::Quantize(_) | RowAction::Copy);
+                add(instruction, !only_prepares, 0);
+            }
+            "row work"
+        }
+        Work::Gemm(gemms) => {
+            for (gemm, instruction) in gemms {
+                let (weight, slots) = (&graph[gemm.weight], rows * graph[instruction.node].shape.heads);
+                details.push(format!("{} {}x{}", weight.block_type, weight.rows, weight.columns));
+                add(instruction, true, weight.bytes() / weight.groups * weight.groups.min(slots));
+            }
+            "products"
+        }
+        Work::Attention(attention, instruction) => {
+            let cache = &graph[attention.cache];
+            let seen = step.spans.iter().map(|span| span.end() - cache.window.first_seen(span.position));
+            details.push(graph[instruction.node].shape.to_string());
+            add(instruction, true, seen.sum::<usize>() * cache.entry_bytes());
+            "attention"
+        }
+        Work::Recurrence(recurrence, instruction) => {
+            let (kernel, state) = match *recurrence {
+                Recurrence::Convolution { state, .. } => ("convolution", state),
+                Recurrence::DeltaNet { state } => ("delta net", state),
+            };
+            details.push(graph[instruction.node].shape.to_string());
+            add(instruction, true, 2 * step.spans.len() * graph[state] * size_of::<f32>());
+            kernel
+        }
+    };
+    details.insert(0, format!("{kernel} of {rows} row{}", if rows == 1 { "" } else { "s" }));
+    Task { ops, detail: details.join(", "), bytes: bytes as u64, time: None }
 }

@@ -2,19 +2,27 @@
 
 use std::collections::BTreeSet;
 use std::fs::read_to_string;
-use std::path::Path;
 use std::thread::available_parallelism;
+
+use sysinfo::{
+    CpuRefreshKind, MemoryRefreshKind, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System,
+};
 
 pub const DEVICE_NAME: &str = "CPU";
 
 /// The physical cores that the process may run on, or fewer if a cgroup's quota pays for fewer.
 pub fn cores() -> usize {
-    let siblings = |cpu| read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings"));
-    let status = read_to_string("/proc/self/status").unwrap_or_default();
-    let allowed =
-        field(&status, "Cpus_allowed_list").and_then(|list| cores_among(list, |cpu| siblings(cpu).ok()));
+    let physical = cores_in_affinity_mask().or_else(|| System::physical_core_count().ok());
     // The standard library reads the quota, of both versions of cgroups.
-    available_parallelism().map_or(1, usize::from).min(allowed.unwrap_or_else(num_cpus::get_physical)).max(1)
+    available_parallelism().map_or(1, usize::from).min(physical.unwrap_or(usize::MAX)).max(1)
+}
+
+/// Known on Linux only. `sysinfo` counts the cores of the whole machine.
+fn cores_in_affinity_mask() -> Option<usize> {
+    let status = read_to_string("/proc/self/status").ok()?;
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
+    let siblings = |cpu| read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings"));
+    cores_among(list.trim(), |cpu| siblings(cpu).ok())
 }
 
 /// Counts the cores of a list of processors such as `0-3,8`.
@@ -30,33 +38,28 @@ fn cores_among<Core: Ord>(list: &str, core_of: impl Fn(usize) -> Option<Core>) -
 }
 
 pub fn processor() -> String {
-    let info = read_to_string("/proc/cpuinfo").unwrap_or_default();
-    field(&info, "model name").unwrap_or(std::env::consts::ARCH).into()
+    let system = system(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    let brand = system.as_ref().and_then(|system| system.cpus().first()).map(|cpu| cpu.brand());
+    brand.filter(|brand| !brand.is_empty()).unwrap_or(std::env::consts::ARCH).into()
 }
 
-/// What can be allocated without swapping or meeting a cgroup's limit. Known on Linux only.
+/// What can be allocated without swapping or reaching the limit of the process's cgroup.
 pub fn free_memory() -> Option<u64> {
-    let machine = number(&read_to_string("/proc/meminfo").ok()?, "MemAvailable")? * 1024;
-    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let limits =
-        Path::new(own).ancestors().filter_map(|group| room(&Path::new("/sys/fs/cgroup").join(group)));
-    Some(limits.fold(machine, u64::min))
+    let mut system = system(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()))?;
+    let pid = sysinfo::get_current_pid().ok()?;
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[pid]),
+        false,
+        ProcessRefreshKind::nothing().without_tasks(),
+    );
+    // A cgroup's `free_memory` counts cached files as used, though the system would drop them.
+    let cgroup = system.process(pid).and_then(Process::cgroup_limits);
+    let below_limit = cgroup.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    (system.total_memory() > 0).then(|| system.available_memory().min(below_limit))
 }
 
-/// The bytes left under a cgroup's limit, if it has one. Cached files make way, so they count as free.
-fn room(group: &Path) -> Option<u64> {
-    let read = |name: &str| read_to_string(group.join(name)).ok();
-    let limit: u64 = read("memory.max")?.trim().parse().ok()?;
-    Some(limit.saturating_sub(number(&read("memory.stat")?, "anon ")?))
-}
-
-fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    Some(text.lines().find_map(|line| line.strip_prefix(key))?.trim_start_matches([' ', '\t', ':']))
-}
-
-fn number(text: &str, key: &str) -> Option<u64> {
-    field(text, key)?.split_whitespace().next()?.parse().ok()
+fn system(wanted: RefreshKind) -> Option<System> {
+    System::new_with_specifics(wanted).ok()
 }
 
 #[cfg(test)]
@@ -68,5 +71,25 @@ mod tests {
         let count = |list| cores_among(list, |cpu| (cpu < 16).then_some(cpu % 8));
         assert_eq!([count("0-15"), count("0-1,8-9"), count("3,4")], [Some(8), Some(2), Some(2)]);
         assert_eq!([count(""), count("0-16")], [None, None]);
+    }
+
+    /// Stored profiles are found by the processor's name.
+    #[test]
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    fn the_name_and_the_memory_agree_with_the_kernel() {
+        let field = |file, key| {
+            let text = read_to_string(file).unwrap();
+            text.lines()
+                .find(|line| line.starts_with(key))
+                .unwrap()
+                .split_once(':')
+                .unwrap()
+                .1
+                .trim()
+                .to_owned()
+        };
+        assert_eq!(processor(), field("/proc/cpuinfo", "model name"));
+        let total: u64 = field("/proc/meminfo", "MemTotal").trim_end_matches(" kB").parse().unwrap();
+        assert!((1 << 20..total << 10).contains(&free_memory().unwrap()));
     }
 }

@@ -15,17 +15,14 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, ptr};
 
+use crossbeam_utils::CachePadded;
+
 /// A waiting thread first spins for this long, which covers the gap between two stages of a decode step.
 const SPIN: Duration = Duration::from_micros(30);
 /// It then yields until this much time has passed, which covers the sampling between two steps. Then it sleeps.
 const YIELD: Duration = Duration::from_micros(1000);
 
 type Work<'a> = &'a (dyn Fn(Range<usize>, usize) + Sync);
-
-/// Keeps a value out of its neighbours' cache lines.
-#[derive(Default)]
-#[repr(align(128))]
-struct Apart<T>(T);
 
 /// A thread's partition of a job: the range of its unclaimed items, with the end in the high 32 bits.
 #[derive(Default)]
@@ -106,9 +103,9 @@ impl Signal {
 struct Shared {
     /// How long a waiting thread spins.
     spin: Duration,
-    job: Apart<AtomicPtr<Work<'static>>>,
-    partitions: Vec<Apart<Partition>>,
-    unfinished: Apart<AtomicUsize>,
+    job: CachePadded<AtomicPtr<Work<'static>>>,
+    partitions: Vec<CachePadded<Partition>>,
+    unfinished: CachePadded<AtomicUsize>,
     posted: Signal,
     finished: Signal,
     panicked: AtomicBool,
@@ -118,18 +115,18 @@ struct Shared {
 impl Shared {
     fn work(&self, thread: usize) {
         let (earlier, own_and_later) = self.partitions.split_at(thread);
-        for (distance, Apart(partition)) in own_and_later.iter().chain(earlier).enumerate() {
+        for (distance, partition) in own_and_later.iter().chain(earlier).enumerate() {
             let mut done = 0;
             while let Some(items) = partition.claim(distance == 0) {
                 // SAFETY: the job was stored before its items were, and `ThreadPool::run` keeps it alive until
                 // they are all finished, which those just claimed are not.
-                let work = unsafe { *self.job.0.load(Acquire) };
+                let work = unsafe { *self.job.load(Acquire) };
                 done += items.len();
                 if catch_unwind(AssertUnwindSafe(|| work(items, thread))).is_err() {
                     self.panicked.store(true, Relaxed);
                 }
             }
-            if done > 0 && self.unfinished.0.fetch_sub(done, SeqCst) == done {
+            if done > 0 && self.unfinished.fetch_sub(done, SeqCst) == done {
                 return self.finished.notify();
             }
         }
@@ -137,8 +134,7 @@ impl Shared {
 
     fn serve(&self, thread: usize) {
         while !self.closing.load(SeqCst) {
-            self.posted
-                .wait(self.spin, || !self.partitions[thread].0.is_empty() || self.closing.load(SeqCst));
+            self.posted.wait(self.spin, || !self.partitions[thread].is_empty() || self.closing.load(SeqCst));
             self.work(thread);
         }
     }
@@ -157,7 +153,7 @@ impl ThreadPool {
         // With more threads than processors, spinning could keep the awaited thread off its processor.
         let crowded = thread::available_parallelism().is_ok_and(|processors| threads > processors.get());
         let spin = if crowded { Duration::ZERO } else { SPIN };
-        let partitions = (0..threads).map(|_| Apart::default()).collect();
+        let partitions = (0..threads).map(|_| CachePadded::default()).collect();
         let shared = Arc::new(Shared { spin, partitions, ..Shared::default() });
         let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()) };
         for index in 1..threads {
@@ -181,16 +177,16 @@ impl ThreadPool {
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
         assert!(u32::try_from(items).is_ok(), "a job has too many items");
         let shared = &*self.shared;
-        shared.job.0.store(ptr::from_ref(&work).cast_mut().cast(), Release);
-        shared.unfinished.0.store(items, Relaxed);
+        shared.job.store(ptr::from_ref(&work).cast_mut().cast(), Release);
+        shared.unfinished.store(items, Relaxed);
         let start = |thread: usize| (items * thread).div_ceil(self.threads());
-        for (thread, Apart(partition)) in shared.partitions.iter().enumerate() {
+        for (thread, partition) in shared.partitions.iter().enumerate() {
             partition.0.store(Partition::pack(start(thread)..start(thread + 1)), Release);
         }
         fence(SeqCst);
         shared.posted.notify();
         shared.work(0);
-        let finished = || shared.unfinished.0.load(SeqCst) == 0;
+        let finished = || shared.unfinished.load(SeqCst) == 0;
         while !finished() {
             shared.finished.wait(shared.spin, finished);
         }

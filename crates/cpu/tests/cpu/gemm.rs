@@ -8,7 +8,7 @@ use crate::{bits, each_instruction_set, random_weight};
 
 const COLUMNS: usize = 512;
 
-fn product(inputs: &Weight, weight: &Weight) -> Arc<Graph> {
+fn gemm(inputs: &Weight, weight: &Weight) -> Arc<Graph> {
     let builder = Builder::default();
     Arc::new(builder.finish(builder.lookup(inputs).matmul(weight)).unwrap())
 }
@@ -28,10 +28,10 @@ fn check(graph: &Arc<Graph>, block_type: BlockType) {
 }
 
 #[test]
-fn tied_and_expert_products_match_the_reference_at_ragged_sizes() {
+fn tied_and_expert_gemms_match_the_reference_at_ragged_sizes() {
     for block_type in BlockType::ALL {
         let table = random_weight(1, block_type, &[150, COLUMNS]);
-        check(&product(&table, &table), block_type);
+        check(&gemm(&table, &table), block_type);
 
         let builder = Builder::default();
         let x = builder.lookup(&table);
@@ -48,7 +48,7 @@ fn extreme_levels_do_not_overflow() {
     let values: Vec<f32> = (0..24 * COLUMNS).map(|i| signs(i / COLUMNS, i % COLUMNS)).collect();
     let matrix = |block_type| Weight::new(&Tensor::from_f32("signs", [24, COLUMNS], block_type, &values));
     for block_type in BlockType::ALL {
-        check(&product(&matrix(BlockType::F32), &matrix(block_type)), block_type);
+        check(&gemm(&matrix(BlockType::F32), &matrix(block_type)), block_type);
     }
 }
 
@@ -58,7 +58,7 @@ fn quantizing_hides_no_nan() {
     values[77] = f32::NAN;
     let inputs = Weight::new(&Tensor::from_f32("inputs", [1, COLUMNS], BlockType::F32, &values));
     for block_type in BlockType::ALL {
-        let graph = product(&inputs, &random_weight(4, block_type, &[3, COLUMNS]));
+        let graph = gemm(&inputs, &random_weight(4, block_type, &[3, COLUMNS]));
         for cpu in each_instruction_set(1) {
             let logits = Script::whole(&[0]).logits(&cpu, &graph).unwrap();
             assert!(logits.iter().all(|logit| logit.is_nan()), "{block_type}");

@@ -1,5 +1,6 @@
 //! The CPU back end against llama.cpp's logits and the reference, for each instruction set here.
 
+mod allocations;
 mod delta_net;
 mod gemm;
 mod models;

@@ -24,15 +24,15 @@ fn an_adapter_holds_under_every_kind_of_split() {
 }
 
 #[test]
-fn a_layer_takes_one_handover_and_a_streamed_step_only_that_of_the_embeddings() {
+fn a_layer_takes_one_offload_and_a_streamed_step_only_that_of_the_embeddings() {
     let graph = dacapo_models::build(&Fixture::load("qwen35moe").file).unwrap().graph;
-    let handovers = |graph: &dacapo_graph::Graph| {
+    let offloads = |graph: &dacapo_graph::Graph| {
         graph.nodes.iter().filter(|node| matches!(node.op, Op::HostOffload(_))).count()
     };
     for (layers, expert_layers) in [(0, 1), (0, 3), (1, 3), (3, 0)] {
         let split = Split::new(&graph, Offload { layers, expert_layers, streams: true });
         let lookups = split.tables.len();
-        assert_eq!(handovers(&split.graph), lookups + layers.max(expert_layers));
-        assert_eq!(handovers(&split.streaming.unwrap().graph), lookups);
+        assert_eq!(offloads(&split.graph), lookups + layers.max(expert_layers));
+        assert_eq!(offloads(&split.streaming.unwrap().graph), lookups);
     }
 }

@@ -40,9 +40,10 @@ pub trait Executor: Send {
     /// Runs a step to its end and returns its logits, `[step.outputs(), graph.output_width()]`.
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]>;
 
-    /// Runs a graph with an [`Op::Input`](crate::Op::Input), which has a row in `input` for each token.
-    fn run_on(&mut self, _step: Step<'_>, _input: &[f32]) -> Result<&[f32]> {
-        Err(Error::Unsupported("this device cannot run a part of another's model".into()))
+    /// Runs one of the graphs of [`Backend::load_subgraphs`](crate::Backend::load_subgraphs). `input` has a row
+    /// for each token, which its [`Op::Input`](crate::Op::Input) reads.
+    fn run_subgraph(&mut self, _subgraph: usize, _step: Step<'_>, _input: &[f32]) -> Result<&[f32]> {
+        Err(Error::Unsupported("this device cannot be the host of a split model".into()))
     }
 
     /// The most rows that [`sample`](Self::sample) takes. It is zero unless sampling on the device is faster

@@ -81,6 +81,11 @@ pub trait Backend: Send + Sync {
     fn load_split(&self, _split: Split, _host: Host) -> Result<Arc<dyn Resident>> {
         Err(cannot_split(self.device()))
     }
+
+    /// Loads the host's side of a split. An executor runs all of these graphs, one at a time, in one arena.
+    fn load_subgraphs(&self, _graphs: Vec<Arc<Graph>>) -> Result<Arc<dyn Resident>> {
+        Err(Error::Unsupported(format!("{} cannot be the host of a split model", self.device().name)))
+    }
 }
 
 /// A back end that can also run an OUT_PROD outside any graph. Only `dacapo ops` needs that.

@@ -42,7 +42,8 @@ impl<'a, S: Wide> Layer<'a, S> {
         let (memory, table) = (self.frame.memory, &self.frame.spans[block.span].pages[self.cache.pool]);
         let mut parts = [[&[][..]; CHUNK_PAGES]; 2];
         for page in pages_of(&self.seen(block.positions.clone(), chunk)) {
-            let places = memory.layout.key_value_lines(self.id, table[chunk * CHUNK_PAGES + page], head);
+            let places =
+                self.frame.cache_layout.key_value_lines(self.id, table[chunk * CHUNK_PAGES + page], head);
             for (pages, lines) in parts.iter_mut().zip(places) {
                 // SAFETY: only a row-wise stage writes caches.
                 pages[page] = unsafe { memory.caches.get(lines.start, lines.len()) };

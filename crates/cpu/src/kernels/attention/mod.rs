@@ -10,19 +10,23 @@ mod chunk;
 mod gemm;
 mod tiling;
 
-use dacapo_graph::Op;
-
 use self::chunk::Layer;
 use self::tiling::Sizes;
 pub use self::tiling::{AttentionNeeds, QueryBlock};
+use crate::kernels::fast_path::FastPath;
 use crate::kernels::frame::Frame;
-use crate::kernels::stage::Instruction;
+use crate::kernels::stage::{Attention, Instruction};
 use crate::layout::tile::TILE_ROWS;
 use crate::simd::{FloatLine, Wide};
 
-pub fn run<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: &mut Vec<QueryBlock>) {
+pub fn run<S: Wide>(
+    s: S,
+    frame: &Frame<'_>,
+    Attention { cache: id, scale, cap }: Attention,
+    instruction: &Instruction,
+    blocks: &mut Vec<QueryBlock>,
+) {
     let node = frame.node(instruction);
-    let Op::Attention { cache: id, scale, cap } = node.op else { unreachable!("not attention") };
     let (cache, memory) = (&frame.graph[id], frame.memory);
     let sizes = Sizes::of(cache, node.shape.heads);
     let layer =
@@ -46,10 +50,10 @@ pub fn run<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: 
     let split_kv = threads > 1
         && chunks > 1
         && items < 8 * threads
-        && items * chunks * partial_lines * TILE_ROWS <= memory.partial_words;
+        && items * chunks * partial_lines * TILE_ROWS <= memory.sizes.partial_words;
 
     let scratch = |thread: usize| {
-        let lines = memory.thread_words / TILE_ROWS;
+        let lines = memory.sizes.thread_words / TILE_ROWS;
         // SAFETY: each thread has its own part, which it takes once for each call of its work.
         let all: &mut [FloatLine] = unsafe { memory.scratch.get_mut(thread * lines, lines) };
         let (totals, rest) = all.split_at_mut(sizes.block_tokens * sizes.group);
@@ -57,6 +61,7 @@ pub fn run<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction, blocks: 
         (totals, partial, work)
     };
     if split_kv {
+        FastPath::SplitKv.record();
         frame.pool.run(items * chunks, &|pieces, thread| {
             let (.., work) = scratch(thread);
             for piece in pieces {

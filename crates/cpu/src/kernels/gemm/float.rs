@@ -48,7 +48,8 @@ pub fn multiply<S: Lanes>(s: S, block_type: BlockType, operands: &Operands<'_>, 
     match block_type {
         BlockType::F16 => multiply_as::<S, F16>(s, operands, items),
         BlockType::BF16 => multiply_as::<S, BF16>(s, operands, items),
-        _ => multiply_as::<S, F32>(s, operands, items),
+        BlockType::F32 => multiply_as::<S, F32>(s, operands, items),
+        _ => unreachable!("{block_type} is not a float type"),
     }
 }
 

@@ -13,14 +13,14 @@ mod quantized;
 
 use std::ops::Range;
 
-use dacapo_graph::{Graph, Limits, Node, Op, WeightId};
+use dacapo_graph::Graph;
 
 use self::blocking::{Blocking, MAX_BATCH};
 use self::operands::Operands;
 use self::quantized::GemmKernels;
 use super::frame::Frame;
 use super::quant::formats::with_format;
-use super::stage::{Action, Instruction, Kind, Stage};
+use super::stage::{Gemm, Instruction};
 use crate::layout::weights::tiles;
 use crate::simd::{InstructionSet, Simd, Wide};
 
@@ -30,71 +30,57 @@ const MAX_MEMORY_BOUND_BATCH: usize = 8;
 /// Slots that are multiplied by one group of one weight. The group's tiles are divided into as many equal streams as
 /// [`Blocking`] reads at once, and a work item is one tile from each stream.
 struct Batch {
-    instruction: usize,
+    /// An index into the stage's GEMMs.
+    gemm: usize,
     group: usize,
     slots: Range<usize>,
     items: Range<usize>,
 }
 
+#[derive(Default)]
 pub struct Batches {
     batches: Vec<Batch>,
-    /// `(group, row * heads + head)`, for each head of each row of each product's output.
+    /// `(group, row * heads + head)`, for each head of each row of each GEMM's output.
     slots: Vec<(u32, u32)>,
 }
 
-fn weight_of(node: &Node) -> WeightId {
-    let (Op::MatMul(id) | Op::ExpertMatMul(id)) = node.op else { unreachable!("not a product") };
-    id
-}
-
 impl Batches {
-    pub fn new(graph: &Graph, stages: &[Stage], limits: &Limits) -> Self {
-        let (mut max_slots, mut max_batches) = (0, 0);
-        for stage in stages.iter().filter(|stage| stage.kind == Kind::Gemm) {
-            let (mut slots, mut groups) = (0, 0);
-            for instruction in &stage.instructions {
-                if let Action::Node(id) = instruction.action {
-                    slots += limits.tokens * graph[id].shape.heads;
-                    groups += graph[weight_of(&graph[id])].groups;
-                }
-            }
-            (max_slots, max_batches) =
-                (max_slots.max(slots), max_batches.max(groups + slots / MAX_BATCH + 1));
-        }
-        Self { batches: Vec::with_capacity(max_batches), slots: Vec::with_capacity(max_slots) }
+    pub fn reserve(&mut self, graph: &Graph, gemms: &[(Gemm, Instruction)], tokens: usize) {
+        let slots: usize =
+            gemms.iter().map(|(_, instruction)| tokens * graph[instruction.node].shape.heads).sum();
+        let groups: usize = gemms.iter().map(|(gemm, _)| graph[gemm.weight].groups).sum();
+        self.slots.reserve_exact(slots);
+        self.batches.reserve_exact(groups + slots / MAX_BATCH + 1);
     }
 
     /// Forms the stage's batches, and returns the number of work items.
-    fn fill(&mut self, frame: &Frame<'_>, stage: &Stage, quantized: Blocking) -> usize {
+    fn fill(&mut self, frame: &Frame<'_>, gemms: &[(Gemm, Instruction)], quantized: Blocking) -> usize {
         self.batches.clear();
         self.slots.clear();
         let mut items = 0;
-        for (index, instruction) in stage.instructions.iter().enumerate() {
-            let (node, mut start) = (frame.node(instruction), self.slots.len());
-            let weight = &frame.graph[weight_of(node)];
+        for (index, (gemm, instruction)) in gemms.iter().enumerate() {
+            let (node, weight, mut start) =
+                (frame.node(instruction), &frame.graph[gemm.weight], self.slots.len());
             let (heads, tiles) = (node.shape.heads, tiles(weight));
             let Blocking { block_tiles, block_inputs, streams, .. } =
                 if weight.block_type.block_len() == 1 { Blocking::FLOATS } else { quantized };
-            let experts = matches!(node.op, Op::ExpertMatMul(_)).then(|| frame.input(instruction, 1));
-            for row in 0..frame.row_infos(stage.rows).len() {
+            let experts = gemm.routed.then(|| frame.input(instruction, 1));
+            for row in 0..frame.row_infos(node.rows).len() {
                 let group =
                     |head| experts.map_or(head as u32, |experts| experts.slice(row, head, 1)[0] as u32);
                 self.slots.extend((0..heads).map(|head| (group(head), (row * heads + head) as u32)));
             }
             self.slots[start..].sort_unstable();
             for slots in self.slots[start..].chunk_by(|a, b| a.0 == b.0) {
-                for slots in slots.chunks(
-                    slots.len().div_ceil(slots.len().div_ceil(MAX_BATCH)).next_multiple_of(block_inputs),
-                ) {
+                // A group's slots are divided evenly over as few batches as hold them.
+                let batch_len = slots.len().div_ceil(slots.len().div_ceil(MAX_BATCH));
+                for slots in slots.chunks(batch_len.next_multiple_of(block_inputs)) {
                     let (group, slots) = (slots[0].0 as usize, start..start + slots.len());
+                    let item_tiles =
+                        if slots.len() <= MAX_MEMORY_BOUND_BATCH { streams } else { block_tiles };
+                    let end = items + tiles.div_ceil(item_tiles);
                     start = slots.end;
-                    let end = items
-                        + tiles.div_ceil(if slots.len() <= MAX_MEMORY_BOUND_BATCH {
-                            streams
-                        } else {
-                            block_tiles
-                        });
-                    self.batches.push(Batch { instruction: index, group, slots, items: items..end });
+                    self.batches.push(Batch { gemm: index, group, slots, items: items..end });
                     items = end;
                 }
             }
@@ -106,24 +92,17 @@ impl Batches {
 pub fn run<S: Simd, W: Wide, I: Wide>(
     set: InstructionSet<S, W, I>,
     frame: &Frame<'_>,
-    stage: &Stage,
+    gemms: &[(Gemm, Instruction)],
     lists: &mut Batches,
 ) {
-    let items = lists.fill(frame, stage, Blocking::of::<I>());
+    let items = lists.fill(frame, gemms, Blocking::of::<I>());
     let Batches { batches, slots } = &*lists;
     frame.pool.run(items, &|items, _| {
         let first = batches.partition_point(|batch| batch.items.end <= items.start);
         for batch in batches[first..].iter().take_while(|batch| batch.items.start < items.end) {
             let Range { start, end } = batch.items;
             let own = items.start.max(start) - start..items.end.min(end) - start;
-            multiply(
-                set,
-                frame,
-                &stage.instructions[batch.instruction],
-                batch,
-                &slots[batch.slots.clone()],
-                own,
-            );
+            multiply(set, frame, &gemms[batch.gemm], batch, &slots[batch.slots.clone()], own);
         }
     });
 }
@@ -131,16 +110,16 @@ pub fn run<S: Simd, W: Wide, I: Wide>(
 fn multiply<S: Simd, W: Wide, I: Wide>(
     set: InstructionSet<S, W, I>,
     frame: &Frame<'_>,
-    instruction: &Instruction,
+    (gemm, instruction): &(Gemm, Instruction),
     batch: &Batch,
     slots: &[(u32, u32)],
     items: Range<usize>,
 ) {
     let node = frame.node(instruction);
-    let (id, heads) = (weight_of(node), node.shape.heads);
+    let (id, heads) = (gemm.weight, node.shape.heads);
     let (x, x_heads) = (frame.input(instruction, 0), frame.graph[node.inputs[0]].shape.heads);
     let weight = &frame.graph[id];
-    let kernels = with_format!(weight.block_type, F => Some(GemmKernels::<I>::of::<F>()), _ => None);
+    let kernels = with_format!(weight.block_type, F => Some(GemmKernels::<I>::of::<F>()), float => None);
     let words =
         weight.columns / weight.block_type.block_len() * kernels.as_ref().map_or(1, |kernels| kernels.words);
     let mut inputs = [&[][..]; MAX_BATCH];

@@ -11,6 +11,7 @@ use bytemuck::{Zeroable, cast, must_cast_slice};
 use super::block_dot::{add_block, add_group};
 use super::blocking::{Blocking, MAX_BATCH, MAX_STREAMS, MAX_TILES};
 use super::operands::Operands;
+use crate::kernels::fast_path::FastPath;
 use crate::kernels::quant::activations::Activations;
 use crate::kernels::quant::formats::Format;
 use crate::kernels::quant::unpack::{Packed, Unpacked};
@@ -68,6 +69,7 @@ impl<S: Wide> GemmKernels<S> {
         let (Some(gemv), [input]) = (self.gemv, operands.inputs) else {
             return self.gemm(s, operands, items);
         };
+        FastPath::Gemv.record();
         for item in items {
             // A stream without a tile repeats the first stream's, which is cached by then.
             let mut tiles = [operands.rows(item * TILE_ROWS, TILE_ROWS); MAX_STREAMS];

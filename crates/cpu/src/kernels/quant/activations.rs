@@ -36,8 +36,7 @@ impl<I: Wide, F: Format> Activations<I, F> {
 pub fn quantized_width(block_type: BlockType, shape: Shape) -> Option<usize> {
     const LINE: usize = CACHE_LINE / size_of::<u32>();
     // The portable set has the shortest runs, so it needs the most room.
-    let words =
-        with_format!(block_type, F => Activations::<Pair<Portable, TILE_ROWS>, F>::WORDS, _ => return None);
+    let words = with_format!(block_type, F => Activations::<Pair<Portable, TILE_ROWS>, F>::WORDS, float => return None);
     // GEMM reads many rows at once. An odd number of cache lines in each spreads them over the cache's sets.
     Some(((shape.width() / block_type.block_len() * words).div_ceil(LINE) | 1) * LINE)
 }
@@ -45,7 +44,7 @@ pub fn quantized_width(block_type: BlockType, shape: Shape) -> Option<usize> {
 pub type Quantize<S> = fn(S, BlockType, &[f32], &mut [u32]);
 
 pub fn quantize<S: Simd, I: Wide>(s: S, block_type: BlockType, x: &[f32], out: &mut [u32]) {
-    with_format!(block_type, F => quantize_as::<S, I, F>(s, x, out), _ => unreachable!("floats take f32"))
+    with_format!(block_type, F => quantize_as::<S, I, F>(s, x, out), float => unreachable!("floats take f32"))
 }
 
 fn quantize_as<S: Simd, I: Wide, F: Format>(s: S, x: &[f32], out: &mut [u32]) {

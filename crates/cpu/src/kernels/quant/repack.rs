@@ -12,7 +12,7 @@ const LARGEST_BLOCK: usize = BlockType::Q6K.block_bytes();
 
 /// Rows that are missing from the 16 become zeros.
 pub fn repack<S: Wide>(s: S, block_type: BlockType, rows: &[u8], tile: &mut [u8]) {
-    with_format!(block_type, F => repack_as::<S, F>(s, rows, tile), _ => unreachable!("floats have no tiles"))
+    with_format!(block_type, F => repack_as::<S, F>(s, rows, tile), float => unreachable!("floats have no tiles"))
 }
 
 fn repack_as<S: Wide, F: Format>(s: S, rows: &[u8], tile: &mut [u8]) {
@@ -70,7 +70,7 @@ fn scatter<const BYTES: usize>(fields: &[u8], row: usize, out: &mut [u8]) {
 
 /// The values of one row of a tile.
 pub fn decode_row<S: Wide>(s: S, block_type: BlockType, tile: &[u8], row: usize, out: &mut [f32]) {
-    with_format!(block_type, F => decode_as::<S, F>(s, tile, row, out), _ => unreachable!("floats have no tiles"))
+    with_format!(block_type, F => decode_as::<S, F>(s, tile, row, out), float => unreachable!("floats have no tiles"))
 }
 
 fn decode_as<S: Wide, F: Format>(s: S, tile: &[u8], row: usize, out: &mut [f32]) {

@@ -2,7 +2,7 @@
 //!
 //! The state holds the last `K - 1` inputs. A work item is a range of channels of one sequence.
 
-use dacapo_graph::Op;
+use dacapo_graph::{StateId, WeightId};
 
 use super::state::resume;
 use crate::kernels::frame::Frame;
@@ -12,9 +12,14 @@ use crate::simd::{Wide, vectorized};
 /// The channels of a convolution that make an item of work.
 const CHANNELS: usize = 512;
 
-pub fn convolution<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) {
+pub fn convolution<S: Wide>(
+    s: S,
+    frame: &Frame<'_>,
+    taps: WeightId,
+    state: StateId,
+    instruction: &Instruction,
+) {
     let node = frame.node(instruction);
-    let Op::Convolution { taps, state } = node.op else { unreachable!("not a convolution") };
     let (channels, kept) = (node.shape.dim, frame.graph[taps].columns - 1);
     let (x, taps, pieces) =
         (frame.input(instruction, 0), frame.input(instruction, 1), channels.div_ceil(CHANNELS));

@@ -7,19 +7,19 @@
 use std::ops::Range;
 
 use bytemuck::cast;
-use dacapo_graph::{Op, Shape};
+use dacapo_graph::{Shape, StateId};
 
 use super::delta_chunk::{self, Chunk, Token};
 use super::state::resume;
+use crate::kernels::fast_path::FastPath;
 use crate::kernels::frame::{Frame, Matrix};
 use crate::kernels::math::{load_line, store_line};
 use crate::kernels::stage::Instruction;
 use crate::layout::tile::TILE_ROWS;
 use crate::simd::{FloatLine, Wide, vectorized};
 
-pub fn delta_net<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) {
+pub fn delta_net<S: Wide>(s: S, frame: &Frame<'_>, state: StateId, instruction: &Instruction) {
     let node = frame.node(instruction);
-    let Op::DeltaNet { state } = node.op else { unreachable!("not a delta net") };
     let key_shape = frame.graph[node.inputs[0]].shape;
     let inputs = std::array::from_fn(|index| frame.input(instruction, index));
     let net = DeltaNet { frame, instruction, inputs, key_shape, shape: node.shape };
@@ -39,6 +39,7 @@ pub fn delta_net<S: Wide>(s: S, frame: &Frame<'_>, instruction: &Instruction) {
             let state =
                 unsafe { resume(frame, state, span, first * key_shape.dim, item_tiles * key_shape.dim) };
             if chunked && rows.len() >= delta_chunk::TOKENS {
+                FastPath::ChunkedDeltaNet.record();
                 let rest = rows.end - rows.len() % delta_chunk::TOKENS;
                 // SAFETY: as above.
                 unsafe { net.by_chunks(s, state, head, rows.start..rest) };

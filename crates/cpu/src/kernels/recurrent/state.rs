@@ -18,7 +18,7 @@ pub unsafe fn resume<'a, T: Pod>(
     len: usize,
 ) -> &'a mut [T] {
     let (memory, slots) = (frame.memory, frame.spans[span].state);
-    let start = |slot| memory.layout.slot(id, slot) * (size_of::<FloatLine>() / size_of::<T>()) + start;
+    let start = |slot| frame.cache_layout.slot(id, slot) * (size_of::<FloatLine>() / size_of::<T>()) + start;
     // SAFETY: no other span reads or writes the slot that this one writes.
     let state = unsafe { memory.states.get_mut(start(slots.to), len) };
     match slots.from {

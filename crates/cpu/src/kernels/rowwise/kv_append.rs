@@ -10,13 +10,13 @@ use crate::layout::tile::TILE_ROWS;
 use crate::simd::{LANES, Line, Simd, vectorized};
 
 pub fn append<S: Simd>(s: S, frame: &Frame<'_>, info: RowInfo, id: CacheId, keys: &[f32], values: &[f32]) {
-    let Frame { graph, memory, spans, .. } = frame;
+    let Frame { graph, memory, cache_layout, spans, .. } = frame;
     let (cache, RowInfo { span, position, .. }) = (&graph[id], info);
     let page = spans[span].pages[cache.pool][position / PAGE_TOKENS];
     let slot = position % PAGE_TOKENS;
     vectorized!(s, {
         for (head, keys) in keys.chunks_exact(cache.key_dim).enumerate() {
-            let first = memory.layout.key_value_lines(id, page, head)[0].start;
+            let first = cache_layout.key_value_lines(id, page, head)[0].start;
             if cache.key_type == BlockType::Q8_0 {
                 // SAFETY: no other row has this position, and attention is a later stage.
                 unsafe { q8_cache::append(&memory.caches, first, KeysOrValues::Keys, slot, keys) };
@@ -31,7 +31,7 @@ pub fn append<S: Simd>(s: S, frame: &Frame<'_>, info: RowInfo, id: CacheId, keys
             }
         }
         for (head, values) in values.chunks_exact(cache.value_dim).enumerate() {
-            let first = memory.layout.key_value_lines(id, page, head)[1].start;
+            let first = cache_layout.key_value_lines(id, page, head)[1].start;
             if cache.value_type == BlockType::Q8_0 {
                 // SAFETY: as for the keys.
                 unsafe { q8_cache::append(&memory.caches, first, KeysOrValues::Values, slot, values) };

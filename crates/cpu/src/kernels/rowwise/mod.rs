@@ -3,23 +3,29 @@
 mod kv_append;
 mod ops;
 
-use dacapo_graph::{Node, Op, WeightId};
+use dacapo_graph::{Node, Op, OpClass, RowOp, Rows, WeightId};
 
 use super::frame::{Frame, RowInfo};
 use super::quant::activations::Quantize;
 use super::quant::repack::decode_row;
-use super::stage::{Action, Buffer, Instruction, Location, Stage};
+use super::stage::{Buffer, Instruction, Location, RowAction};
 use crate::layout::tile::TILE_ROWS;
 use crate::layout::weights::tile_bytes;
 use crate::simd::{Pair, Simd};
 use crate::sys::region::Region;
 
-pub fn run<S: Simd>(s: S, quantize: Quantize<S>, frame: &Frame<'_>, stage: &Stage) {
-    let row_infos = frame.row_infos(stage.rows);
+pub fn run<S: Simd>(
+    s: S,
+    quantize: Quantize<S>,
+    frame: &Frame<'_>,
+    rows: Rows,
+    actions: &[(RowAction, Instruction)],
+) {
+    let row_infos = frame.row_infos(rows);
     frame.pool.run(row_infos.len(), &|rows, thread| {
         for index in rows {
             let row = Row { frame, info: row_infos[index], index, thread };
-            stage.instructions.iter().for_each(|instruction| row.execute(s, quantize, instruction));
+            actions.iter().for_each(|(action, instruction)| row.execute(s, quantize, action, instruction));
         }
     });
 }
@@ -36,15 +42,14 @@ impl Row<'_> {
         let memory = self.frame.memory;
         match buffer.location {
             Location::Arena => (&memory.arena, buffer.start + row * buffer.width),
-            Location::Thread => (&memory.scratch, buffer.start + self.thread * memory.thread_words),
+            Location::Thread => (&memory.scratch, buffer.start + self.thread * memory.sizes.thread_words),
             Location::Weights => (&self.frame.weights.region, buffer.start),
         }
     }
 
-    fn execute<S: Simd>(&self, s: S, quantize: Quantize<S>, instruction: &Instruction) {
-        let graph = self.frame.graph;
-        let selects =
-            matches!(instruction.action, Action::Node(id) if matches!(graph[id].op, Op::SelectOutputs));
+    fn execute<S: Simd>(&self, s: S, quantize: Quantize<S>, action: &RowAction, instruction: &Instruction) {
+        let node = self.frame.node(instruction);
+        let selects = matches!(node.op, Op::SelectOutputs);
         let input = |index: usize| {
             instruction.inputs.get(index).map_or(&[][..], |&buffer| {
                 let (region, start) =
@@ -57,44 +62,45 @@ impl Row<'_> {
         let (region, start) = self.locate(instruction.output, self.index);
         // SAFETY: this thread alone has the row, and the plan keeps an output clear of live values.
         let out = unsafe { region.get_mut(start, instruction.output.width) };
-        match &instruction.action {
-            Action::Node(id) => self.operate(s, &graph[*id], x, y, out),
-            Action::Angles(rope) => ops::rope_angles(rope, self.info.position, out),
-            Action::Quantize(block_type, _) => quantize(s, *block_type, x, bytemuck::cast_slice_mut(out)),
-            Action::Copy => out.copy_from_slice(x),
+        match *action {
+            RowAction::Op => self.operate(s, node, x, y, out),
+            RowAction::Lookup(table) => self.look_up(s, table, out),
+            RowAction::Append(cache) => kv_append::append(s, self.frame, self.info, cache, x, y),
+            RowAction::Input => out
+                .copy_from_slice(&self.frame.offloaded_input[self.info.token_row * out.len()..][..out.len()]),
+            RowAction::RopeAngles(ref rope) => ops::rope_angles(rope, self.info.position, out),
+            RowAction::Quantize(block_type) => quantize(s, block_type, x, bytemuck::cast_slice_mut(out)),
+            RowAction::Copy => out.copy_from_slice(x),
         }
     }
 
     fn operate<S: Simd>(&self, s: S, node: &Node, x: &[f32], y: &[f32], out: &mut [f32]) {
         let graph = self.frame.graph;
         let (dim, shape_of) = (node.shape.dim, |input: usize| graph[node.inputs[input]].shape);
-        match &node.op {
-            Op::Lookup(table) => self.look_up(s, *table, out),
-            Op::SelectOutputs => out.copy_from_slice(x),
-            Op::Input => out.copy_from_slice(&self.frame.offloaded_input[self.info.token_row * dim..][..dim]),
-            Op::Slice { start } => {
+        let OpClass::RowWise(op) = node.op.class() else { unreachable!("it was lowered by its class") };
+        match op {
+            RowOp::SelectOutputs | RowOp::Reshape => out.copy_from_slice(x),
+            RowOp::Slice { start } => {
                 for (x, out) in x.chunks_exact(shape_of(0).dim).zip(out.chunks_exact_mut(dim)) {
-                    out.copy_from_slice(&x[*start..][..dim]);
+                    out.copy_from_slice(&x[start..][..dim]);
                 }
             }
-            Op::Concat => {
+            RowOp::Concat => {
                 let heads = x.chunks_exact(shape_of(0).dim).zip(y.chunks_exact(shape_of(1).dim));
                 for ((x, y), out) in heads.zip(out.chunks_exact_mut(dim)) {
                     out[..x.len()].copy_from_slice(x);
                     out[x.len()..].copy_from_slice(y);
                 }
             }
-            Op::Unary(function) => ops::unary(s, *function, x, out),
-            Op::Binary(function) => ops::binary(s, *function, dim, x, (y, shape_of(1)), out),
-            Op::Sum => ops::sums(s, x, out),
-            Op::RmsNorm { epsilon } => ops::rms_norm(s, *epsilon, dim, x, out),
-            Op::Softmax => ops::softmax(s, dim, x, out),
-            Op::Rope(rope) => ops::rope_rotate(s, rope, dim, x, y, out),
-            Op::TopK => ops::top_k(x, out),
-            Op::Take => out.iter_mut().zip(y).for_each(|(out, &index)| *out = x[index as usize]),
-            Op::Mix => ops::mix(s, x, y, out),
-            Op::Append(cache) => kv_append::append(s, self.frame, self.info, *cache, x, y),
-            op => unreachable!("{} is not row-wise", op.name()),
+            RowOp::Unary(function) => ops::unary(s, function, x, out),
+            RowOp::Binary(function) => ops::binary(s, function, dim, x, (y, shape_of(1)), out),
+            RowOp::Sum => ops::sums(s, x, out),
+            RowOp::RmsNorm { epsilon } => ops::rms_norm(s, epsilon, dim, x, out),
+            RowOp::Softmax => ops::softmax(s, dim, x, out),
+            RowOp::Rope(rope) => ops::rope_rotate(s, rope, dim, x, y, out),
+            RowOp::TopK => ops::top_k(x, out),
+            RowOp::Take => out.iter_mut().zip(y).for_each(|(out, &index)| *out = x[index as usize]),
+            RowOp::Mix => ops::mix(s, x, y, out),
         }
     }
 

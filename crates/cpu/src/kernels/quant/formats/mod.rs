@@ -133,17 +133,18 @@ const fn biased(table: Option<[i8; 16]>, zero_point: u8) -> Option<[u8; 16]> {
     Some(levels)
 }
 
-/// Evaluates `$body` with `$format` as the format of a block type, if that is quantized.
+/// Evaluates `$body` with `$format` as the format of a quantized block type, or `$otherwise` for a float type.
+/// A new block type does not compile until it is listed here.
 macro_rules! with_format {
-    ($block_type:expr, $format:ident => $body:expr, $float:pat => $otherwise:expr) => {
-        with_format!(@ $block_type, $format, $body, $float, $otherwise;
+    ($block_type:expr, $format:ident => $body:expr, float => $otherwise:expr) => {
+        with_format!(@ $block_type, $format, $body, $otherwise;
             Q8_0 legacy::Q8_0, Q4_0 legacy::Q4Q5<4, false>, Q4_1 legacy::Q4Q5<4, true>,
             Q5_0 legacy::Q4Q5<5, false>, Q5_1 legacy::Q4Q5<5, true>,
             Q2K k_quants::Q2K, Q3K k_quants::Q3K, Q4K k_quants::Q4KQ5K<4>, Q5K k_quants::Q4KQ5K<5>, Q6K k_quants::Q6K,
             IQ4NL nonlinear::Iq4Nl, IQ4XS nonlinear::Iq4Xs, MXFP4 nonlinear::Mxfp4;
             IQ1S, IQ1M, IQ2XXS, IQ2XS, IQ2S, IQ3XXS, IQ3S)
     };
-    (@ $block_type:expr, $format:ident, $body:expr, $float:pat, $otherwise:expr;
+    (@ $block_type:expr, $format:ident, $body:expr, $otherwise:expr;
         $($name:ident $module:ident::$type:ident $(<$($parameter:literal),*>)?),*; $($coded:ident),*) => {
         match $block_type {
             $(dacapo_gguf::BlockType::$name => {
@@ -154,7 +155,7 @@ macro_rules! with_format {
                 type $format = crate::kernels::quant::formats::codebook::Coded<{ dacapo_gguf::BlockType::$coded as usize }>;
                 $body
             })*
-            $float => $otherwise,
+            dacapo_gguf::BlockType::F32 | dacapo_gguf::BlockType::F16 | dacapo_gguf::BlockType::BF16 => $otherwise,
         }
     };
 }
