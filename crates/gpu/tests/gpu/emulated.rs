@@ -64,14 +64,13 @@ fn latent_attention_and_experts_run_on_portable_kernels() {
 #[test]
 #[ignore = "needs g++, and minutes"]
 fn every_block_type_multiplies() {
-    check_cases(
-        "sm_90a",
-        &["_K,m=43,k=768,n=", "q8_0,m=43,k=352,n=", "q4_0,m=43,k=352,n=", "q5_1,m=43,k=352,n="],
-    );
-    check_cases(
-        "sm_89",
-        &["q4_1,m=43,k=352,n=", "q5_0,m=43,k=352,n=", "f16,m=43,k=352,n=", "f32,m=43,k=352,n="],
-    );
+    use dacapo_gguf::BlockType::{self, F16, F32, IQ1M, IQ2XXS, IQ3S, IQ4NL, Q4_1, Q5_0};
+    for block_type in BlockType::ALL {
+        // All targets share the code that unpacks a type, so each type runs on one of them.
+        let is_portable = matches!(block_type, Q4_1 | Q5_0 | F16 | F32 | IQ4NL | IQ1M | IQ2XXS | IQ3S);
+        let case = format!("MUL_MAT(type_a={block_type},m=43,k=");
+        check_cases(if is_portable { "sm_89" } else { "sm_90a" }, &[&case]);
+    }
 }
 
 /// A lookup packs and unpacks as a product does, and shows the error of each weight.
