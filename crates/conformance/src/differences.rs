@@ -6,7 +6,8 @@ use crate::nmse::nmse;
 use dacapo_graph::{Backend, Batch, Example, Graph, Reference, Result, TrainingState};
 
 const DIRECTIONS: usize = 8;
-/// As a share of each parameter's typical value. Less drowns in f32's rounding, more in curvature.
+/// The step of the finite differences, relative to each parameter's typical value. A smaller one is lost in f32's
+/// rounding, and a larger one in the loss's curvature.
 const NUDGE: f32 = 1e-3;
 
 /// The largest of these NMSEs: of the losses and of each parameter's gradient against the reference's,
@@ -19,7 +20,7 @@ pub fn gradient_error(backend: &dyn Backend, graph: Arc<Graph>, examples: &[Exam
         (backend.trainer(graph.clone(), tokens + 3)?, Reference.trainer(graph.clone(), tokens)?);
     let of_losses = nmse(&trainer.step(batch, None)?, &reference.step(batch, None)?);
     let (got, start) = (trainer.state()?.gradients, reference.state()?);
-    // Only behind a parameter of zeros may a gradient be zero. It has no NMSE, and must be met exactly.
+    // A gradient may be all zeros only if some parameter is. It then has no NMSE, and must match exactly.
     let has_zeros =
         graph.parameter_ranges().any(|(_, range)| start.values[range].iter().all(|&value| value == 0.0));
     let pairs = graph.parameter_ranges().map(|(_, range)| (&got[range.clone()], &start.gradients[range]));

@@ -60,7 +60,7 @@ impl Cpu {
         Ok(Self { kernels, pool: Arc::new(pool) })
     }
 
-    /// Those that this machine runs, best first.
+    /// The instruction sets that this machine runs, best first.
     pub fn instruction_sets() -> Vec<&'static str> {
         dispatch::available().iter().map(|kernels| kernels.name()).collect()
     }

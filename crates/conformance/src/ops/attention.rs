@@ -1,10 +1,10 @@
-//! Cases for caches and attention.
+//! Cases for the KV cache and attention, with GQA, MLA and sliding windows.
 
 use dacapo_gguf::BlockType;
 
 use super::case::Case;
 use super::feed::Feed;
-use super::limit::{HALF, MIXER, PRODUCTS};
+use super::limit::{CHAINED_GEMMS, HALF, TOKEN_MIXER};
 use super::rowwise::rope;
 use dacapo_graph::{Pairing, Window};
 
@@ -16,7 +16,7 @@ const BOTH: [BlockType; 2] = [BlockType::Q8_0; 2];
 #[derive(Clone, Copy)]
 struct Attention {
     kv_heads: usize,
-    /// Query heads for each of them.
+    /// The GQA group: query heads for each KV head.
     group: usize,
     key_dim: usize,
     value_dim: usize,
@@ -141,7 +141,7 @@ impl Attention {
         );
         let seen = feed.context() - window.first_seen(feed.context() - 1);
         let work = kv_heads * group * (key_dim + value_dim) * seen / 2;
-        Case::new("FLASH_ATTN_EXT", params, feed, work, MIXER, move |inputs| {
+        Case::new("FLASH_ATTN_EXT", params, feed, work, TOKEN_MIXER, move |inputs| {
             let keys = inputs.heads(kv_heads, key_dim);
             let cache = match latent {
                 true => keys.cache_latent(value_dim, window),
@@ -164,7 +164,7 @@ fn append() -> Case {
 /// Two pools, and a second reader of the first cache after the other one.
 fn borrowed() -> Case {
     let feed = Feed::steps(&[20, 1, 35]).sequences(2).outputs(3);
-    Case::new("FLASH_ATTN_EXT", "hsk=64,hsv=64,fused=borrowed_cache", feed, 20_000, MIXER, |inputs| {
+    Case::new("FLASH_ATTN_EXT", "hsk=64,hsv=64,fused=borrowed_cache", feed, 20_000, TOKEN_MIXER, |inputs| {
         let sliding = inputs.row(64).cache_with(inputs.row(64), Window::Last(20));
         let x = sliding.attend(inputs.heads(2, 64), 0.5, None);
         let x = x.cache_with(x, Window::Full).attend(inputs.heads(2, 64), 1.0, None);
@@ -183,7 +183,7 @@ fn layer(
     let params =
         format!("hsk={dim},hsv={dim},nh={kv_heads},nr={},type_a={stored},fused=layer", heads / kv_heads);
     let (rope, work) = (rope(pairing, 0, dim, 1.0), 2 * (heads + kv_heads) * dim * width);
-    Case::new("FLASH_ATTN_EXT", params, feed, work, PRODUCTS, move |inputs| {
+    Case::new("FLASH_ATTN_EXT", params, feed, work, CHAINED_GEMMS, move |inputs| {
         let x = inputs.norm(inputs.row(width));
         let [q, k, v] =
             [heads, kv_heads, kv_heads].map(|count| inputs.linear(x, stored, count * dim).split_heads(count));

@@ -49,7 +49,7 @@ pub struct Timing {
     pub bytes: u64,
     /// Zero unless the operation is a GEMM or attention.
     pub flops: u64,
-    /// Other ways to do the same.
+    /// The timings of other implementations, for comparison.
     pub beside: Vec<Measurement>,
 }
 

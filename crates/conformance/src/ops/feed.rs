@@ -31,7 +31,7 @@ impl Feed {
         Self::steps(&[1, 2, 3, 4, 7, 8])
     }
 
-    /// Both sides of the change from decoding to prompts, with little work.
+    /// Small steps on both sides of the switch from decode kernels to prefill kernels.
     pub fn brief() -> Self {
         Self::steps(&[1, 3, 8, 9, 33])
     }
@@ -45,7 +45,7 @@ impl Feed {
         Self::steps(&[tokens, 1])
     }
 
-    /// Each sequence starts at another of the sizes.
+    /// Each sequence starts at a different one of the step sizes.
     pub fn sequences(self, sequences: usize) -> Self {
         Self { sequences, ..self }
     }
@@ -58,7 +58,7 @@ impl Feed {
         Self { outputs, ..self }
     }
 
-    /// The longest sequence.
+    /// The length of the longest sequence.
     pub fn context(&self) -> usize {
         self.depth + self.sizes.iter().sum::<usize>()
     }

@@ -1,15 +1,15 @@
-//! Cases for products with weights: `m` rows of `k` columns, times `n` tokens.
+//! Cases for GEMM, GEMV and MoE: weights of `m` rows and `k` columns, times `n` tokens.
 
 use dacapo_gguf::BlockType::{self, BF16, F16, F32, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
 
 use super::case::Case;
 use super::feed::Feed;
-use super::limit::{PRODUCT, PRODUCTS};
+use super::limit::{CHAINED_GEMMS, GEMM};
 use super::rowwise::HUGE;
 use dacapo_graph::{Op, Unary};
 
 pub fn tests() -> Vec<Case> {
-    [plain(), fused(), per_head(), expert_products()].into_iter().flatten().collect()
+    [plain(), fused(), per_head(), expert_gemms()].into_iter().flatten().collect()
 }
 
 pub fn benchmarks() -> Vec<Case> {
@@ -17,9 +17,9 @@ pub fn benchmarks() -> Vec<Case> {
     for tokens in [1, 2, 4, 8, 32, 512, 2048] {
         let feed = || Feed::steps(&[tokens]);
         let types = if matches!(tokens, 1 | 512) { &BlockType::ALL[..] } else { &[F16, Q8_0, Q4K, Q6K] };
-        cases.extend(types.iter().map(|&stored| product(stored, [1, 4096, 14336], feed())));
-        cases.push(product(Q4K, [1, 14336, 4096], feed()));
-        cases.push(Experts { count: 128, used: 8, ..FEW }.product(Q4K, [768, 2048], feed()));
+        cases.extend(types.iter().map(|&stored| gemm(stored, [1, 4096, 14336], feed())));
+        cases.push(gemm(Q4K, [1, 14336, 4096], feed()));
+        cases.push(Experts { count: 128, used: 8, ..FEW }.gemm(Q4K, [768, 2048], feed()));
     }
     cases
 }
@@ -32,8 +32,8 @@ fn ragged(stored: BlockType) -> usize {
 fn plain() -> Vec<Case> {
     let mut cases = Vec::new();
     for stored in BlockType::ALL {
-        cases.push(product(stored, [1, 43, ragged(stored)], Feed::brief()));
-        cases.push(product(stored, [1, 333, 1280 + ragged(stored)], Feed::every_size()));
+        cases.push(gemm(stored, [1, 43, ragged(stored)], Feed::brief()));
+        cases.push(gemm(stored, [1, 333, 1280 + ragged(stored)], Feed::every_size()));
     }
     let narrow = [
         (F32, 4, 4),
@@ -44,41 +44,41 @@ fn plain() -> Vec<Case> {
         (Q8_0, 17, 32),
         (Q4K, 5, 256),
     ];
-    cases.extend(narrow.map(|(stored, m, k)| product(stored, [1, m, k], Feed::steps(&[8, 33]).sequences(2))));
+    cases.extend(narrow.map(|(stored, m, k)| gemm(stored, [1, m, k], Feed::steps(&[8, 33]).sequences(2))));
     cases.extend([
-        product(F32, [1, 4, 4], Feed::few()),
-        product(Q5_0, [1, 40, 96], Feed::every_size()),
-        product(Q4K, [1, 4096, 4096], Feed::every_size()),
-        product(Q6K, [1, 4096, 14336], Feed::steps(&[1, 8, 100])),
-        product(Q4K, [1, 5120, 17408], Feed::steps(&[1, 4, 33])),
-        product(Q5_0, [1, 4864, 896], Feed::prompt(512)),
-        product(Q8_0, [1, 2816, 2112], Feed::prompt(300)),
-        product(F16, [1, 1536, 576], Feed::prompt(2048)),
-        product(F32, [1, 256, 2048], Feed::prompt(512)),
-        product(Q6K, [1, 151_936, 1024], Feed::steps(&[1, 3, 9])),
+        gemm(F32, [1, 4, 4], Feed::few()),
+        gemm(Q5_0, [1, 40, 96], Feed::every_size()),
+        gemm(Q4K, [1, 4096, 4096], Feed::every_size()),
+        gemm(Q6K, [1, 4096, 14336], Feed::steps(&[1, 8, 100])),
+        gemm(Q4K, [1, 5120, 17408], Feed::steps(&[1, 4, 33])),
+        gemm(Q5_0, [1, 4864, 896], Feed::prompt(512)),
+        gemm(Q8_0, [1, 2816, 2112], Feed::prompt(300)),
+        gemm(F16, [1, 1536, 576], Feed::prompt(2048)),
+        gemm(F32, [1, 256, 2048], Feed::prompt(512)),
+        gemm(Q6K, [1, 151_936, 1024], Feed::steps(&[1, 3, 9])),
     ]);
     cases
 }
 
-fn product(stored: BlockType, [heads, m, k]: [usize; 3], feed: Feed) -> Case {
+fn gemm(stored: BlockType, [heads, m, k]: [usize; 3], feed: Feed) -> Case {
     let batch = if heads > 1 { format!(",bs={heads}") } else { String::new() };
     let params = format!("type_a={stored},m={m},k={k}{batch}");
-    Case::new("MUL_MAT", params, feed, heads * m * k, PRODUCT, move |inputs| {
+    Case::new("MUL_MAT", params, feed, heads * m * k, GEMM, move |inputs| {
         inputs.linear(inputs.heads(heads, k), stored, m)
     })
 }
 
 fn per_head() -> Vec<Case> {
     vec![
-        product(F16, [2, 40, 32], Feed::brief()),
-        product(Q8_0, [3, 19, 96], Feed::brief()),
-        product(Q4K, [3, 48, 256], Feed::brief()),
-        product(Q5_0, [20, 512, 192], Feed::steps(&[1, 4, 100])),
-        product(Q4K, [20, 256, 512], Feed::steps(&[1, 8, 300])),
+        gemm(F16, [2, 40, 32], Feed::brief()),
+        gemm(Q8_0, [3, 19, 96], Feed::brief()),
+        gemm(Q4K, [3, 48, 256], Feed::brief()),
+        gemm(Q5_0, [20, 512, 192], Feed::steps(&[1, 4, 100])),
+        gemm(Q4K, [20, 256, 512], Feed::steps(&[1, 8, 300])),
     ]
 }
 
-/// The patterns that back ends turn into one task.
+/// The patterns that back ends fuse into one task.
 fn fused() -> Vec<Case> {
     let mut cases = vec![
         siblings([(Q4K, 96), (Q4K, 32), (Q6K, 32)], 256, Feed::brief()),
@@ -94,23 +94,23 @@ fn fused() -> Vec<Case> {
     ];
     for (stored, m, k) in [(F16, 50, 96), (Q6K, 1003, 512)] {
         let params = format!("type_a={stored},m={m},k={k},fused=head");
-        cases.push(Case::new("MUL_MAT", params, Feed::brief(), m * k, PRODUCT, move |inputs| {
+        cases.push(Case::new("MUL_MAT", params, Feed::brief(), m * k, GEMM, move |inputs| {
             inputs.linear(inputs.norm(inputs.row(k)), stored, m).cap(1.5)
         }));
         // Operands fit f16, but sums and results do not.
         let params = format!("type_a={stored},m={m},k={k},scale={HUGE}");
-        cases.push(Case::new("MUL_MAT", params, Feed::brief(), m * k, PRODUCT, move |inputs| {
+        cases.push(Case::new("MUL_MAT", params, Feed::brief(), m * k, GEMM, move |inputs| {
             inputs.row(m) * HUGE + inputs.linear(inputs.row(k) * (0.6 * HUGE), stored, m)
         }));
     }
     cases
 }
 
-/// Products of one normed input, each with a bias.
+/// GEMMs that share one normed input, each with a bias, as in a QKV projection.
 fn siblings(parts: [(BlockType, usize); 3], k: usize, feed: Feed) -> Case {
     let (types, rows) = (parts.map(|(stored, _)| stored.name()), parts.map(|(_, m)| m));
     let params = format!("type_a=[{}],m={rows:?},k={k},fused=siblings", types.join(",")).replace(' ', "");
-    Case::new("MUL_MAT", params, feed, rows.iter().sum::<usize>() * k, PRODUCT, move |inputs| {
+    Case::new("MUL_MAT", params, feed, rows.iter().sum::<usize>() * k, GEMM, move |inputs| {
         let x = inputs.norm(inputs.row(k));
         let [a, b, c] = parts.map(|(stored, m)| inputs.linear(x, stored, m) + inputs.constant(m));
         a.concat(b).concat(c)
@@ -127,7 +127,7 @@ fn mlp(
 ) -> Case {
     let name = Op::Unary(activation).name().to_lowercase();
     let params = format!("type_a=[{gate},{up},{down}],m={m},k={k},scale={scale},fused={name}_mlp");
-    Case::new("MUL_MAT", params, feed, 3 * m * k, PRODUCTS, move |inputs| {
+    Case::new("MUL_MAT", params, feed, 3 * m * k, CHAINED_GEMMS, move |inputs| {
         let stream = inputs.row(k) * scale;
         let x = inputs.norm(stream);
         let hidden = inputs.linear(x, gate, m).unary(activation) * inputs.linear(x, up, m);
@@ -148,19 +148,19 @@ struct Experts {
 
 const FEW: Experts = Experts { count: 5, used: 2, skew: 0.0, own_inputs: false };
 
-fn expert_products() -> Vec<Case> {
+fn expert_gemms() -> Vec<Case> {
     let of = |count, used| Experts { count, used, ..FEW };
     let mut cases: Vec<_> = (BlockType::ALL.into_iter().zip([false, true].into_iter().cycle()))
         .map(|(stored, own_inputs)| {
-            Experts { own_inputs, ..FEW }.product(stored, [43, ragged(stored)], Feed::brief())
+            Experts { own_inputs, ..FEW }.gemm(stored, [43, ragged(stored)], Feed::brief())
         })
         .collect();
     cases.extend([
-        of(1, 1).product(F16, [32, 32], Feed::brief()),
-        of(4, 4).product(Q8_0, [32, 64], Feed::brief()),
-        of(60, 4).product(Q4_0, [24, 96], Feed::every_size()),
-        Experts { skew: 100.0, ..of(16, 3) }.product(Q8_0, [40, 96], Feed::every_size()),
-        Experts { skew: 1.0, ..of(256, 8) }.product(Q4K, [512, 2048], Feed::steps(&[1, 2, 8, 512])),
+        of(1, 1).gemm(F16, [32, 32], Feed::brief()),
+        of(4, 4).gemm(Q8_0, [32, 64], Feed::brief()),
+        of(60, 4).gemm(Q4_0, [24, 96], Feed::every_size()),
+        Experts { skew: 100.0, ..of(16, 3) }.gemm(Q8_0, [40, 96], Feed::every_size()),
+        Experts { skew: 1.0, ..of(256, 8) }.gemm(Q4K, [512, 2048], Feed::steps(&[1, 2, 8, 512])),
         of(8, 3).mlp(Unary::Silu, [F16, F16], [32, 32], false, Feed::every_size()),
         of(8, 3).mlp(Unary::Gelu, [Q4K, Q5_0], [64, 256], true, Feed::brief()),
         of(64, 4).mlp(Unary::Silu, [Q4K, Q6K], [1536, 2048], false, Feed::steps(&[1, 7, 100])),
@@ -170,12 +170,12 @@ fn expert_products() -> Vec<Case> {
 }
 
 impl Experts {
-    fn product(self, stored: BlockType, [m, k]: [usize; 2], feed: Feed) -> Case {
+    fn gemm(self, stored: BlockType, [m, k]: [usize; 2], feed: Feed) -> Case {
         let Self { count, used, skew, own_inputs } = self;
         let shared = u8::from(!own_inputs);
         let params =
             format!("type_a={stored},n_mats={count},n_used={used},b={shared},skew={skew},m={m},k={k}");
-        Case::new("MUL_MAT_ID", params, feed, used * m * k, PRODUCT, move |inputs| {
+        Case::new("MUL_MAT_ID", params, feed, used * m * k, GEMM, move |inputs| {
             let chosen = (inputs.row(count) + inputs.constant(count) * skew).top_k(used);
             let x = inputs.heads(if own_inputs { used } else { 1 }, k);
             x.expert_matmul(&inputs.weight(stored, [count, m, k]), chosen)
@@ -197,7 +197,7 @@ impl Experts {
             "type_a=[{inward},{down}],n_mats={count},n_used={used},joined={},m={m},k={k},fused={name}_mlp",
             u8::from(joined)
         );
-        Case::new("MUL_MAT_ID", params, feed, 3 * used * m * k, PRODUCTS, move |inputs| {
+        Case::new("MUL_MAT_ID", params, feed, 3 * used * m * k, CHAINED_GEMMS, move |inputs| {
             let [gate, up] = if joined {
                 let both = inputs.weight(inward, [count, 2 * m, k]);
                 [0..m, m..2 * m].map(|rows| both.row_range(rows).expect("there are 2m rows"))

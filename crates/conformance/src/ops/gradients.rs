@@ -18,7 +18,7 @@ const LEARNED: &str = "learned";
 pub struct Gradient {
     op: &'static str,
     params: String,
-    /// Of the sequences that share the step.
+    /// The lengths of the sequences in the step.
     lengths: Vec<usize>,
     limit: f64,
     describe: Box<dyn Fn(&Inputs) -> Tensor<'_> + Send + Sync>,
@@ -33,7 +33,7 @@ fn case(
         op,
         params: params.into(),
         lengths: vec![21, 1, 13],
-        limit: limit::PRODUCTS,
+        limit: limit::CHAINED_GEMMS,
         describe: Box::new(describe),
     }
 }
@@ -120,7 +120,7 @@ fn adapters() -> Vec<Gradient> {
             adapted(inputs, inputs.norm(learned(inputs, 1, 200)), F16, parameter(inputs, 150, rank))
         })
     }));
-    // As every run starts.
+    // Every fine-tuning run starts with one of an adapter's matrices at zero.
     cases.push(case("MUL_MAT", "adapted,m=150,k=200,rank=16,b=0", |inputs| {
         let zeros = Weight::of_floats(LEARNED, [1, 150, 16], &[0.0; 150 * 16]);
         adapted(inputs, learned(inputs, 1, 200), F16, zeros)

@@ -44,7 +44,7 @@ fn boxed(cases: Vec<impl Check + 'static>) -> impl Iterator<Item = Box<dyn Check
     cases.into_iter().map(|case| Box::new(case) as Box<dyn Check>)
 }
 
-/// [`tests`], then the cases of OUT_PROD, which is no graph.
+/// [`tests`], then the cases of OUT_PROD, which runs outside any graph.
 pub fn all_tests() -> Vec<Box<dyn Check>> {
     boxed(tests()).chain(boxed(out_prod::tests())).collect()
 }
@@ -78,10 +78,10 @@ mod limit {
     pub const EXACT: f64 = 1e-7;
     /// Results pass through f16, or come from an approximate exponential or sine.
     pub const HALF: f64 = 1e-6;
-    /// Queries, keys, values and the weights between them are all rounded to f16.
-    pub const MIXER: f64 = 2e-5;
+    /// Attention and the delta net: queries, keys, values and the weights between them are all rounded to f16.
+    pub const TOKEN_MIXER: f64 = 2e-5;
     /// One operand is rounded to eight bits.
-    pub const PRODUCT: f64 = 1e-4;
-    /// Several are, one after another, and some have outliers.
-    pub const PRODUCTS: f64 = 5e-4;
+    pub const GEMM: f64 = 1e-4;
+    /// The operands of several consecutive GEMMs are rounded to eight bits, and some have outliers.
+    pub const CHAINED_GEMMS: f64 = 5e-4;
 }

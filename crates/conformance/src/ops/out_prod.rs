@@ -136,7 +136,7 @@ impl Check for Product {
     fn test(&self, backend: &dyn OutProdBackend) -> Result<Verdict> {
         let product = self.make();
         let nmse = nmse(&backend.out_prod(&product)?, &Reference.out_prod(&product)?);
-        Ok(Verdict { nmse, limit: limit::PRODUCTS, tokens: None })
+        Ok(Verdict { nmse, limit: limit::CHAINED_GEMMS, tokens: None })
     }
 
     fn time(&self, backend: &dyn OutProdBackend, duration: Duration) -> Result<Timing> {

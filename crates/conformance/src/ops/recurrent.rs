@@ -4,7 +4,7 @@ use dacapo_gguf::BlockType;
 
 use super::case::Case;
 use super::feed::Feed;
-use super::limit::{EXACT, MIXER};
+use super::limit::{EXACT, TOKEN_MIXER};
 use dacapo_graph::Tensor;
 
 #[derive(Clone, Copy)]
@@ -55,7 +55,7 @@ pub fn tests() -> Vec<Case> {
         DeltaNet { decay: 0.001, likeness: 20.0, ..heads(2, 4, 128) }.case(Feed::prompt(512)),
         DeltaNet { decay: 0.0, ..heads(2, 4, 128) }.case(Feed::prompt(33).depth(3000)),
         heads(2, 4, 128).case(Feed::every_size()),
-        // Lengths on both sides of any chunk's, from a carried state, beside other sequences.
+        // Lengths just below and above every kernel's chunk size, from an earlier state and beside other sequences.
         heads(1, 1, 32).case(Feed::steps(&[15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129])),
         heads(1, 1, 128).case(Feed::steps(&[65, 1, 3]).sequences(2)),
         heads(2, 4, 128).case(ragged()),
@@ -102,7 +102,7 @@ impl DeltaNet {
             params,
             feed,
             4 * value_heads * key_dim * value_dim,
-            MIXER,
+            TOKEN_MIXER,
             move |inputs| {
                 let q = unit(inputs.heads(key_heads, key_dim));
                 let k = unit(inputs.heads(key_heads, key_dim) + inputs.constant(key_dim) * likeness);

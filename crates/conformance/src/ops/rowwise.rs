@@ -13,7 +13,7 @@ use dacapo_graph::{Binary, Op, Pairing, Rope, Tensor, Unary, Window};
 /// How large Gemma's residual stream gets.
 pub const HUGE: f32 = 1e5;
 
-/// A multiply-add is cheap beside an emulated value of these operations.
+/// Under emulation, one value of these operations costs as much as this many multiply-adds.
 const WORK_PER_VALUE: usize = 30;
 
 const BINARY: [Binary; 4] = [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div];
@@ -219,7 +219,7 @@ fn routing() -> Vec<Case> {
     ]
 }
 
-/// Raising scores to `floor` makes ties. Places are seen through the values that they pick.
+/// Raising scores to `floor` makes ties. The indices are checked through the values that they pick.
 fn top_k(count: usize, k: usize, floor: f32, feed: Feed) -> Case {
     of("TOP_K", [1, count], format!(",k={k},floor={floor}"), feed, EXACT, move |inputs, x| {
         inputs.row(count).take(x.at_least(floor).top_k(k))

@@ -103,12 +103,12 @@ impl Script {
         self.logits_on(backend.load(graph.clone())?, graph)
     }
 
-    /// Likewise, with weights that are already loaded.
+    /// Like [`logits`](Self::logits), with weights that are already loaded.
     pub fn logits_on(&self, resident: Arc<dyn Resident>, graph: &Graph) -> Result<Vec<f32>> {
         self.run(&mut *resident.executor(self.limits(graph))?, graph)
     }
 
-    /// Likewise, on an executor with at least the script's [`limits`](Self::limits).
+    /// Like [`logits`](Self::logits), on an executor with at least the script's [`limits`](Self::limits).
     pub fn run(&self, executor: &mut dyn Executor, graph: &Graph) -> Result<Vec<f32>> {
         let mut logits = Vec::new();
         Placement::new(self, graph).each_step(|step| {

@@ -24,7 +24,7 @@ struct Sequence {
     slot: Option<u32>,
 }
 
-/// Hands out the number that was released last, so that stale contents are met soonest.
+/// Reuses the number that was released last, so that a kernel that reads stale contents fails early.
 #[derive(Clone, Default)]
 struct Numbers {
     released: Vec<u32>,

@@ -15,7 +15,8 @@ const LEN: usize = 256;
 pub struct Field {
     pub span: usize,
     pub width: usize,
-    /// The bit at which the first starts. The others follow `step` apart, in runs of four that are `period` apart.
+    /// The bit at which the field's first instance starts. Instances come in runs of four that are `period` bits
+    /// apart, and within a run they are `step` bits apart.
     pub start: usize,
     pub step: usize,
     pub period: usize,
@@ -32,7 +33,7 @@ pub struct Coding {
     pub unit: Field,
     pub scale: Field,
     pub index: Field,
-    /// The index's further bits.
+    /// The index's high bits.
     pub index_high: Field,
     /// With 8 bits, one for each weight. With 7, the eighth is their parity. With 1, it is the sign of a 1
     /// that is added to each value.
@@ -235,7 +236,7 @@ impl<const TYPE: usize> Block for Coded<TYPE> {
         }
     }
 
-    /// Good enough to test with. A model needs a search that weighs its errors.
+    /// A simple encoder for tests. Quantizing a model to these types needs a search that weighs its errors.
     fn encode(values: &[f32], block: &mut [u8]) {
         let Coding { codebook, factor, unit, scale, index, index_high, signs, .. } = Self::CODING;
         let largest = f32::from(codebook.iter().fold(0, |largest, &value| value.max(largest)));

@@ -28,7 +28,7 @@ trait Block {
         Self::pack(&Self::SCHEME.expect("a type has a scheme or an encoder of its own").round(values), block);
     }
 
-    /// Likewise.
+    /// Writes an unpacked block. `block` starts as zeros.
     fn pack(_: &UnpackedBlock, _block: &mut [u8]) {
         unreachable!("the type has no scheme")
     }

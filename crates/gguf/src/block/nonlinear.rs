@@ -5,9 +5,9 @@ use std::array;
 use super::unpacked::steps;
 use super::{Block, BlockType, extreme, inverse, read_f16, write_f16};
 
-/// ggml's, for IQ4_NL and IQ4_XS.
+/// ggml's table for IQ4_NL and IQ4_XS.
 const NONLINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// Twice the floats with a sign, two bits of exponent and one of fraction.
+/// MXFP4's table: the E2M1 floats, doubled to make them integers.
 const TINY_FLOATS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 impl BlockType {

@@ -1,4 +1,4 @@
-//! What the types with evenly spaced levels have in common, whatever their bits' order.
+//! The fields that all types with evenly spaced levels have, apart from how their bits are packed.
 
 use std::ops::RangeInclusive;
 
@@ -12,12 +12,13 @@ pub struct Scheme {
     /// The weights that share a scale and an offset.
     pub group: usize,
     pub levels: RangeInclusive<i8>,
-    /// Only 1 where a block is one group. Offsets have the same range.
+    /// The range of the scales, and of the offsets. It holds only 1 if a block is one group.
     pub scales: RangeInclusive<i8>,
     pub has_offsets: bool,
 }
 
-/// A block taken apart. A weight is `unit * scale * level - offset_unit * offset`.
+/// A block's fields. A weight is `unit * scale * level - offset_unit * offset`. In ggml's terms the units are `d`
+/// and `dmin`, a level is a quant, and an offset is a min.
 #[derive(Clone, Debug)]
 pub struct UnpackedBlock {
     /// Both units are stored as f16.
@@ -62,7 +63,7 @@ impl Scheme {
 }
 
 impl UnpackedBlock {
-    /// The step between a group's levels, and what is taken off them.
+    /// The step between a group's levels, and the offset that is subtracted from them.
     pub fn of_group(&self, group: usize) -> (f32, f32) {
         (self.unit * f32::from(self.scales[group]), self.offset_unit * f32::from(self.offsets[group]))
     }

@@ -160,14 +160,14 @@ impl<'g> Tensor<'g> {
         self.builder.node(Op::Mix, &[self.id, weights.id], Shape::flat(self.shape.dim))
     }
 
-    /// The product with a matrix, or of each head with its own matrix.
+    /// A GEMM with one matrix, or of each head with its own matrix.
     pub fn matmul(self, weight: &Weight) -> Self {
         let op = Op::MatMul(self.builder.weight(weight));
         self.require_shape(Shape { heads: weight.groups, dim: weight.columns });
         self.then(op, Shape { heads: weight.groups, dim: weight.rows })
     }
 
-    /// The products with the chosen experts' matrices, one head for each.
+    /// An MoE layer's GEMMs with the chosen experts' matrices. The result has one head for each.
     pub fn expert_matmul(self, weight: &Weight, experts: Indices<'g>) -> Self {
         let op = Op::ExpertMatMul(self.builder.weight(weight));
         let used = experts.tensor.width();

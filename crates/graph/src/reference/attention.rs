@@ -127,7 +127,8 @@ fn scores(query: &[f32], entries: &[&[f32]], key: usize, scale: f32, cap: Option
     entries.iter().map(|entry| capped(scale * dot(query, &entry[key..][..query.len()]), cap)).collect()
 }
 
-/// Quantization is part of the operation, whereas rounding to f16 is a back end's own error.
+/// Q8_0 quantization is part of the operation's definition. Rounding to f16 is not, and counts as a back end's
+/// error.
 fn as_cached(stored: BlockType, values: &[f32]) -> Vec<f32> {
     let mut values = values.to_vec();
     if stored != BlockType::F16 {

@@ -119,7 +119,7 @@ impl Executor for Interpreter {
 
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]> {
         step.validate(&self.graph, &self.limits)?;
-        // From within the pool, an operation too small to share wakes no other thread.
+        // Running inside rayon's pool keeps small operations from waking other threads.
         rayon::scope(|_| self.interpret(step, |_, _| {}))?;
         Ok(self.logits.data())
     }

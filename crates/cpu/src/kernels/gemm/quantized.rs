@@ -187,7 +187,7 @@ fn unpack<S: Wide, F: Format>(s: S, bytes: &[u8], panel: &mut [Unpacked<S>]) {
     });
 }
 
-/// Adds the products of `M` panels with those blocks of the inputs, `N` inputs at a time.
+/// Multiplies `M` panels by `blocks` of each input, `N` inputs at a time, and adds the results to `sums`.
 fn microkernel<S: Wide, F: Format, const M: usize, const N: usize>(
     s: S,
     panels: &[Panel<S>],

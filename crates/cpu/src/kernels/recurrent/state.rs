@@ -6,7 +6,7 @@ use dacapo_graph::StateId;
 use crate::kernels::frame::Frame;
 use crate::simd::FloatLine;
 
-/// `len` values of a span's new state from the `start`th on, set to those of its old state.
+/// Returns `len` values of a span's destination slot from `start` on, initialized from its source slot.
 ///
 /// # Safety
 /// No other thread may take these values of this span during the stage.

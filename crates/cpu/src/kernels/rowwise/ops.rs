@@ -95,7 +95,7 @@ pub fn softmax<S: Simd>(s: S, dim: usize, x: &[f32], out: &mut [f32]) {
 pub fn rope_angles(rope: &Rope, position: usize, out: &mut [f32]) {
     let (cosines, sines) = out.split_at_mut(rope.frequencies.len());
     for ((&frequency, cosine), sine) in rope.frequencies.iter().zip(cosines).zip(sines) {
-        // Far positions have angles that an f32 holds only to a hundredth of a turn.
+        // The angle is reduced in f64. At far positions an f32 would be off by up to a hundredth of a turn.
         let turns = position as f64 * f64::from(frequency) / TAU;
         let (y, x) = (((turns - turns as i64 as f64) * TAU) as f32).sin_cos();
         (*cosine, *sine) = (x * rope.magnitude, y * rope.magnitude);
