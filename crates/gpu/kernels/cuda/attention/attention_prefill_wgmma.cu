@@ -1,162 +1,177 @@
-// Flash attention for the rows of a span on warpgroup products: Hopper's twin of attention_prefill_mma.cu.
+// Prefill attention on wgmma, in the manner of FlashAttention-3. It computes the same as
+// attention_prefill_mma.cu, on Hopper.
 //
-// The grid is persistent. A warpgroup of helpers gathers queries, keys and values from their pages into
-// swizzled panels of 64 columns. Each of the two other warpgroups has 64 queries, or half of the
-// columns of wide values, and computes a tile's softmax while its products with the previous tile run.
+// Grid:  persistent, at most one block per SM, looping over (query tile, KV head) pairs.
+// Warps: one producer warpgroup gathers Q, and K and V from their pages, into swizzled panels of 64 columns
+//        with cp.async. Each of two consumer warpgroups computes 64 queries, or half of the columns when
+//        values are wide. A consumer overlaps a tile's softmax with the previous tile's P V product.
+// From AttentionConfig: those of attention.cuh, KEYS (keys per tile), KEY_STAGES and VALUE_STAGES.
 #include "common/pipeline.cuh"
 #include "launch.h"
 #include "attention/prefill.cuh"
 
 constexpr int WARPS = THREADS / 32, QUERIES = 128 / COLUMN_BLOCKS, PANEL_BYTES = 128 * KEYS;
 constexpr int KEY_BYTES = 2 * KEYS * KEY_DIM, VALUE_BYTES = 2 * KEYS * VALUE_DIM;
-// Latent values are the start of the keys, whose stages they then share.
-constexpr int KEYS_AT = 2 * QUERIES * KEY_DIM, VALUES_AT = KEYS_AT + (LATENT ? 0 : KEY_STAGES * KEY_BYTES);
-constexpr int VALUE_PITCH = LATENT ? KEY_BYTES : VALUE_BYTES, BARRIERS_AT = VALUES_AT + VALUE_STAGES * VALUE_PITCH;
-static_assert(BARRIERS_AT + 16 * (2 + KEY_STAGES + VALUE_STAGES) <= SHARED_BYTES && (!LATENT || KEY_STAGES == VALUE_STAGES));
+// With MLA a value is the start of its key, so values use the keys' pipeline stages.
+constexpr int KEYS_OFFSET = 2 * QUERIES * KEY_DIM, VALUES_OFFSET = KEYS_OFFSET + (LATENT ? 0 : KEY_STAGES * KEY_BYTES);
+constexpr int VALUE_PITCH = LATENT ? KEY_BYTES : VALUE_BYTES, BARRIERS_OFFSET = VALUES_OFFSET + VALUE_STAGES * VALUE_PITCH;
+static_assert(BARRIERS_OFFSET + 16 * (2 + KEY_STAGES + VALUE_STAGES) <= SHARED_BYTES && (!LATENT || KEY_STAGES == VALUE_STAGES));
 
-struct Rings {
-  Ring<1> queries;
-  Ring<KEY_STAGES> keys;
-  Ring<VALUE_STAGES> values;
-  u32 turns;
-  DEV explicit Rings(u32 barriers)
-      : queries{barriers}, keys{queries.end()}, values{LATENT ? keys.barriers : keys.end()}, turns(values.end()) {}
+struct Pipelines {
+  Pipeline<1> queries;
+  Pipeline<KEY_STAGES> keys;
+  Pipeline<VALUE_STAGES> values;
+  u32 ping_pong;  // two mbarriers, one for each consumer warpgroup
+  DEV explicit Pipelines(u32 barriers)
+      : queries{barriers}, keys{queries.end()}, values{LATENT ? keys.barriers : keys.end()}, ping_pong(values.end()) {}
 };
 
-// Tiles come longest first, and go out to the blocks back and forth, which evens out their loads.
-template <class Visit> DEV void each_tile(const Args& args, Visit visit) {
-  for (int round = 0;; round++, __syncwarp()) {
-    const int item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+// The tile scheduler. Tiles come longest first, and every other wave assigns them to the blocks in reverse
+// order, which balances the load.
+template <class Visit> DEV void for_each_tile(const Args& args, Visit visit) {
+  for (int wave = 0;; wave++, __syncwarp()) {
+    const int item = wave * gridDim.x + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     const QueryTile<QUERIES> tile(args, item / KV_HEADS);
     if (!__shfl_sync(~0u, tile.exists, 0)) return;
     visit(tile, item % KV_HEADS);
   }
 }
 
-// Fills a stage with Q8_0 keys or values, which pass through the helpers' few registers.
-template <bool VALUES, class Stages, class Seen> DEV void widen_stage(const Args& args, Stages& ring, u32 stage, const u32* pages, int kv_head, Seen seen) {
+// Fills a stage with Q8_0 keys or values, dequantizing them in the producers' few registers.
+template <bool VALUES, class Pipe, class Visible> DEV void load_q8_stage(const Args& args, Pipe& pipe, u32 stage, const u32* pages, int kv_head, Visible visible) {
   constexpr int PANELS = (VALUES ? VALUE_DIM : KEY_DIM) / 64;
   const int row = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
-  ring.await_empty();
-  widen_each<KEYS / PAGE_TOKENS * PANELS, 8>(
-      [&](int i) { return quants_of<VALUES>(entries_of(args, pages[i / PANELS], kv_head), row, i % PANELS * 64 + column, seen(i / PANELS)); },
-      [&](int i, uint4 eight) { *(uint4*)shared_pointer(stage + i % PANELS * PANEL_BYTES + 128 * PAGE_TOKENS * (i / PANELS)) = eight; });
-  publish_shared();
-  arrive(ring.full());
-  ring.advance();
+  pipe.wait_empty();
+  dequantize_each<KEYS / PAGE_TOKENS * PANELS, 8>(
+      [&](int i) { return load_q8<VALUES>(kv_page(args, pages[i / PANELS], kv_head), row, i % PANELS * 64 + column, visible(i / PANELS)); },
+      [&](int i, uint4 vec) { *(uint4*)shared_pointer(stage + i % PANELS * PANEL_BYTES + 128 * PAGE_TOKENS * (i / PANELS)) = vec; });
+  fence_proxy_async();
+  mbarrier_arrive(pipe.full());
+  pipe.advance();
 }
 
-DEV void feed(const Args& args, u32 base, Rings rings) {
+// The producer warpgroup.
+DEV void produce(const Args& args, u32 base, Pipelines pipes) {
   // A thread copies the same 16 bytes of each panel of every sixteenth row.
   const int row = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
   base += 128 * row + (2 * column ^ row % 8 * 16);
-  each_tile(args, [&](const QueryTile<QUERIES>& tile, int kv_head) {
+  for_each_tile(args, [&](const QueryTile<QUERIES>& tile, int kv_head) {
     const int first = tile.first_key(args), last = tile.last_key(), begin = first / KEYS * KEYS;
-    ROLLED for (int start = begin; start <= last; start += KEYS) {
+    NO_UNROLL for (int start = begin; start <= last; start += KEYS) {
       u32 pages[KEYS / PAGE_TOKENS];
       UNROLL for (int i = 0; i < KEYS / PAGE_TOKENS; i++) pages[i] = args.pages.page(tile.span.table, min(max(start + PAGE_TOKENS * i, first), last));
-      // Entries out of sight may hold anything, so they become zeros.
-      auto seen = [&](int page) { return u32(start + PAGE_TOKENS * page + row - first) <= u32(last - first); };
-      auto gather = [&](auto& ring, u32 stage, int at, int panels) {
-        ring.await_empty();
+      // Masked entries may hold anything, including NaN, so they are replaced by zeros.
+      auto visible = [&](int page) { return u32(start + PAGE_TOKENS * page + row - first) <= u32(last - first); };
+      auto load_stage = [&](auto& pipe, u32 stage, int offset, int panels) {
+        pipe.wait_empty();
         UNROLL for (int i = 0; i < KEYS / PAGE_TOKENS; i++) {
-          const u16* entry = entries_of(args, pages[i], kv_head) + row * ENTRY + at + column;
-          UNROLL for (int panel = 0; panel < panels; panel++) copy16(stage + panel * PANEL_BYTES + 128 * PAGE_TOKENS * i, entry + 64 * panel, seen(i));
+          const u16* entry = kv_page(args, pages[i], kv_head) + row * ENTRY + offset + column;
+          UNROLL for (int panel = 0; panel < panels; panel++) cp_async_16(stage + panel * PANEL_BYTES + 128 * PAGE_TOKENS * i, entry + 64 * panel, visible(i));
         }
-        arrive_after_own_copies(ring.full());
-        ring.advance();
+        cp_async_mbarrier_arrive(pipe.full());
+        pipe.advance();
       };
-      const u32 key_stage = base + KEYS_AT + rings.keys.at * KEY_BYTES;
-      if constexpr (Q8_KEYS) widen_stage<false>(args, rings.keys, key_stage, pages, kv_head, seen);
-      else gather(rings.keys, key_stage, 0, KEY_DIM / 64);
+      const u32 key_stage = base + KEYS_OFFSET + pipes.keys.stage * KEY_BYTES;
+      if constexpr (Q8_KEYS) load_q8_stage<false>(args, pipes.keys, key_stage, pages, kv_head, visible);
+      else load_stage(pipes.keys, key_stage, 0, KEY_DIM / 64);
       if (start == begin) {
-        rings.queries.await_empty();
-        ROLLED for (int within = 0; within < QUERIES; within += 16) {
+        pipes.queries.wait_empty();
+        NO_UNROLL for (int within = 0; within < QUERIES; within += 16) {
           const u16* query = tile.query(args, kv_head, within + row) + column;
-          UNROLL for (int panel = 0; panel < KEY_DIM / 64; panel++) copy16(base + 128 * (panel * QUERIES + within), query + 64 * panel);
+          UNROLL for (int panel = 0; panel < KEY_DIM / 64; panel++) cp_async_16(base + 128 * (panel * QUERIES + within), query + 64 * panel);
         }
-        arrive_after_own_copies(rings.queries.full());
-        rings.queries.advance();
+        cp_async_mbarrier_arrive(pipes.queries.full());
+        pipes.queries.advance();
       }
-      const u32 value_stage = base + VALUES_AT + rings.values.at * VALUE_BYTES;
-      if constexpr (!LATENT && Q8_VALUES) widen_stage<true>(args, rings.values, value_stage, pages, kv_head, seen);
-      else if (!LATENT) gather(rings.values, value_stage, VALUE_AT, VALUE_DIM / 64);
+      const u32 value_stage = base + VALUES_OFFSET + pipes.values.stage * VALUE_BYTES;
+      if constexpr (!LATENT && Q8_VALUES) load_q8_stage<true>(args, pipes.values, value_stage, pages, kv_head, visible);
+      else if (!LATENT) load_stage(pipes.values, value_stage, VALUE_OFFSET, VALUE_DIM / 64);
     }
   });
-  await_own_copies();
+  cp_async_wait_all();
 }
 
-template <int N> DEV void pin_all(float (&values)[N]) {
-  UNROLL for (int i = 0; i < N; i++) pin(values[i]);
+template <int N> DEV void fence_registers(float (&values)[N]) {
+  UNROLL for (int i = 0; i < N; i++) fence_register(values[i]);
 }
 
-DEV void attend(const Args& args, u32 base, Rings rings, int warp) {
-  const int group = warp / 4, first_column = group % COLUMN_BLOCKS * COLUMNS, group_query = group / COLUMN_BLOCKS * 64;
-  const int warp_query = group_query + warp % 4 * 16;
+// A consumer warpgroup.
+DEV void consume(const Args& args, u32 base, Pipelines pipes, int warp) {
+  const int warpgroup = warp / 4, first_column = warpgroup % COLUMN_BLOCKS * COLUMNS, warpgroup_query = warpgroup / COLUMN_BLOCKS * 64;
+  const int warp_query = warpgroup_query + warp % 4 * 16;
   const u32 base16 = (base & 0x3ffff) / 16;
-  // The warpgroups start their products in turn, so that one's softmax meets the other's products.
-  u32 turn = group ^ 1;
-  auto take_turn = [&] { await(rings.turns + 8 * group, turn), turn ^= 1; };
-  auto pass_turn = [&] { if (threadIdx.x % 32 == 0) arrive(rings.turns + 8 * (group ^ 1)); };
+  // Ping-pong scheduling: the warpgroups issue their MMAs alternately, so that one's softmax overlaps the
+  // other's MMAs.
+  u32 phase = warpgroup ^ 1;
+  auto ping_pong_wait = [&] { mbarrier_wait(pipes.ping_pong + 8 * warpgroup, phase), phase ^= 1; };
+  auto ping_pong_signal = [&] { if (threadIdx.x % 32 == 0) mbarrier_arrive(pipes.ping_pong + 8 * (warpgroup ^ 1)); };
 
-  each_tile(args, [&](const QueryTile<QUERIES>& tile, int kv_head) {
+  for_each_tile(args, [&](const QueryTile<QUERIES>& tile, int kv_head) {
     const int begin = __shfl_sync(~0u, tile.first_key(args) / KEYS * KEYS, 0), last = __shfl_sync(~0u, tile.last_key(), 0);
-    RunningSoftmax<KEYS, COLUMNS> softmax(args, tile, warp_query);
+    OnlineSoftmax<KEYS, COLUMNS> softmax(args, tile, warp_query);
     float scores[KEYS / 2];
-    u32 weights[KEYS / 4];
-    auto start_scores = [&] {
-      rings.keys.await_full();
-      publish_shared();
-      wgmma_begin();
-      const u32 queries = base16 + 8 * group_query, keys = base16 + (KEYS_AT + rings.keys.at * KEY_BYTES) / 16;
+    u32 probs[KEYS / 4];
+    auto issue_qk = [&] {
+      pipes.keys.wait_full();
+      fence_proxy_async();
+      wgmma_fence();
+      const u32 queries = base16 + 8 * warpgroup_query, keys = base16 + (KEYS_OFFSET + pipes.keys.stage * KEY_BYTES) / 16;
       UNROLL for (int k = 0; k < KEY_DIM / 16; k++)
-        wgmma_shared(scores, queries + k / 4 * 8 * QUERIES + k % 4 * 2, keys + k / 4 * (PANEL_BYTES / 16) + k % 4 * 2, k > 0);
+        wgmma_ss(scores, queries + k / 4 * 8 * QUERIES + k % 4 * 2, keys + k / 4 * (PANEL_BYTES / 16) + k % 4 * 2, k > 0);
       wgmma_commit();
     };
-    auto finish_scores = [&](int start) {
-      pin_all(scores);
-      if (!LATENT) rings.keys.release();
-      rings.keys.advance();
-      if (start + KEYS > last) rings.queries.release();
-      softmax.weigh(args, scores, start);
+    auto finish_qk = [&](int start) {
+      fence_registers(scores);
+      if (!LATENT) pipes.keys.release();
+      pipes.keys.advance();
+      if (start + KEYS > last) pipes.queries.release();
+      softmax.update(args, scores, start);
     };
-    auto start_sums = [&] {
-      if (!LATENT) rings.values.await_full(), publish_shared();
-      wgmma_begin();
-      const u32 values = base16 + (VALUES_AT + rings.values.at * VALUE_PITCH + first_column / 64 * PANEL_BYTES) / 16;
-      UNROLL for (int k = 0; k < KEYS / 16; k++) wgmma<PANEL_BYTES>(softmax.sums, weights + 4 * k, values + 128 * k);
+    auto issue_pv = [&] {
+      if (!LATENT) pipes.values.wait_full(), fence_proxy_async();
+      wgmma_fence();
+      const u32 values = base16 + (VALUES_OFFSET + pipes.values.stage * VALUE_PITCH + first_column / 64 * PANEL_BYTES) / 16;
+      UNROLL for (int k = 0; k < KEYS / 16; k++) wgmma_rs<PANEL_BYTES>(softmax.acc, probs + 4 * k, values + 128 * k);
       wgmma_commit();
     };
-    auto finish_sums = [&] {
-      wgmma_await<0>();
-      pin_all(softmax.sums);
-      rings.values.release();
-      rings.values.advance();
+    auto finish_pv = [&] {
+      wgmma_wait<0>();
+      fence_registers(softmax.acc);
+      pipes.values.release();
+      pipes.values.advance();
     };
-    auto round_weights = [&] {
-      UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i] = halves(scores[2 * i], scores[2 * i + 1]), pin(weights[i]);
-      pin_all(softmax.sums);
+    auto round_probs = [&] {
+      UNROLL for (int i = 0; i < KEYS / 4; i++) probs[i] = pack_half2(scores[2 * i], scores[2 * i + 1]), fence_register(probs[i]);
+      fence_registers(softmax.acc);
     };
 
-    rings.queries.await_full();
-    start_scores();
-    wgmma_await<0>();
-    finish_scores(begin);
-    round_weights();
-    ROLLED for (int start = begin + KEYS; start <= last; start += KEYS) {
-      take_turn();
-      start_scores();
-      start_sums();
-      pass_turn();
-      wgmma_await<1>();
-      finish_scores(start);
-      finish_sums();
-      softmax.fade_sums();
-      round_weights();
+    // ---- The first KV tile: S = Q K^T and its softmax ----
+
+    pipes.queries.wait_full();
+    issue_qk();
+    wgmma_wait<0>();
+    finish_qk(begin);
+    round_probs();
+
+    // ---- Main loop: this tile's Q K^T and softmax overlap the previous tile's O += P V ----
+
+    NO_UNROLL for (int start = begin + KEYS; start <= last; start += KEYS) {
+      ping_pong_wait();
+      issue_qk();
+      issue_pv();
+      ping_pong_signal();
+      wgmma_wait<1>();
+      finish_qk(start);
+      finish_pv();
+      softmax.rescale_output();
+      round_probs();
     }
-    start_sums();
-    finish_sums();
-    rings.queries.advance();
+
+    // ---- The last P V, and the epilogue ----
+
+    issue_pv();
+    finish_pv();
+    pipes.queries.advance();
     softmax.store(args, tile, kv_head, warp_query, first_column);
   });
 }
@@ -164,19 +179,20 @@ DEV void attend(const Args& args, u32 base, Rings rings, int warp) {
 KERNEL(attention_prefill_wgmma, 1) {
   const u32 base = __shfl_sync(~0u, shared_address(shared_memory), 0);
   const int warp = warp_index();
-  const Rings rings(base + BARRIERS_AT);
-  rings.queries.init(PRODUCER_THREADS, WARPS);
-  rings.keys.init(PRODUCER_THREADS, WARPS);
-  if (!LATENT) rings.values.init(PRODUCER_THREADS, WARPS);
-  if (threadIdx.x < 2) init_barrier(rings.turns + 8 * threadIdx.x, 4);
+  const Pipelines pipes(base + BARRIERS_OFFSET);
+  pipes.queries.init(PRODUCER_THREADS, WARPS);
+  pipes.keys.init(PRODUCER_THREADS, WARPS);
+  if (!LATENT) pipes.values.init(PRODUCER_THREADS, WARPS);
+  if (threadIdx.x < 2) mbarrier_init(pipes.ping_pong + 8 * threadIdx.x, 4);
   __syncthreads();
-  launch_next();
+  pdl_launch_dependents();
   pdl_wait(args.timestamp);
+  // Warp specialization: the producers give up registers to the consumers.
   if (warp >= WARPS) {
-    keep_registers<56>();
-    feed(args, base, rings);
+    setmaxnreg_dec<56>();
+    produce(args, base, pipes);
   } else {
-    claim_registers<224>();
-    attend(args, base, rings, warp);
+    setmaxnreg_inc<224>();
+    consume(args, base, pipes, warp);
   }
 }

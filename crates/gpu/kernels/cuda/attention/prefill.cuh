@@ -1,13 +1,14 @@
-// What the attention kernels for spans share.
+// Shared by the prefill attention kernels: query tiles and the online softmax.
 //
-// A query is a (row, head of the group) pair, so that any group size fills the tiles. Tiles of keys start at
-// multiples of their size, and one that a query cannot see leaves its sums as they are. So a query's result
-// does not depend on how its sequence was cut into steps.
+// A query is a pair of a row and a head of its GQA group, so that any group size fills the tiles. KV tiles
+// start at multiples of their size, and a fully masked tile leaves a query's accumulators unchanged. A
+// query's result therefore does not depend on how its prompt was split into micro-batches.
 #pragma once
 #include "attention/attention.cuh"
 #include "common/accumulator.cuh"
 
-// Within a span the longest tiles come first, so that none runs alone at the end.
+// QUERIES consecutive queries of one span; `within` is an index into them. A span's tiles are numbered from
+// its end, so that those with the most keys start first and none is left running alone.
 template <int QUERIES> struct QueryTile {
   SpanInfo span;
   int first_query;
@@ -27,57 +28,60 @@ template <int QUERIES> struct QueryTile {
   DEV int head(int kv_head, int within) const { return kv_head * GROUP + index(within) % GROUP; }
   DEV int position(int within) const { return span.position + index(within) / GROUP; }
   DEV const u16* query(const Args& args, int kv_head, int within) const { return query_of(args, row(within), head(kv_head, within)); }
-  DEV int first_key(const Args& args) const { return first_seen(args, position(0)); }
+  DEV int first_key(const Args& args) const { return window_start(args, position(0)); }
   DEV int last_key() const { return position(QUERIES - 1); }
 };
 
-// Of a warp's 16 queries, which are the rows of its scores and sums.
-template <int KEYS, int COLUMNS> struct RunningSoftmax {
-  static constexpr int ROWS = TileSums::ROWS;
-  float sums[COLUMNS / 2] = {}, tops[2] = {NO_SCORE, NO_SCORE}, totals[ROWS] = {}, fades[ROWS];
+// The online softmax and output accumulators of a warp's 16 queries, which are the rows of S and O.
+template <int KEYS, int COLUMNS> struct OnlineSoftmax {
+  static constexpr int ROWS = AccLayout::ROWS;
+  float acc[COLUMNS / 2] = {}, row_maxes[2] = {INITIAL_MAX, INITIAL_MAX}, row_sums[ROWS] = {}, rescales[ROWS];
   int positions[ROWS];
-  int first_open, last_open;  // All 16 queries see the keys between these.
+  int first_unmasked, last_unmasked;  // None of the 16 queries masks the keys between these.
 
-  template <class Tile> DEV RunningSoftmax(const Args& args, const Tile& tile, int first_query)
-      : first_open(first_seen(args, tile.position(first_query + 15))), last_open(tile.position(first_query)) {
-    UNROLL for (int r = 0; r < ROWS; r++) positions[r] = tile.position(first_query + TileSums::row(r));
+  template <class Tile> DEV OnlineSoftmax(const Args& args, const Tile& tile, int first_query)
+      : first_unmasked(window_start(args, tile.position(first_query + 15))), last_unmasked(tile.position(first_query)) {
+    UNROLL for (int r = 0; r < ROWS; r++) positions[r] = tile.position(first_query + AccLayout::row(r));
   }
 
-  // Turns the dot products with the keys from `start` on into weights. Before they are used, fade_sums must run.
-  DEV void weigh(const Args& args, float* scores, int start) {
-    // Without a cap the scale is a positive factor, which can wait until it costs nothing.
+  // Turns the dot products with the keys from `start` on into unnormalized probabilities, in place. Call
+  // rescale_output before adding their product with V.
+  DEV void update(const Args& args, float* scores, int start) {
+    // Without a soft cap the scale is a positive factor, so it is folded into the FMA before exp2.
     const float factor = CAPPED ? 1 : score_of(args, 1);
     if (CAPPED) UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = score_of(args, scores[i]);
-    if (start < first_open || start + KEYS - 1 > last_open)
+    // The causal and sliding-window mask.
+    if (start < first_unmasked || start + KEYS - 1 > last_unmasked)
       UNROLL for (int i = 0; i < KEYS / 2; i++) {
-        const int behind = positions[TileSums::r_of(i)] - start - TileSums::first_column() - TileSums::column(i);
-        scores[i] = u32(behind) < u32(args.window) ? scores[i] : minus_infinity();
+        const int distance = positions[AccLayout::r_of(i)] - start - AccLayout::first_column() - AccLayout::column(i);
+        scores[i] = u32(distance) < u32(args.window) ? scores[i] : minus_infinity();
       }
     UNROLL for (int r = 0; r < ROWS; r++) {
-      auto score = [&](int i) -> float& { return scores[TileSums::index(r, i)]; };
-      float top = score(0), total = 0;
-      UNROLL for (int i = 1; i < KEYS / 2 / ROWS; i++) top = fmaxf(top, score(i));
-      top = fmaxf(tops[r], __fmul_rn(TileSums::across_row<Max>(top), factor));
-      UNROLL for (int i = 0; i < KEYS / 2 / ROWS; i++) total += score(i) = fast_exp2(fmaf(score(i), factor, -top));
-      fades[r] = fast_exp2(tops[r] - top);
-      tops[r] = top, totals[r] = fmaf(totals[r], fades[r], total);
+      auto score = [&](int i) -> float& { return scores[AccLayout::index(r, i)]; };
+      float row_max = score(0), row_sum = 0;
+      UNROLL for (int i = 1; i < KEYS / 2 / ROWS; i++) row_max = fmaxf(row_max, score(i));
+      row_max = fmaxf(row_maxes[r], __fmul_rn(AccLayout::reduce_row<Max>(row_max), factor));
+      UNROLL for (int i = 0; i < KEYS / 2 / ROWS; i++) row_sum += score(i) = fast_exp2(fmaf(score(i), factor, -row_max));
+      rescales[r] = fast_exp2(row_maxes[r] - row_max);
+      row_maxes[r] = row_max, row_sums[r] = fmaf(row_sums[r], rescales[r], row_sum);
     }
   }
 
-  DEV void fade_sums() {
-    UNROLL for (int i = 0; i < COLUMNS / 2; i++) sums[i] *= fades[TileSums::r_of(i)];
+  DEV void rescale_output() {
+    UNROLL for (int i = 0; i < COLUMNS / 2; i++) acc[i] *= rescales[AccLayout::r_of(i)];
   }
 
+  // Normalizes the outputs and stores them.
   template <class Tile, class Arguments> DEV void store(const Arguments& args, const Tile& tile, int kv_head, int first_query, int first_column) const {
     UNROLL for (int r = 0; r < ROWS; r++) {
-      const float share = fast_reciprocal(TileSums::across_row<Add>(totals[r]));
-      const int query = first_query + TileSums::row(r), row = tile.row(query), head_at = tile.head(kv_head, query) * VALUE_DIM;
+      const float inverse_sum = fast_reciprocal(AccLayout::reduce_row<Add>(row_sums[r]));
+      const int query = first_query + AccLayout::row(r), row = tile.row(query), head_offset = tile.head(kv_head, query) * VALUE_DIM;
       if (!tile.has(query)) continue;
-      args.out.template store_row<OUT_WIDTH>(row, share, [&](auto store) {
+      args.out.template store_row<OUT_WIDTH>(row, inverse_sum, [&](auto store) {
         UNROLL for (int pair = 0; pair < COLUMNS / 4 / ROWS; pair++) {
-          const int i = TileSums::index(r, 2 * pair);
-          const u32 column = first_column + TileSums::column(i) + TileSums::first_column();
-          if (VALUE_DIM % COLUMNS == 0 || column < VALUE_DIM) store(head_at + column, sums[i], sums[i + 1]);
+          const int i = AccLayout::index(r, 2 * pair);
+          const u32 column = first_column + AccLayout::column(i) + AccLayout::first_column();
+          if (VALUE_DIM % COLUMNS == 0 || column < VALUE_DIM) store(head_offset + column, acc[i], acc[i + 1]);
         }
       });
     }

@@ -1,45 +1,55 @@
-// What all kernels share: the step's data, the f16 operand layout, and a few small functions.
+// Shared by all kernels: the step's metadata, the layout of f16 activations, and small arithmetic functions.
+//
+// The kernels also include files that are generated for each launch:
+//   launch.h       the constants that the kernel's first lines list, and its parameter struct `Args`
+//   row_program.h  the function `row_program`, a sequence of calls into rowwise/row_ops.cuh
+//   codebooks.h    the tables of the codebook formats that the launch uses
 #pragma once
 #include "arch/ptx.cuh"
 
 constexpr int PAGE_TOKENS = 16;
 constexpr float LOG2_E = 1.44269504f;
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int const_min(int a, int b) { return a < b ? a : b; }
 
-// ---- The step, as step_data.rs writes it. No kernel writes it, so it can be read at any time. ----
+// ---- The step's metadata. The host writes it before the step, so it can be read before pdl_wait. ----
 
+// One row of the batch, which is one token.
 struct RowInfo {
   int token;
-  int position;  // negative for a row that only pads the plan's capacity
-  int table;     // where its sequence's pages start in the page table
+  int position;  // negative for a padding row
+  int table;  // where its sequence's block table starts in the PageTable
   int span;
-  int token_row;
+  int token_row;  // its index among all the step's tokens, which differs for an output row
 };
+// The consecutive rows of one sequence.
 struct SpanInfo {
-  int first_row, rows;  // no rows: padding
+  int first_row, rows;  // `rows` is 0 for a padding span
   int position, table;
-  int state_from, state_to;  // from a negative slot: from zeros
+  int state_from, state_to;  // slots of recurrent state; a negative `state_from` starts from zeros
 };
+// The block tables of the paged KV cache, for one pool of pages.
 struct PageTable {
   const u32* pages;
-  alignas(8) int pools;  // The pools' entries are interleaved.
+  alignas(8) int pools;  // The entries of this many pools are interleaved.
   DEV u64 page(int table, int position) const { return pages[table + position / PAGE_TOKENS * pools]; }
 };
 
-// Returns once all earlier kernels have finished. Until then a kernel may read only weights, state
-// and the step, and write nothing. The first block must call it, or that order breaks for later kernels.
-DEV void pdl_wait(u64* stamp) {
-  await_previous_grid();
-  if (stamp && !(threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z)) *stamp = nanoseconds();
+// Returns once all earlier kernels have finished. With PDL a kernel starts before that, and until this call
+// it may only read weights, state and the step's metadata, and must write nothing. The grid's first block
+// must call it, or later kernels lose their ordering too. When profiling, that block records the time.
+DEV void pdl_wait(u64* timestamp) {
+  grid_dependency_sync();
+  if (timestamp && !(threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z)) *timestamp = global_timer_ns();
 }
 
-// ---- Operands: the f16 rows that tensor cores read ----
+// ---- Operands: f16 activations in the layout that tensor cores read ----
 //
-// Rows are interleaved in tiles of 2^shift as [tile][column / 64][row][64], and a row's 16-byte units
-// are swizzled. So what a block needs is one run of bytes, and a plain copy of it suits wgmma and ldmatrix.
+// Rows are interleaved in tiles of 2^shift as [tile][column / 64][row][64], and the 16-byte units of a row
+// are swizzled. A block's input is then one contiguous range, and a plain copy of it suits wgmma and
+// ldmatrix.
 
-// Without scales of their own, values are stored divided by this, which leaves room up to 1e6.
+// An operand without row scales stores its values divided by this, which extends f16's range to 1e6.
 constexpr float OPERAND_SCALE = 16;
 
 struct Operand {
@@ -52,25 +62,25 @@ struct Operand {
     const u32 in_tile = ((column / 64 << shift) + within) * 64 + (column % 64 ^ within % 8 * 8);
     return values + u64(row - within) * WIDTH + in_tile;
   }
-  // How far on the same column lies, `rows` after a row. That is a multiple of eight, and the row is among
-  // the first eight of an aligned run that holds both.
-  template <int WIDTH> DEV u32 further(u32 rows) const {
+  // The distance in elements from a row to the same column `rows` rows later. `rows` must be a multiple of
+  // eight, and the first row must be among the first eight of an aligned group that contains both.
+  template <int WIDTH> DEV u32 row_offset(u32 rows) const {
     const u32 within = rows & ((1 << shift) - 1);
     return (rows - within) * WIDTH + within * 64;
   }
   DEV float scale(int row) const { return scales ? scales[row] : OPERAND_SCALE; }
 };
 
-// Where attention leaves its result: in the next product's operand if there is one, else as f32.
+// Where a kernel stores its result: as f32 `values` if that is not null, or else in the next GEMM's operand.
 struct Output {
   Operand operand;
   float* values;
 
-  // Calls each(store), where store(column, first, second) takes two neighbours, which it multiplies by `factor`.
-  template <int WIDTH, class Each> DEV void store_row(int row, float factor, Each each) const {
-    const float narrowing = factor / OPERAND_SCALE;
-    if (values) each([&](u32 column, float first, float second) { *(float2*)(values + u64(row) * WIDTH + column) = {first * factor, second * factor}; });
-    else each([&](u32 column, float first, float second) { *(u32*)operand.at<WIDTH>(row, column) = halves(first * narrowing, second * narrowing); });
+  // Calls body(store), where store(column, first, second) stores two adjacent elements, times `factor`.
+  template <int WIDTH, class Body> DEV void store_row(int row, float factor, Body body) const {
+    const float operand_factor = factor / OPERAND_SCALE;
+    if (values) body([&](u32 column, float first, float second) { *(float2*)(values + u64(row) * WIDTH + column) = {first * factor, second * factor}; });
+    else body([&](u32 column, float first, float second) { *(u32*)operand.at<WIDTH>(row, column) = pack_half2(first * operand_factor, second * operand_factor); });
   }
 };
 
@@ -82,14 +92,16 @@ struct F32Rows {
 };
 
 #if !RDNA
-// Two mma side by side, which are one instruction on RDNA: sums[16 x 16] += a * (b0 and b1, then b2 and b3).
-DEV void mma16(float* sums, const u32* a, u32 b0, u32 b1, u32 b2, u32 b3) { mma(sums, a, b0, b1), mma(sums + 4, a, b2, b3); }
-DEV void settle(float*, int) {}
+// acc[16 x 16] += a * b: two mma side by side, one with b0 and b1 and one with b2 and b3. On RDNA it is a
+// single instruction.
+DEV void mma_16x16(float* acc, const u32* a, u32 b0, u32 b1, u32 b2, u32 b3) { mma(acc, a, b0, b1), mma(acc + 4, a, b2, b3); }
+DEV void fence_accumulators(float*, int) {}
 #endif
 
-// Keeps what follows from a value within its loop. AMD's compiler would compute it all ahead, and run out of registers.
-DEV u32 unhoisted(u32 value) {
-  if (RDNA) pin(value);
+// Keeps computations that depend on `value` inside their loop. AMD's compiler would hoist them all, and run
+// out of registers.
+DEV u32 no_hoist(u32 value) {
+  if (RDNA) fence_register(value);
   return value;
 }
 
@@ -103,23 +115,23 @@ DEV float capped(float x, float cap) { return cap * tanhf(x * (1 / cap)); }
 DEV float minus_infinity() { return __uint_as_float(0xff800000); }
 
 struct Add {
-  DEV static float neutral() { return 0; }
-  DEV static float of(float a, float b) { return a + b; }
+  DEV static float identity() { return 0; }
+  DEV static float apply(float a, float b) { return a + b; }
 };
 struct Max {
-  DEV static float neutral() { return minus_infinity(); }
-  DEV static float of(float a, float b) { return fmaxf(a, b); }
+  DEV static float identity() { return minus_infinity(); }
+  DEV static float apply(float a, float b) { return fmaxf(a, b); }
 };
 
-// Folds over the lanes whose numbers differ only in the bits from LOW up to, not including, HIGH.
-template <class Fold, int LOW = 1, int HIGH = 32> DEV float across_lanes(float value) {
-  UNROLL for (int bit = LOW; bit < HIGH; bit *= 2) value = Fold::of(value, __shfl_xor_sync(~0u, value, bit));
+// Reduces over the lanes whose indices differ only in the bits worth LOW up to, but not including, HIGH.
+template <class Op, int LOW = 1, int HIGH = 32> DEV float warp_reduce(float value) {
+  UNROLL for (int bit = LOW; bit < HIGH; bit *= 2) value = Op::apply(value, __shfl_xor_sync(~0u, value, bit));
   return value;
 }
 
-// Whether this block is the last of `blocks` to get here, and so sees what all of them wrote. `counter` is
-// left at zero. `finished` lies in shared memory.
-DEV bool is_last_to_finish(u32* counter, int blocks, u32& finished) {
+// Whether this block is the last of `blocks` to get here, in which case it sees the writes of all of them.
+// `counter` is reset to zero. `finished` must be in shared memory.
+DEV bool is_last_block(u32* counter, int blocks, u32& finished) {
   __syncthreads();
   if (!threadIdx.x) {
     __threadfence();
@@ -131,5 +143,5 @@ DEV bool is_last_to_finish(u32* counter, int blocks, u32& finished) {
   return finished == blocks;
 }
 
-// The shuffle tells the compiler that a whole warp agrees on it.
+// The shuffle tells the compiler that the value is uniform across the warp.
 DEV int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }

@@ -1,12 +1,13 @@
-// Keeps memory busy across the short kernels of a decoding step.
+// PDL overlap: keeps the memory bus busy across the short kernels of a decode step.
 //
-// Each such kernel has one block for each SM, and that block takes half of it. So the next kernel's
-// blocks move in one to an SM as those of the last but one leave, and can fetch weights while they wait.
-// Blocks without work only hold their place, or two with work would end up sharing an SM.
+// With programmatic dependent launch, each such kernel has one block per SM, and a block takes half of the
+// SM. While kernel n runs, the blocks of kernel n + 1 become resident as those of kernel n - 1 exit, and
+// prefetch their weights while they wait. Small grids are padded with idle blocks that only occupy their half
+// of an SM; without them, two working blocks could end up on the same SM.
 #pragma once
 #include "common/common.cuh"
 
-// A grid that is laid out in a line, and padded.
+// A three-dimensional grid that is launched as a one-dimensional one, perhaps with padding blocks at its end.
 struct LinearGrid {
   alignas(8) int x;
   alignas(8) int y;
@@ -17,17 +18,19 @@ struct LinearGrid {
   DEV bool is_padding() const { return block_z() >= z; }
 };
 
-// A block starts to fetch once the same block of the product before it has asked for its last weights,
-// which are more urgent. This guards no data, so a stale or lost baton only costs a head start.
+// Orders the weight prefetches of consecutive GEMVs. A block starts to prefetch only after the block with the
+// same index in the previous GEMV has requested its last weights, which are needed sooner. The token protects
+// no data, so a stale or lost one only costs the head start.
 struct PrefetchToken {
-  volatile int* holders;
-  alignas(8) int turn;
+  volatile int* slots;
+  alignas(8) int sequence;  // this launch's index among the step's GEMVs
 
-  DEV volatile int& holder() const { return holders[blockIdx.x % 256 * 8]; }
-  // Gives up when the barrier says that the block has nothing left to wait for.
-  DEV void take(u32 too_late) const {
-    while (HAS_PDL && turn && holder() != turn && !has_passed(too_late, 0)) {}
+  DEV volatile int& slot() const { return slots[blockIdx.x % 256 * 8]; }
+  // Stops waiting once `input_barrier` completes: the block's input has then arrived, so its weights are
+  // urgent.
+  DEV void acquire(u32 input_barrier) const {
+    while (HAS_PDL && sequence && slot() != sequence && !mbarrier_test(input_barrier, 0)) {}
     __syncwarp();
   }
-  DEV void pass() const { holder() = turn + 1; }
+  DEV void release() const { slot() = sequence + 1; }
 };

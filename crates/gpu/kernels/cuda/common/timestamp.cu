@@ -1,4 +1,8 @@
-// Ends a timed plan, so that its last kernel has a successor to note the time.
+// Records the time and computes nothing. Each kernel of a profiled plan records when its predecessor
+// finished, so this one is appended to time the last.
+//
+// Grid:  one block of one warp.
+// Constants: none.
 #include "common/common.cuh"
 #include "launch.h"
 

@@ -1,12 +1,14 @@
-// Stands in for ptx.cuh or amdgcn.cuh and for CUDA's built-ins, so that a host compiler can run any kernel.
-// Fragment layouts follow the PTX manual. Asynchronous work happens at once, so only a card can
-// show a missing wait; a missing barrier shows here, since each warp runs as far as it can.
+// Replaces ptx.cuh or amdgcn.cuh, and CUDA's built-ins, so that a host compiler can run any kernel. Fragment
+// layouts follow the PTX manual.
+//
+// Asynchronous operations complete immediately, so only a real GPU reveals a missing wait. A missing barrier
+// does show here, because each warp runs as far ahead as it can.
 #pragma once
 #include "emulation/fibers.h"
 
 #define DEV inline
 #define UNROLL
-#define ROLLED
+#define NO_UNROLL
 #define KERNEL(name, blocks_per_sm)                                           \
   static void kernel(const Args& args);                                       \
   extern "C" __attribute__((visibility("default")))                           \
@@ -47,17 +49,17 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
 inline int __popc(u32 x) { return __builtin_popcount(x); }
-inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
-  u32 picked = 0;
-  for (int i = 0; i < 4; i++) picked |= u32((u64(high) << 32 | low) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
-  return picked;
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; i++) result |= u32((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
 }
 template <class T> T __ldcg(const T* from) { return *from; }
 template <class T> void __stcg(T* to, T value) { *to = value; }
 template <class T> T atomicAdd(T* to, int amount) { return (*to += amount) - amount; }
 inline void __threadfence() {}
 
-inline void __syncthreads() { fibers::meet(fibers::block, THREADS + PRODUCER_THREADS); }
+inline void __syncthreads() { fibers::sync(fibers::block, THREADS + PRODUCER_THREADS); }
 inline void __syncwarp() { fibers::exchange(0); }
 template <class T> T __shfl_sync(u32, T value, int lane, int width = 32) {
   return fibers::exchange(value)[threadIdx.x % 32 / width * width + lane % width];
@@ -75,43 +77,43 @@ inline u32 __reduce_max_sync(u32, u32 value) {
   return value;
 }
 
-// ---- Pairs of f16 ----
+// ---- Packed f16 pairs (half2) ----
 
-inline float widen(u32 pair, int half = 0) { return __builtin_bit_cast(_Float16, u16(pair >> 16 * half)); }
+inline float half_to_float(u32 pair, int half = 0) { return __builtin_bit_cast(_Float16, u16(pair >> 16 * half)); }
 inline u32 rounded(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
-inline u32 halves(float low, float high) {
+inline u32 pack_half2(float low, float high) {
   auto finite = [](float x) { return rounded(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };
   return finite(low) | finite(high) << 16;
 }
-inline u32 hfma(u32 a, u32 b, u32 c) {
-  auto half = [&](int i) { return rounded(widen(a, i) * widen(b, i) + widen(c, i)); };
+inline u32 hfma2(u32 a, u32 b, u32 c) {
+  auto half = [&](int i) { return rounded(half_to_float(a, i) * half_to_float(b, i) + half_to_float(c, i)); };
   return half(0) | half(1) << 16;
 }
-inline u32 hmul(u32 a, u32 b) { return hfma(a, b, 0); }
+inline u32 hmul2(u32 a, u32 b) { return hfma2(a, b, 0); }
 inline u32 splat(u32 pair, int half) { return u16(pair >> 16 * half) * 0x10001u; }
-inline u32 blend(u32 mask, u32 where_set, u32 where_clear) { return (mask & where_set) | (~mask & where_clear); }
+inline u32 bit_select(u32 mask, u32 where_set, u32 where_clear) { return (mask & where_set) | (~mask & where_clear); }
 
 // ---- Memory and copies ----
 
-inline float4 load_once(const float4* from) { return *from; }
-inline void prefetch(const void*) {}
+inline float4 load_streaming(const float4* from) { return *from; }
+inline void prefetch_l2(const void*) {}
 inline void prefetch_bulk(const void*, u32) {}
-inline void raise_flag(u32* flag) { *flag = 1; }
-inline bool is_raised(const u32* flag) {
+inline void set_flag(u32* flag) { *flag = 1; }
+inline bool is_flag_set(const u32* flag) {
   if (!*flag) fibers::fail("a block waits for a flag that no later block raised");
   return true;
 }
-inline u64 nanoseconds() { return 0; }
-inline void launch_next() {}
-inline void await_previous_grid() {}
+inline u64 global_timer_ns() { return 0; }
+inline void pdl_launch_dependents() {}
+inline void grid_dependency_sync() {}
 
-inline void copy16(u32 to, const void* from, bool wanted = true) {
+inline void cp_async_16(u32 to, const void* from, bool valid = true) {
   if ((to | u64(from)) % 16) fibers::fail("a copy is misaligned");
-  *(uint4*)shared_pointer(to) = wanted ? *(const uint4*)from : uint4{};
+  *(uint4*)shared_pointer(to) = valid ? *(const uint4*)from : uint4{};
 }
-inline void await_own_copies() {}
-inline void publish_shared() {}
-template <class T> void pin(T&) {}
+inline void cp_async_wait_all() {}
+inline void fence_proxy_async() {}
+template <class T> void fence_register(T&) {}
 
 #if RDNA
 #include "emulation/emulated_rdna.h"
@@ -125,85 +127,85 @@ struct Fragments {
 inline const Fragments* exchange_fragments(const u32* a, u32 b0, u32 b1) {
   Fragments own;
   for (int half = 0; half < 2; half++) {
-    for (int i = 0; i < 4; i++) own.a[i][half] = widen(a[i], half);
-    own.b[0][half] = widen(b0, half), own.b[1][half] = widen(b1, half);
+    for (int i = 0; i < 4; i++) own.a[i][half] = half_to_float(a[i], half);
+    own.b[0][half] = half_to_float(b0, half), own.b[1][half] = half_to_float(b1, half);
   }
   return fibers::exchange(own);
 }
-// Adds this lane's four sums of one 16 x 8 tile, given b(column of the tile, k).
-template <class B> void add_tile(float* sums, const Fragments* lanes, B b) {
+// Adds to this lane's four accumulators of one 16 x 8 tile, given b(column of the tile, k).
+template <class B> void add_tile(float* acc, const Fragments* lanes, B b) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int column = 0; column < 2; column++)
     for (int k = 0; k < 16; k++) {
       const float factor = b(2 * t + column, k);
-      for (int r = 0; r < 2; r++) sums[2 * r + column] += lanes[4 * g + k % 8 / 2].a[r + k / 8 * 2][k % 2] * factor;
+      for (int r = 0; r < 2; r++) acc[2 * r + column] += lanes[4 * g + k % 8 / 2].a[r + k / 8 * 2][k % 2] * factor;
     }
 }
-inline void mma(float* sums, const u32* a, u32 b0, u32 b1) {
+inline void mma(float* acc, const u32* a, u32 b0, u32 b1) {
   const Fragments* lanes = exchange_fragments(a, b0, b1);
-  add_tile(sums, lanes, [&](int column, int k) { return lanes[4 * column + k % 8 / 2].b[k / 8][k % 2]; });
+  add_tile(acc, lanes, [&](int column, int k) { return lanes[4 * column + k % 8 / 2].b[k / 8][k % 2]; });
 }
-inline u32 transposed(u32 matrix) {
+inline u32 movmatrix_trans(u32 matrix) {
   const u32* lanes = fibers::exchange(matrix);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   auto at = [&](int row) { return lanes[4 * row + g / 2] >> g % 2 * 16 & 0xffff; };
   return at(2 * t) | at(2 * t + 1) << 16;
 }
-inline void load_matrices(u32* to, u32 row) {
+inline void ldmatrix(u32* to, u32 row) {
   if (row % 16) fibers::fail("a matrix row is misaligned");
   const uint4* rows = fibers::exchange(*(const uint4*)shared_pointer(row));
   for (int i = 0; i < 4; i++) to[i] = (&rows[8 * i + threadIdx.x % 32 / 4].x)[threadIdx.x % 4];
 }
-inline void load_matrices_transposed(u32* to, u32 row) {
-  load_matrices(to, row);
-  for (int i = 0; i < 4; i++) to[i] = transposed(to[i]);
+inline void ldmatrix_trans(u32* to, u32 row) {
+  ldmatrix(to, row);
+  for (int i = 0; i < 4; i++) to[i] = movmatrix_trans(to[i]);
 }
 
-template <int> void keep_registers() {}
-template <int> void claim_registers() {}
-inline void wgmma_begin() {}
+template <int> void setmaxnreg_dec() {}
+template <int> void setmaxnreg_inc() {}
+inline void wgmma_fence() {}
 inline void wgmma_commit() {}
-template <int> void wgmma_await() { __syncwarp(); }
+template <int> void wgmma_wait() { __syncwarp(); }
 inline const u16* swizzled(u32 address16, int row, int column) {
   const u32 plain = 16 * address16 + 128 * row + 2 * column;
   return (const u16*)shared_pointer(plain ^ (plain >> 7 & 7) << 4);
 }
-template <int PANEL_BYTES = 0, int SUMS> void wgmma(float (&sums)[SUMS], const u32* a, u32 b16) {
+template <int PANEL_BYTES = 0, int ACC_SIZE> void wgmma_rs(float (&acc)[ACC_SIZE], const u32* a, u32 b16) {
   const Fragments* lanes = exchange_fragments(a, 0, 0);
-  for (int tile = 0; tile < SUMS / 4; tile++)
-    add_tile(sums + 4 * tile, lanes, [&](int column, int k) {
+  for (int tile = 0; tile < ACC_SIZE / 4; tile++)
+    add_tile(acc + 4 * tile, lanes, [&](int column, int k) {
       const int n = 8 * tile + column;
-      return widen(*(PANEL_BYTES ? swizzled(b16 + n / 64 * PANEL_BYTES / 16, k, n % 64) : swizzled(b16, n, k)));
+      return half_to_float(*(PANEL_BYTES ? swizzled(b16 + n / 64 * PANEL_BYTES / 16, k, n % 64) : swizzled(b16, n, k)));
     });
 }
-template <int SUMS> void wgmma_shared(float (&sums)[SUMS], u32 a16, u32 b16, bool adds) {
+template <int ACC_SIZE> void wgmma_ss(float (&acc)[ACC_SIZE], u32 a16, u32 b16, bool accumulate) {
   const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   u32 a[4];
   for (int i = 0; i < 4; i++) __builtin_memcpy(a + i, swizzled(a16, row + i % 2 * 8, i / 2 * 8 + 2 * t), 4);
-  for (float& sum : sums) sum = adds ? sum : 0;
-  wgmma(sums, a, b16);
+  for (float& sum : acc) sum = accumulate ? sum : 0;
+  wgmma_rs(acc, a, b16);
 }
 
-// ---- Barriers ----
+// ---- Barriers and bulk copies ----
 
-inline void meet() { fibers::meet(fibers::workers, THREADS); }
+inline void sync_consumers() { fibers::sync(fibers::consumers, THREADS); }
 
-struct Barrier {
+struct Mbarrier {
   u32 parity;
   u16 arrivals, pending;
 };
-inline void init_barrier(u32 barrier, u16 arrivals) { *(Barrier*)shared_pointer(barrier) = {0, arrivals, arrivals}; }
-inline void arrive(u32 barrier) {
-  Barrier& state = *(Barrier*)shared_pointer(barrier);
+inline void mbarrier_init(u32 barrier, u16 arrivals) { *(Mbarrier*)shared_pointer(barrier) = {0, arrivals, arrivals}; }
+inline void mbarrier_arrive(u32 barrier) {
+  Mbarrier& state = *(Mbarrier*)shared_pointer(barrier);
   if (!--state.pending) state.pending = state.arrivals, state.parity ^= 1;
 }
-inline void arrive_after_own_copies(u32 barrier) { arrive(barrier); }
-inline void await(u32 barrier, u32 parity) { fibers::wait_while(&((Barrier*)shared_pointer(barrier))->parity, parity); }
-inline bool has_passed(u32 barrier, u32 parity) { return await(barrier, parity), true; }
+inline void cp_async_mbarrier_arrive(u32 barrier) { mbarrier_arrive(barrier); }
+inline void mbarrier_wait(u32 barrier, u32 parity) { fibers::wait_while(&((Mbarrier*)shared_pointer(barrier))->parity, parity); }
+inline bool mbarrier_test(u32 barrier, u32 parity) { return mbarrier_wait(barrier, parity), true; }
 constexpr u32 COPY_ARRIVALS = 32;
-template <int PIECES, bool ONCE, class Source> void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
+template <int PIECES, bool EVICT_FIRST, class Source> void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
   for (int piece = 0; piece < PIECES; piece++)
-    for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512) copy16(to + piece * bytes + at, source(piece) + at);
-  arrive(barrier);
+    for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512) cp_async_16(to + piece * bytes + at, source(piece) + at);
+  mbarrier_arrive(barrier);
 }
 #endif

@@ -1,4 +1,5 @@
-// Runs a grid on one x86-64 host thread: blocks one after the other, each lane as a fiber.
+// The emulator's scheduler. It runs a grid on one x86-64 host thread: one block after the other, with a fiber
+// for each GPU thread.
 #pragma once
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -7,7 +8,7 @@ using u64 = unsigned long long;
 
 struct Index { u32 x, y, z; };
 static Index threadIdx, blockIdx, gridDim;
-alignas(1024) static u8 shared_memory[SHARED_BYTES + 1024];  // The excess catches stray writes.
+alignas(1024) static u8 shared_memory[SHARED_BYTES + 1024];  // The extra bytes detect overruns.
 
 // Saves the caller's stack pointer and continues on another stack. A system call would cost 100 times more.
 extern "C" void switch_stack(void** save, void* resume);
@@ -24,10 +25,10 @@ struct Lane {
   const u32* watched;  // The lane sleeps while this holds `unchanged`.
   u32 unchanged;
 };
-struct Meeting { u32 arrived, round; };
+struct Barrier { u32 arrived, generation; };
 constexpr int LANES = THREADS + PRODUCER_THREADS;
 static Lane lanes[LANES];
-static Meeting block, workers, warps[LANES / 32];
+static Barrier block, consumers, warps[LANES / 32];
 static u32 running;
 static void *scheduler, (*body)();
 static const char* failure;
@@ -44,18 +45,19 @@ inline void stop() {
 }
 inline void fail(const char* why) { failure = why, stop(); }
 
-inline void meet(Meeting& meeting, u32 expected) {
-  if (++meeting.arrived < expected) return wait_while(&meeting.round, meeting.round);
-  meeting.arrived = 0, meeting.round++;
+inline void sync(Barrier& barrier, u32 expected) {
+  if (++barrier.arrived < expected) return wait_while(&barrier.generation, barrier.generation);
+  barrier.arrived = 0, barrier.generation++;
 }
 
-// Every lane's value. Two tables alternate, since a lane can be one round ahead of its warp.
+// Returns the values that all lanes of the warp passed. Two tables alternate, because a lane can be one
+// exchange ahead of the rest of its warp.
 template <class T> const T* exchange(const T& value) {
   static T tables[LANES / 32][2][32];
-  Meeting& warp = warps[threadIdx.x / 32];
-  T* table = tables[threadIdx.x / 32][warp.round % 2];
+  Barrier& warp = warps[threadIdx.x / 32];
+  T* table = tables[threadIdx.x / 32][warp.generation % 2];
   table[threadIdx.x % 32] = value;
-  meet(warp, 32);
+  sync(warp, 32);
   return table;
 }
 
@@ -71,10 +73,11 @@ inline bool advance_warp(u32 warp) {
 }
 
 inline void run_block() {
-  alignas(16) static void* stacks[LANES][STACK_WORDS + 24];  // The odd size spreads them over the cache.
+  // The 24 extra words stagger the stacks over the cache's sets.
+  alignas(16) static void* stacks[LANES][STACK_WORDS + 24];
   __builtin_memset(shared_memory, 0xff, sizeof shared_memory);
-  block = workers = {}, running = LANES;
-  for (Meeting& warp : warps) warp = {};
+  block = consumers = {}, running = LANES;
+  for (Barrier& warp : warps) warp = {};
   for (int thread = 0; thread < LANES; thread++) {
     void** entry = stacks[thread] + STACK_WORDS;
     *entry = (void*)+[] { body(), running--, stop(); };
@@ -90,7 +93,7 @@ inline void run_block() {
     if (shared_memory[at] != 0xff) failure = "a write lies outside shared memory";
 }
 
-// Last block first, because a block may wait for later ones but never for earlier ones.
+// Runs the last block first, because a block may wait for later blocks (Stream-K) but never for earlier ones.
 inline const char* run_grid(void (*kernel)(), const u32* grid) {
   body = kernel, failure = nullptr, gridDim = {grid[0], grid[1], grid[2]};
   for (u32 index = grid[0] * grid[1] * grid[2]; index-- && !failure;) {

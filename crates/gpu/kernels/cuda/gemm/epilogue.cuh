@@ -1,21 +1,25 @@
-// What the two product kernels share. A product has one input and one or more parts: matrices
-// of one format each, whose sums end in one way.
+// Shared by gemm.cu and gemv.cu: segments and their epilogues. A fused GEMM has one input and one or more
+// segments, such as the Q, K and V projections. A segment is a weight matrix with its own format and
+// epilogue.
 #pragma once
 #include "quant/formats.cuh"
 
+// Capped applies a soft cap. The gated epilogues compute SwiGLU and GeGLU: the gate projection is in the even
+// rows and the up projection in the odd rows, and the result is written as the next GEMM's operand.
 enum Epilogue { Plain, Capped, SiluGated, GeluGated };
 
-// A gated part has a gate in its even rows and the up projection in its odd ones, and writes the
-// operand of the next product. STEP chunks of a strip travel together. The kernel deals the part
-// out in SHARES: blocks or tiles. In training, `matmul` adds an adapter of RANK.
-template <int PART_INDEX, class PartFormat, Epilogue PART_EPILOGUE, int PART_ROWS, int PART_STEP, int PART_SHARES, int PART_RANK> struct Segment {
-  using Format = PartFormat;
-  static constexpr Epilogue EPILOGUE = PART_EPILOGUE;
-  static constexpr int ROWS = PART_ROWS, STRIPS = ceil_div(ROWS, 16), STEP = PART_STEP, SHARES = PART_SHARES, RANK = PART_RANK;
-  static constexpr int INDEX = PART_INDEX;  // in its product
-  static constexpr int STEP_BYTES = STEP * Format::CHUNK_BYTES;
+//   K_STEP      the K tiles of a row tile that are loaded together, in one iteration of the main loop
+//   WORK_TILES  the pieces that the rows are partitioned into: blocks in gemv.cu, output tiles in gemm.cu
+//   RANK        the rank of the LoRA adapter that gemm.cu adds in training, or 0
+template <int INDEX_, class Format_, Epilogue EPILOGUE_, int ROWS_, int K_STEP_, int WORK_TILES_, int RANK_> struct Segment {
+  using Format = Format_;
+  static constexpr Epilogue EPILOGUE = EPILOGUE_;
+  static constexpr int ROWS = ROWS_, ROW_TILES = ceil_div(ROWS, 16), K_STEP = K_STEP_, WORK_TILES = WORK_TILES_, RANK = RANK_;
+  static constexpr int INDEX = INDEX_;  // in its SegmentList
+  static constexpr int K_STEP_BYTES = K_STEP * Format::K_TILE_BYTES;
 };
 
+// A segment's run-time arguments.
 struct SegmentData {
   const u8* tiles;
   const float* inverse_scales;
@@ -23,60 +27,61 @@ struct SegmentData {
   alignas(8) float cap;
 };
 
-template <class... Each> struct SegmentList {
-  static constexpr int SHARES = (Each::SHARES + ...);
+template <class... Segs> struct SegmentList {
+  static constexpr int WORK_TILES = (Segs::WORK_TILES + ...);
 
-  // Calls visit(part, its data, the share's number within it).
-  template <class Visit> DEV static void with_share(int share, const SegmentData* data, Visit visit) {
-    (void)((share < Each::SHARES ? (visit(Each{}, *data, share), true) : (share -= Each::SHARES, ++data, false)) || ...);
+  // Finds the segment that contains a work tile, and calls visit(segment, its data, the index within it).
+  template <class Visit> DEV static void with_work_tile(int work_tile, const SegmentData* data, Visit visit) {
+    (void)((work_tile < Segs::WORK_TILES ? (visit(Segs{}, *data, work_tile), true) : (work_tile -= Segs::WORK_TILES, ++data, false)) || ...);
   }
 };
 
-// Stores a warp's sums of one strip, for eight rows of the input at a time. Lane 4g + t has rows 2t and 2t + 1.
-template <class P, int HEADS> struct StripOutput {
-  static constexpr bool GATED = P::EPILOGUE == SiluGated || P::EPILOGUE == GeluGated;
-  static constexpr int WIDTH = HEADS * P::ROWS / (GATED ? 2 : 1);
-  const SegmentData& part;
+// Applies the scales and the epilogue to a warp's accumulators for one row tile, and stores them, eight input
+// rows at a time. Lane 4g + t holds input rows 2t and 2t + 1 of weight rows 2g and 2g + 1.
+template <class Seg, int HEADS> struct TileEpilogue {
+  static constexpr bool GATED = Seg::EPILOGUE == SiluGated || Seg::EPILOGUE == GeluGated;
+  static constexpr int WIDTH = HEADS * Seg::ROWS / (GATED ? 2 : 1);
+  const SegmentData& segment;
   float2 inverse_scales;
-  const u32 thread = unhoisted(threadIdx.x);
+  const u32 thread = no_hoist(threadIdx.x);
   int column, live_rows;
   u16* operand;
   float* values;
 
-  // Rows count from `first_row`, which starts a tile of the input.
-  DEV StripOutput(const SegmentData& part, float2 inverse_scales, int head, int strip, int first_row, int live_rows)
-      : part(part), inverse_scales(inverse_scales), column(16 * strip + thread % 32 / 4 * 2), live_rows(live_rows) {
-    if (GATED) operand = part.out.operand.at<WIDTH>(first_row + thread % 32 / 4, head * (P::ROWS / 2) + 8 * strip + 2 * (thread % 4));
-    else values = part.out.values + u64(first_row) * WIDTH + head * P::ROWS + column;
+  // Input rows are counted from `first_row`, which is the start of an input tile.
+  DEV TileEpilogue(const SegmentData& segment, float2 inverse_scales, int head, int row_tile, int first_row, int live_rows)
+      : segment(segment), inverse_scales(inverse_scales), column(16 * row_tile + thread % 32 / 4 * 2), live_rows(live_rows) {
+    if (GATED) operand = segment.out.operand.at<WIDTH>(first_row + thread % 32 / 4, head * (Seg::ROWS / 2) + 8 * row_tile + 2 * (thread % 4));
+    else values = segment.out.values + u64(first_row) * WIDTH + head * Seg::ROWS + column;
   }
 
-  // `scales` are those of the lane's two rows.
-  DEV void store(const float* sums, int first, const float* scales) const {
+  // Stores the eight input rows from `first` on. `scales` are those of the lane's two rows.
+  DEV void store(const float* acc, int first, const float* scales) const {
     const int t = thread % 4;
     if constexpr (GATED) {
       auto gated = [&](int i) {
-        const float gate = sums[i] * (inverse_scales.x * scales[i]), up = sums[i + 2] * (inverse_scales.y * (scales[i] / OPERAND_SCALE));
-        return (P::EPILOGUE == SiluGated ? silu(gate) : gelu(gate)) * up;
+        const float gate = acc[i] * (inverse_scales.x * scales[i]), up = acc[i + 2] * (inverse_scales.y * (scales[i] / OPERAND_SCALE));
+        return (Seg::EPILOGUE == SiluGated ? silu(gate) : gelu(gate)) * up;
       };
-      const u32 pair = transposed(halves(gated(0), gated(1)));
-      if (first + int(thread % 32 / 4) < live_rows) *(u32*)(operand + part.out.operand.further<WIDTH>(first)) = pair;
+      const u32 pair = movmatrix_trans(pack_half2(gated(0), gated(1)));
+      if (first + int(thread % 32 / 4) < live_rows) *(u32*)(operand + segment.out.operand.row_offset<WIDTH>(first)) = pair;
     } else {
       UNROLL for (int i = 0; i < 2; i++)
-        if (first + 2 * t + i < live_rows) store_row(values + u64(2 * t) * WIDTH + u64(first + i) * WIDTH, sums + i, scales[i]);
+        if (first + 2 * t + i < live_rows) store_row(values + u64(2 * t) * WIDTH + u64(first + i) * WIDTH, acc + i, scales[i]);
     }
   }
 
-  // To any rows instead. A negative one is left out.
-  DEV void scatter(const float* sums, const int* rows, const float* scales) const {
+  // Stores to arbitrary output rows instead, which undoes the sort of a MoE layer. Negative rows are skipped.
+  DEV void scatter(const float* acc, const int* rows, const float* scales) const {
     UNROLL for (int i = 0; i < 2; i++)
-      if (rows[i] >= 0) store_row(values + u64(u32(rows[i])) * WIDTH, sums + i, scales[i]);
+      if (rows[i] >= 0) store_row(values + u64(u32(rows[i])) * WIDTH, acc + i, scales[i]);
   }
 
-  DEV void store_row(float* to, const float* sums, float scale) const {
-    if (P::ROWS % 16 && column >= P::ROWS) return;
-    float even = sums[0] * (inverse_scales.x * scale), odd = sums[2] * (inverse_scales.y * scale);
-    if (P::EPILOGUE == Capped) even = capped(even, part.cap), odd = capped(odd, part.cap);
-    if (P::ROWS % 2 == 0) *(float2*)to = {even, odd};
-    else if (to[0] = even, column + 1 < P::ROWS) to[1] = odd;
+  DEV void store_row(float* to, const float* acc, float scale) const {
+    if (Seg::ROWS % 16 && column >= Seg::ROWS) return;
+    float even = acc[0] * (inverse_scales.x * scale), odd = acc[2] * (inverse_scales.y * scale);
+    if (Seg::EPILOGUE == Capped) even = capped(even, segment.cap), odd = capped(odd, segment.cap);
+    if (Seg::ROWS % 2 == 0) *(float2*)to = {even, odd};
+    else if (to[0] = even, column + 1 < Seg::ROWS) to[1] = odd;
   }
 };

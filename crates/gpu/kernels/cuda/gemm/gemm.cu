@@ -1,233 +1,275 @@
-// Products with many rows, in tiles of 16 * WARPS weight rows by TOKENS input rows.
+// Quantized GEMM for many tokens: y[token, row] = sum over k of W[row, k] * x[token, k], followed by an
+// epilogue. With ROUTED it is the grouped GEMM of a MoE layer: the input is sorted by expert, and each input
+// tile belongs to one expert.
 //
-// The grid is persistent. One warp feeds a ring of weights and one a ring of input rows; the others
-// unpack a strip each in registers and multiply. With ROUTED, the input is sorted by expert, and
-// each tile of it has one expert's rows. RDNA has no room for the weights' ring: there each warp
-// reads its strip from global memory, while the others multiply. An input may have been laid out
-// for another product, whose tiles each hold SPREAD of these.
+// Grid:  persistent, at most one block per SM, looping over output tiles of 16 * WARPS weight rows by TOKENS
+//        input rows. Stream-K balances the last wave.
+// Warps: one producer streams weights into a shared-memory pipeline and another streams the input (TMA, or
+//        cp.async). Each of WARPS consumers dequantizes one row tile in registers, and multiplies with wgmma,
+//        mma or WMMA. RDNA has no room for the weight pipeline: there each consumer reads its weights from
+//        global memory while the others multiply.
+// From GemmConfig:
+//   Segments, K_TILES                  the weight matrices (epilogue.cuh), and K / 64 rounded up
+//   TOKENS                             input rows per tile
+//   HEADS                              the matrices of a batched GEMM, one for each head
+//   ROUTED                             whether this is a grouped GEMM
+//   SCALED                             whether the input has a scale for each row
+//   INPUT_TILE_RATIO                   our input tiles per tile of the operand; above 1 if that was laid out
+//                                      for another GEMM
+//   SPLIT_GRANULE                      Stream-K splits K at multiples of this many K tiles
+//   WEIGHT_STAGES, WEIGHT_STAGE_BYTES  the weight pipeline
+//   INPUT_STAGES, INPUT_STAGE_BYTES    the input pipeline
+//   MUTABLE_WEIGHTS                    whether an earlier kernel of the step may write the weights
 #include "gemm/lora.cuh"
 #include "gemm/epilogue.cuh"
 #include "common/pipeline.cuh"
 #include "launch.h"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int UNITS = K_TILES / SPLIT_GRANULE;  // A tile's columns can be cut between these.
-constexpr int CHUNK_BYTES = TOKENS * 128;    // of the input
-constexpr int WEIGHTS_AT = INPUT_STAGES * INPUT_STAGE_BYTES, BARRIERS_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_STAGE_BYTES;
-static_assert(BARRIERS_AT + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BYTES && INPUT_STAGES >= 2 && INPUT_TILE_RATIO >= 1);
+constexpr int SPLIT_UNITS = K_TILES / SPLIT_GRANULE;  // Stream-K's units of work per output tile
+constexpr int INPUT_TILE_BYTES = TOKENS * 128;  // one K tile of the input
+constexpr int WEIGHTS_OFFSET = INPUT_STAGES * INPUT_STAGE_BYTES, BARRIERS_OFFSET = WEIGHTS_OFFSET + WEIGHT_STAGES * WEIGHT_STAGE_BYTES;
+static_assert(BARRIERS_OFFSET + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BYTES && INPUT_STAGES >= 2 && INPUT_TILE_RATIO >= 1);
 
-template <class P> constexpr int INPUT_STEP = P::STEP * CHUNK_BYTES <= INPUT_STAGE_BYTES ? P::STEP : 1;
+// The K tiles in a stage of the input pipeline: a whole K step if that fits, and otherwise one.
+template <class Seg> constexpr int INPUT_STAGE_K_TILES = Seg::K_STEP * INPUT_TILE_BYTES <= INPUT_STAGE_BYTES ? Seg::K_STEP : 1;
 
-// A block's work. Tiles that would leave a last wave half empty are cut along their columns into
-// equal runs, one for each block; the rest go out whole.
-struct Walk {
-  int token_tiles, tiles, cut_tiles, runs, at, run_end, next_whole;
-  int tile, first_chunk, end_chunk;
+// The tile scheduler: a hybrid of Stream-K and data-parallel tiles. If the last wave would be partly empty,
+// its tiles and those of one full wave are split along K into equal ranges of units, one range for each
+// block. The remaining tiles are assigned whole. Producers and consumers each step through their own copy.
+struct TileScheduler {
+  int token_tiles, tiles, split_tiles, split_blocks, unit, end_unit, next_whole_tile;
+  int tile, first_k_tile, end_k_tile;
 
-  DEV Walk(int token_tiles, int max_splits) : token_tiles(token_tiles), tiles(token_tiles * HEADS * Segments::SHARES) {
+  DEV TileScheduler(int token_tiles, int max_splits) : token_tiles(token_tiles), tiles(token_tiles * HEADS * Segments::WORK_TILES) {
     const int blocks = gridDim.x, last_wave = tiles % blocks;
-    cut_tiles = max_splits > 1 && last_wave ? min(tiles, last_wave + blocks) : 0;
-    runs = max(1, min(blocks, cut_tiles * max_splits));
-    at = run_start(blockIdx.x), run_end = run_start(blockIdx.x + 1), next_whole = cut_tiles + blockIdx.x;
+    split_tiles = max_splits > 1 && last_wave ? min(tiles, last_wave + blocks) : 0;
+    split_blocks = max(1, min(blocks, split_tiles * max_splits));
+    unit = first_unit(blockIdx.x), end_unit = first_unit(blockIdx.x + 1), next_whole_tile = split_tiles + blockIdx.x;
   }
-  DEV int run_start(int block) const { return min(block, runs) * cut_tiles * UNITS / runs; }
+  DEV int first_unit(int block) const { return min(block, split_blocks) * split_tiles * SPLIT_UNITS / split_blocks; }
+  // Moves to the block's next output tile and K range. Returns false when none is left.
   DEV bool next() {
-    if (at < run_end) {
-      const int first = at % UNITS, end = min(UNITS, first + run_end - at);
-      tile = at / UNITS, first_chunk = first * SPLIT_GRANULE, end_chunk = end * SPLIT_GRANULE, at += end - first;
+    if (unit < end_unit) {
+      const int first = unit % SPLIT_UNITS, end = min(SPLIT_UNITS, first + end_unit - unit);
+      tile = unit / SPLIT_UNITS, first_k_tile = first * SPLIT_GRANULE, end_k_tile = end * SPLIT_GRANULE, unit += end - first;
     } else {
-      tile = next_whole, first_chunk = 0, end_chunk = K_TILES, next_whole += gridDim.x;
+      tile = next_whole_tile, first_k_tile = 0, end_k_tile = K_TILES, next_whole_tile += gridDim.x;
     }
     return tile < tiles;
   }
-  // Neighbours share whatever is larger: an expert's input, or else the weights.
-  DEV int token_tile() const { return ROUTED ? tile / Segments::SHARES : tile % token_tiles; }
-  DEV int share() const { return (ROUTED ? tile : tile / token_tiles) % Segments::SHARES; }
-  DEV int head() const { return HEADS == 1 ? 0 : tile / token_tiles / Segments::SHARES; }
-  DEV int group(const Args& args) const { return ROUTED ? args.tile_experts[token_tile()] : head(); }
+  // Consecutive tiles share the larger operand: the input in a grouped GEMM, and otherwise the weights.
+  DEV int token_tile() const { return ROUTED ? tile / Segments::WORK_TILES : tile % token_tiles; }
+  DEV int work_tile() const { return (ROUTED ? tile : tile / token_tiles) % Segments::WORK_TILES; }
+  DEV int head() const { return HEADS == 1 ? 0 : tile / token_tiles / Segments::WORK_TILES; }
+  // The index of the weight matrix: an expert or a head.
+  DEV int matrix(const Args& args) const { return ROUTED ? args.tile_experts[token_tile()] : head(); }
 };
 
-DEV void feed_weights(const Args& args, Walk walk, u32 base, Ring<WEIGHT_STAGES> ring) {
-  while (walk.next())
-    Segments::with_share(walk.share(), args.segments, [&](auto part, const SegmentData& data, int share) {
-      using P = decltype(part);
-      constexpr int STRIP_BYTES = K_TILES * P::Format::CHUNK_BYTES;
-      const u8* strips = data.tiles + (u64(walk.group(args)) * P::STRIPS + share * WARPS) * STRIP_BYTES;
-      const int last = P::STRIPS % WARPS ? P::STRIPS - 1 - share * WARPS : WARPS;  // Warps past the end repeat it.
-      ROLLED for (int chunk = walk.first_chunk; chunk < walk.end_chunk; chunk += P::STEP, ring.advance()) {
-        ring.await_empty();
-        copy_bulk<WARPS, TOKENS <= 64>(base + WEIGHTS_AT + ring.at * WEIGHT_STAGE_BYTES, P::STEP_BYTES, ring.full(), [&](int warp) {
-          return strips + (min(warp, last) * STRIP_BYTES + chunk * P::Format::CHUNK_BYTES);
+// ---- Producers ----
+
+DEV void produce_weights(const Args& args, TileScheduler scheduler, u32 base, Pipeline<WEIGHT_STAGES> pipe) {
+  while (scheduler.next())
+    Segments::with_work_tile(scheduler.work_tile(), args.segments, [&](auto segment, const SegmentData& data, int work_tile) {
+      using Seg = decltype(segment);
+      constexpr int ROW_TILE_BYTES = K_TILES * Seg::Format::K_TILE_BYTES;
+      const u8* row_tiles = data.tiles + (u64(scheduler.matrix(args)) * Seg::ROW_TILES + work_tile * WARPS) * ROW_TILE_BYTES;
+      // Warps past the end of the matrix repeat its last row tile.
+      const int last = Seg::ROW_TILES % WARPS ? Seg::ROW_TILES - 1 - work_tile * WARPS : WARPS;
+      NO_UNROLL for (int k_tile = scheduler.first_k_tile; k_tile < scheduler.end_k_tile; k_tile += Seg::K_STEP, pipe.advance()) {
+        pipe.wait_empty();
+        copy_bulk<WARPS, TOKENS <= 64>(base + WEIGHTS_OFFSET + pipe.stage * WEIGHT_STAGE_BYTES, Seg::K_STEP_BYTES, pipe.full(), [&](int warp) {
+          return row_tiles + (min(warp, last) * ROW_TILE_BYTES + k_tile * Seg::Format::K_TILE_BYTES);
         });
         __syncwarp();
       }
     });
 }
 
-DEV void feed_input(const Args& args, Walk walk, u32 base, Ring<INPUT_STAGES> ring) {
-  while (walk.next())
-    Segments::with_share(walk.share(), args.segments, [&](auto part, const SegmentData&, int) {
-      using P = decltype(part);
-      constexpr int STEP = INPUT_STEP<P>, PIECES = INPUT_TILE_RATIO > 1 ? STEP : 1, PITCH = INPUT_TILE_RATIO * CHUNK_BYTES;
-      const u8* chunks = (const u8*)args.input.values + (u64(walk.token_tile() / INPUT_TILE_RATIO) * HEADS + walk.head()) * (K_TILES * PITCH);
-      chunks += walk.token_tile() % INPUT_TILE_RATIO * CHUNK_BYTES;
-      ROLLED for (int chunk = walk.first_chunk; chunk < walk.end_chunk; chunk += STEP, ring.advance()) {
-        ring.await_empty();
-        copy_bulk<PIECES, false>(base + ring.at * INPUT_STAGE_BYTES, STEP / PIECES * CHUNK_BYTES, ring.full(), [&](int piece) {
-          return chunks + (chunk + piece) * PITCH;
+DEV void produce_input(const Args& args, TileScheduler scheduler, u32 base, Pipeline<INPUT_STAGES> pipe) {
+  while (scheduler.next())
+    Segments::with_work_tile(scheduler.work_tile(), args.segments, [&](auto segment, const SegmentData&, int) {
+      using Seg = decltype(segment);
+      constexpr int STAGE_K_TILES = INPUT_STAGE_K_TILES<Seg>, PIECES = INPUT_TILE_RATIO > 1 ? STAGE_K_TILES : 1, PITCH = INPUT_TILE_RATIO * INPUT_TILE_BYTES;
+      const u8* input_tiles = (const u8*)args.input.values + (u64(scheduler.token_tile() / INPUT_TILE_RATIO) * HEADS + scheduler.head()) * (K_TILES * PITCH);
+      input_tiles += scheduler.token_tile() % INPUT_TILE_RATIO * INPUT_TILE_BYTES;
+      NO_UNROLL for (int k_tile = scheduler.first_k_tile; k_tile < scheduler.end_k_tile; k_tile += STAGE_K_TILES, pipe.advance()) {
+        pipe.wait_empty();
+        copy_bulk<PIECES, false>(base + pipe.stage * INPUT_STAGE_BYTES, STAGE_K_TILES / PIECES * INPUT_TILE_BYTES, pipe.full(), [&](int piece) {
+          return input_tiles + (k_tile + piece) * PITCH;
         });
         __syncwarp();
       }
-      if constexpr (P::RANK > 0) {
-        if (walk.first_chunk > 0) return;  // The tile's owner adds the adapter.
-        const u8* narrow = (const u8*)low_rank_of<P>(args).narrow.values + u64(walk.token_tile()) * CHUNK_BYTES;
-        ring.await_empty();
-        copy_bulk<1, false>(base + ring.at * INPUT_STAGE_BYTES, CHUNK_BYTES, ring.full(), [&](int) { return narrow; });
+      if constexpr (Seg::RANK > 0) {
+        // Only the block that owns the output tile adds the LoRA update.
+        if (scheduler.first_k_tile > 0) return;
+        const u8* lora_input = (const u8*)lora_of<Seg>(args).input.values + u64(scheduler.token_tile()) * INPUT_TILE_BYTES;
+        pipe.wait_empty();
+        copy_bulk<1, false>(base + pipe.stage * INPUT_STAGE_BYTES, INPUT_TILE_BYTES, pipe.full(), [&](int) { return lora_input; });
         __syncwarp();
-        ring.advance();
+        pipe.advance();
       }
     });
 }
 
-// Adds the product of a chunk, which is zero after 16 * STEPS columns. It may still be in flight afterwards, but the one before it is not.
-template <int STEPS = 4> DEV void multiply_chunk(float (&sums)[TOKENS / 2], u32* a, u32 input, int lane) {
+// ---- Consumers ----
+
+// Accumulates the product of one K tile, whose columns after the first 16 * STEPS must be zero. With wgmma
+// this product may still be in flight on return, but the previous one has finished.
+template <int STEPS = 4> DEV void mma_k_tile(float (&acc)[TOKENS / 2], u32* a, u32 input, int lane) {
 #if HAS_WGMMA
-  UNROLL for (int i = 0; i < 4 * STEPS; i++) pin(a[i]);
-  wgmma_begin();
-  UNROLL for (int step = 0; step < STEPS; step++) wgmma(sums, a + 4 * step, (input & 0x3ffff) / 16 + 2 * step);
+  UNROLL for (int i = 0; i < 4 * STEPS; i++) fence_register(a[i]);
+  wgmma_fence();
+  UNROLL for (int step = 0; step < STEPS; step++) wgmma_rs(acc, a + 4 * step, (input & 0x3ffff) / 16 + 2 * step);
   wgmma_commit();
-  wgmma_await<1>();
+  wgmma_wait<1>();
 #elif RDNA
-  const int token = given_column();
+  const int token = lane_column();
   UNROLL for (int step = 0; step < STEPS; step++) {
-    const Factor weights = factor_of(a + 4 * step, own_row());
+    const WmmaFragment weights = fragment_from_mma(a + 4 * step, lane_row());
     UNROLL for (int first = 0; first < TOKENS; first += 16)
-      multiply_tile(sums + first / 2, weights, factor_from([&](int eight) {
-        return *(const uint4*)(shared_pointer(input + 128 * token + 16 * ((2 * step + eight) ^ token % 8)) + 128 * first);
+      wmma_tile(acc + first / 2, weights, load_fragment([&](int k_half) {
+        return *(const uint4*)(shared_pointer(input + 128 * token + 16 * ((2 * step + k_half) ^ token % 8)) + 128 * first);
       }));
-    settle(sums, TOKENS / 2);
+    fence_accumulators(acc, TOKENS / 2);
   }
 #else
   UNROLL for (int half = 0; half < ceil_div(STEPS, 2); half++)
-    UNROLL for (int eight = 0; eight < TOKENS / 8; eight++) {
+    UNROLL for (int n_tile = 0; n_tile < TOKENS / 8; n_tile++) {
       u32 b[4];
-      load_matrices(b, input + 1024 * eight + 128 * (lane % 8) + 16 * ((4 * half + lane / 8) ^ lane % 8));
-      mma(sums + 4 * eight, a + 8 * half, b[0], b[1]);
-      mma(sums + 4 * eight, a + 8 * half + 4, b[2], b[3]);
+      ldmatrix(b, input + 1024 * n_tile + 128 * (lane % 8) + 16 * ((4 * half + lane / 8) ^ lane % 8));
+      mma(acc + 4 * n_tile, a + 8 * half, b[0], b[1]);
+      mma(acc + 4 * n_tile, a + 8 * half + 4, b[2], b[3]);
     }
 #endif
 }
 
-DEV void await_products() {
+DEV void wait_mma() {
 #if HAS_WGMMA
-  wgmma_await<0>();
+  wgmma_wait<0>();
 #else
   __syncwarp();
 #endif
 }
 
-// A cut tile belongs to the block with its first columns, which adds the later blocks' sums in
-// order. They computed those first of all, so it never waits long. Returns whether this block owns it.
-DEV bool join_cut(const Args& args, const Walk& walk, float (&sums)[TOKENS / 2], int warp, int lane) {
+// The Stream-K fix-up. A split tile is owned by the block that has the start of its K range. Later blocks
+// store their partial sums, and the owner adds them in a fixed order. Those blocks compute their part before
+// anything else, so the owner never waits long. Returns whether this block is the owner.
+DEV bool stream_k_fixup(const Args& args, const TileScheduler& scheduler, float (&acc)[TOKENS / 2], int warp, int lane) {
   const int slot = blockIdx.x * WARPS + warp;
-  float4* cut = args.partials + slot * TOKENS * 4 + lane;
-  if (walk.first_chunk > 0) {
-    UNROLL for (int i = 0; i < TOKENS / 2; i += 4) __stcg(cut + 8 * i, float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+  float4* partials = args.partials + slot * TOKENS * 4 + lane;
+  if (scheduler.first_k_tile > 0) {
+    UNROLL for (int i = 0; i < TOKENS / 2; i += 4) __stcg(partials + 8 * i, float4{acc[i], acc[i + 1], acc[i + 2], acc[i + 3]});
     __syncwarp();
-    if (!lane) raise_flag(args.flags + slot);
+    if (!lane) set_flag(args.flags + slot);
     return false;
   }
-  if (walk.end_chunk == K_TILES) return true;
-  const bool is_peer = walk.run_start(blockIdx.x + 1 + lane) < (walk.tile + 1) * UNITS;
+  if (scheduler.end_k_tile == K_TILES) return true;
+  const bool is_peer = scheduler.first_unit(blockIdx.x + 1 + lane) < (scheduler.tile + 1) * SPLIT_UNITS;
   u32* flag = args.flags + slot + (1 + lane) * WARPS;
-  for (bool waiting = is_peer; __ballot_sync(~0u, waiting);) waiting = waiting && !is_raised(flag);
+  for (bool waiting = is_peer; __ballot_sync(~0u, waiting);) waiting = waiting && !is_flag_set(flag);
   if (is_peer) *flag = 0;
   __syncwarp();
   for (int peers = __popc(__ballot_sync(~0u, is_peer)); peers > 0; peers--) {
-    cut += WARPS * TOKENS * 4;
+    partials += WARPS * TOKENS * 4;
     UNROLL for (int i = 0; i < TOKENS / 2; i += 4) {
-      const float4 theirs = __ldcg(cut + 8 * i);
-      sums[i] += theirs.x, sums[i + 1] += theirs.y, sums[i + 2] += theirs.z, sums[i + 3] += theirs.w;
+      const float4 partial = __ldcg(partials + 8 * i);
+      acc[i] += partial.x, acc[i + 1] += partial.y, acc[i + 2] += partial.z, acc[i + 3] += partial.w;
     }
   }
   return true;
 }
 
-DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEIGHT_STAGES> weights, Ring<INPUT_STAGES> input, int warp) {
-  // Through a shuffle, or the compiler reads the special register again in the inner loop.
+DEV void consume(const Args& args, TileScheduler scheduler, int live_rows, u32 base, Pipeline<WEIGHT_STAGES> weights, Pipeline<INPUT_STAGES> input, int warp) {
+  // The shuffle keeps the value in a register. Otherwise the compiler rereads the special register in the
+  // main loop.
   const int lane = RDNA ? threadIdx.x % 32 : __shfl_sync(~0u, threadIdx.x % 32, threadIdx.x % 32);
-  // Without this __syncwarp the compiler takes the loop for divergent, and builds descriptors in vector registers.
-  for (; walk.next(); __syncwarp())
-    Segments::with_share(walk.share(), args.segments, [&](auto part, const SegmentData& data, int share) {
-      using P = decltype(part);
-      constexpr int STEP = INPUT_STEP<P>;
-      const int strip = share * WARPS + warp;
-      float2 inverse_scales = ((const float2*)data.inverse_scales)[8 * (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) + lane / 4];
-      // What the ending needs of each input row is fetched ahead, spread over the lanes.
-      const int first_row = walk.token_tile() * TOKENS;
-      constexpr bool SCATTERS = ROUTED && !StripOutput<P, HEADS>::GATED;
-      float row_scales[ceil_div(TOKENS, 32)];
-      int row_places[ceil_div(TOKENS, 32)];
-      UNROLL for (int i = 0; i < ceil_div(TOKENS, 32); i++) {
-        if (SCALED) row_scales[i] = args.input.scales[first_row + (32 * i + lane) % TOKENS];
-        if (SCATTERS) row_places[i] = args.scatter[first_row + (32 * i + lane) % TOKENS];
-      }
-      Expansion<TOKENS> expansion;
-      if constexpr (P::RANK > 0) expansion.fetch(low_rank_of<P>(args), data, min(strip, P::STRIPS - 1), first_row, lane);
-      float sums[TOKENS / 2];
-      UNROLL for (int i = 0; i < TOKENS / 2; i++) sums[i] = 0, pin(sums[i]);
+  // Without this __syncwarp the compiler treats the loop as divergent, and builds the wgmma descriptors in
+  // vector registers.
+  for (; scheduler.next(); __syncwarp())
+    Segments::with_work_tile(scheduler.work_tile(), args.segments, [&](auto segment, const SegmentData& data, int work_tile) {
+      using Seg = decltype(segment);
+      constexpr int STAGE_K_TILES = INPUT_STAGE_K_TILES<Seg>;
 
-      u32 held = 0;  // the input stage that the product in flight still reads
-      ROLLED for (int first = walk.first_chunk; first < walk.end_chunk; first += P::STEP, weights.advance()) {
+      // ---- Load what the epilogue needs, so that the main loop hides the latency ----
+
+      const int row_tile = work_tile * WARPS + warp;
+      float2 inverse_scales = ((const float2*)data.inverse_scales)[8 * (u64(scheduler.matrix(args)) * Seg::ROW_TILES + min(row_tile, Seg::ROW_TILES - 1)) + lane / 4];
+      // The input rows' scales and destinations are spread over the lanes.
+      const int first_row = scheduler.token_tile() * TOKENS;
+      constexpr bool SCATTERS = ROUTED && !TileEpilogue<Seg, HEADS>::GATED;
+      float input_scales[ceil_div(TOKENS, 32)];
+      int output_rows[ceil_div(TOKENS, 32)];
+      UNROLL for (int i = 0; i < ceil_div(TOKENS, 32); i++) {
+        if (SCALED) input_scales[i] = args.input.scales[first_row + (32 * i + lane) % TOKENS];
+        if (SCATTERS) output_rows[i] = args.scatter[first_row + (32 * i + lane) % TOKENS];
+      }
+      LoraUpdate<TOKENS> lora;
+      if constexpr (Seg::RANK > 0) lora.fetch(lora_of<Seg>(args), data, min(row_tile, Seg::ROW_TILES - 1), first_row, lane);
+
+      // ---- Main loop ----
+
+      float acc[TOKENS / 2];
+      UNROLL for (int i = 0; i < TOKENS / 2; i++) acc[i] = 0, fence_register(acc[i]);
+
+      u32 pending_release = 0;  // the "empty" mbarrier of the input stage that is still being read
+      NO_UNROLL for (int first = scheduler.first_k_tile; first < scheduler.end_k_tile; first += Seg::K_STEP, weights.advance()) {
 #if RDNA
-        const u64 chunks_before = (u64(walk.group(args)) * P::STRIPS + min(strip, P::STRIPS - 1)) * K_TILES + first;
-        const typename P::Format format(data.tiles + chunks_before * P::Format::CHUNK_BYTES, lane);
+        const u64 k_tiles_before = (u64(scheduler.matrix(args)) * Seg::ROW_TILES + min(row_tile, Seg::ROW_TILES - 1)) * K_TILES + first;
+        const typename Seg::Format format(data.tiles + k_tiles_before * Seg::Format::K_TILE_BYTES, lane);
 #else
-        weights.await_full();
-        const typename P::Format format(shared_pointer(base + WEIGHTS_AT + weights.at * WEIGHT_STAGE_BYTES + warp * P::STEP_BYTES), lane);
+        weights.wait_full();
+        const typename Seg::Format format(shared_pointer(base + WEIGHTS_OFFSET + weights.stage * WEIGHT_STAGE_BYTES + warp * Seg::K_STEP_BYTES), lane);
 #endif
-        UNROLL for (int chunk = 0; chunk < P::STEP; chunk++) {
+        UNROLL for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
           u32 a[16];
-          format.unpack(a, chunk);
-          if (chunk % STEP == 0) input.await_full();
-          multiply_chunk(sums, a, base + input.at * INPUT_STAGE_BYTES + chunk % STEP * CHUNK_BYTES, lane);
-          if (chunk % STEP == 0 && (chunk > 0 || first > walk.first_chunk) && !lane) arrive(held);
-          if ((chunk + 1) % STEP == 0) held = input.empty(), input.advance();
+          format.dequantize(a, k_tile);
+          if (k_tile % STAGE_K_TILES == 0) input.wait_full();
+          mma_k_tile(acc, a, base + input.stage * INPUT_STAGE_BYTES + k_tile % STAGE_K_TILES * INPUT_TILE_BYTES, lane);
+          if (k_tile % STAGE_K_TILES == 0 && (k_tile > 0 || first > scheduler.first_k_tile) && !lane) mbarrier_arrive(pending_release);
+          if ((k_tile + 1) % STAGE_K_TILES == 0) pending_release = input.empty(), input.advance();
         }
-        if (P::STEP % 2) await_products();  // The next turn would overwrite the registers in flight.
+        // After an odd number of K tiles, the next iteration would overwrite registers that wgmma still
+        // reads.
+        if (Seg::K_STEP % 2) wait_mma();
         if (!RDNA) weights.release();
       }
-      await_products();
-      UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
-      if (!lane) arrive(held);
+      wait_mma();
+      UNROLL for (int i = 0; i < TOKENS / 2; i++) fence_register(acc[i]);
+      if (!lane) mbarrier_arrive(pending_release);
 
-      if (!ROUTED && !join_cut(args, walk, sums, warp, unhoisted(lane))) return;
-      if constexpr (P::RANK > 0) {
-        expansion.template adopt<SCALED>(sums, inverse_scales, row_scales);
-        UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
-        input.await_full();
-        multiply_chunk<ceil_div(P::RANK, 16)>(sums, expansion.weights, base + input.at * INPUT_STAGE_BYTES, lane);
-        await_products();
-        UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
+      // ---- Stream-K fix-up, then the LoRA update as one more K tile ----
+
+      if (!ROUTED && !stream_k_fixup(args, scheduler, acc, warp, no_hoist(lane))) return;
+      if constexpr (Seg::RANK > 0) {
+        lora.template rescale<SCALED>(acc, inverse_scales, input_scales);
+        UNROLL for (int i = 0; i < TOKENS / 2; i++) fence_register(acc[i]);
+        input.wait_full();
+        mma_k_tile<ceil_div(Seg::RANK, 16)>(acc, lora.weights, base + input.stage * INPUT_STAGE_BYTES, lane);
+        wait_mma();
+        UNROLL for (int i = 0; i < TOKENS / 2; i++) fence_register(acc[i]);
         input.release();
         input.advance();
       }
-      if (strip >= P::STRIPS) return;
+
+      // ---- Epilogue ----
+
+      if (row_tile >= Seg::ROW_TILES) return;
 #if RDNA
-      UNROLL for (int i = 0; i < TOKENS / 2; i += 8) to_fragments(sums + i);
+      UNROLL for (int i = 0; i < TOKENS / 2; i += 8) to_mma_layout(acc + i);
 #endif
-      const StripOutput<P, HEADS> output(data, inverse_scales, walk.head(), strip, SCATTERS ? 0 : first_row, live_rows - first_row);
-      const int own = unhoisted(lane);
+      const TileEpilogue<Seg, HEADS> output(data, inverse_scales, scheduler.head(), row_tile, SCATTERS ? 0 : first_row, live_rows - first_row);
+      const int epilogue_lane = no_hoist(lane);
       UNROLL for (int row = 0; row < TOKENS; row += 8) {
         float scales[2];
-        int places[2];
+        int rows[2];
         UNROLL for (int i = 0; i < 2; i++) {
-          const int holder = row % 32 + 2 * (own % 4) + i;
-          scales[i] = SCALED || P::RANK ? __shfl_sync(~0u, row_scales[row / 32], holder) : OPERAND_SCALE;
-          if (SCATTERS) places[i] = __shfl_sync(~0u, row_places[row / 32], holder);
+          const int source = row % 32 + 2 * (epilogue_lane % 4) + i;
+          scales[i] = SCALED || Seg::RANK ? __shfl_sync(~0u, input_scales[row / 32], source) : OPERAND_SCALE;
+          if (SCATTERS) rows[i] = __shfl_sync(~0u, output_rows[row / 32], source);
         }
-        if constexpr (SCATTERS) output.scatter(sums + row / 2, places, scales);
-        else output.store(sums + row / 2, row, scales);
+        if constexpr (SCATTERS) output.scatter(acc + row / 2, rows, scales);
+        else output.store(acc + row / 2, row, scales);
       }
     });
 }
@@ -235,30 +277,31 @@ DEV void multiply(const Args& args, Walk walk, int live_rows, u32 base, Ring<WEI
 KERNEL(gemm, 1) {
   const u32 base = __shfl_sync(~0u, shared_address(shared_memory), 0);
   const int warp = warp_index();
-  const Ring<WEIGHT_STAGES> weights{base + BARRIERS_AT};
-  const Ring<INPUT_STAGES> input{weights.end()};
+  const Pipeline<WEIGHT_STAGES> weights{base + BARRIERS_OFFSET};
+  const Pipeline<INPUT_STAGES> input{weights.end()};
   weights.init(COPY_ARRIVALS, WARPS);
   input.init(COPY_ARRIVALS, WARPS);
   __syncthreads();
-  launch_next();
-  // Unless routing decides which they are, or training has just written them, weights need not wait for the previous kernel.
+  pdl_launch_dependents();
+  // The weight producer starts before the previous kernel has finished (PDL), unless routing selects the
+  // weights or training has just written them.
   if (ROUTED || MUTABLE_WEIGHTS || warp != WARPS) pdl_wait(args.timestamp);
   const int live_rows = __shfl_sync(~0u, *args.live_rows, 0);
-  const Walk walk(ceil_div(live_rows, TOKENS), args.max_splits);
+  const TileScheduler scheduler(ceil_div(live_rows, TOKENS), args.max_splits);
 
-  // The largest tiles need the registers of the feeders, which then form a warpgroup of their own.
-  constexpr bool BORROWS = PRODUCER_THREADS == 128;
+  // The largest tiles need more registers. The producers then form a whole warpgroup, and give up theirs.
+  constexpr bool REALLOCATES_REGISTERS = PRODUCER_THREADS == 128;
   if (warp >= WARPS) {
 #if HAS_WGMMA
-    if (BORROWS) keep_registers<40>();
+    if (REALLOCATES_REGISTERS) setmaxnreg_dec<40>();
 #endif
-    if (!RDNA && warp == WARPS) feed_weights(args, walk, base, weights);
-    else if (RDNA || warp == WARPS + 1) feed_input(args, walk, base, input);
-    await_own_copies();
+    if (!RDNA && warp == WARPS) produce_weights(args, scheduler, base, weights);
+    else if (RDNA || warp == WARPS + 1) produce_input(args, scheduler, base, input);
+    cp_async_wait_all();
   } else {
 #if HAS_WGMMA
-    if (BORROWS) claim_registers<232>();
+    if (REALLOCATES_REGISTERS) setmaxnreg_inc<232>();
 #endif
-    multiply(args, walk, live_rows, base, weights, input, warp);
+    consume(args, scheduler, live_rows, base, weights, input, warp);
   }
 }

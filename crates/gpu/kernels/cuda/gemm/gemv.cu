@@ -1,9 +1,22 @@
-// Products with a few rows, which are bound by the weights' bandwidth.
+// Quantized GEMV for up to 8 tokens: y[token, row] = sum over k of W[row, k] * x[token, k], followed by an
+// epilogue. It is bound by the weights' bandwidth.
 //
-// The grid is (shares of the parts, heads, tiles of TOKENS rows). A block owns whole strips, which are
-// one run of bytes. A helper warp streams that through a ring, starting before the previous kernel has
-// finished, and the other warps take its steps in turn. After each GROUP of strips they add their sums.
-// On RDNA, where nothing copies in the background, there is neither helper nor ring: each warp reads its own steps.
+// Grid:  a LinearGrid of (work tiles of all segments, heads or chosen experts, tiles of TOKENS rows). A block
+//        owns consecutive row tiles, which are one contiguous range of bytes.
+// Warps: one producer streams that range into a shared-memory pipeline (TMA, or cp.async), starting before
+//        the previous kernel has finished (PDL). WARPS consumers take its K steps round-robin, dequantize and
+//        multiply, and add up their partial sums after every REDUCE_TILES row tiles. RDNA has no asynchronous
+//        copies, and so no producer or pipeline: each warp reads its K steps from global memory.
+// From GemvConfig:
+//   Segments, K_TILES             the weight matrices (epilogue.cuh), and K / 64 rounded up
+//   TOKENS                        input rows per block
+//   HEADS, INPUT_HEADS            the heads of the output and of the input; an input with one head is
+//                                 broadcast
+//   ROUTED, EXPERTS               MoE: whether each head is an expert that the router chose, and out of how
+//                                 many
+//   HAS_PROLOGUE, SCRATCH_FLOATS  whether each block computes its input with a row program, and its scratch
+//   PIPELINE_BYTES                the size of all stages together
+//   REDUCE_TILES, REDUCE_BUFFERS  row tiles per reduction across the warps, and the buffers for partial sums
 #include "gemm/epilogue.cuh"
 #include "common/pdl.cuh"
 #include "common/pipeline.cuh"
@@ -11,202 +24,220 @@
 #include "row_program.h"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int INPUT_BYTES = K_TILES * TOKENS * 128, MOST_PIECES = 32, PIECE_BYTES = 12 << 10;
+constexpr int INPUT_BYTES = K_TILES * TOKENS * 128, MAX_STAGES = 32, MAX_STAGE_BYTES = 12 << 10;
 
 struct Shared {
-  // A prologue leaves all heads here. Otherwise only this block's is fetched.
+  // A prologue writes all heads here. Otherwise only this block's head is loaded.
   u8 input[INPUT_BYTES * (HAS_PROLOGUE ? INPUT_HEADS : 1)];
 #if !RDNA
-  u8 ring[PIPELINE_BYTES];
+  u8 stages[PIPELINE_BYTES];
 #endif
-  float2 sums[REDUCE_BUFFERS][REDUCE_TILES][WARPS][TOKENS][8];
-  u64 barriers[2 * MOST_PIECES], input_fetched, padding;
+  float2 partials[REDUCE_BUFFERS][REDUCE_TILES][WARPS][TOKENS][8];
+  u64 barriers[2 * MAX_STAGES], input_ready, padding;
   float scales[8];
   float scratch[SCRATCH_FLOATS + 4];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && REDUCE_TILES <= WARPS && (TOKENS <= 4 || !HAS_PROLOGUE));
 
-// A block's share of a part. PIECE steps make one copy.
-template <class P> struct Stream {
-  static constexpr int STEPS = K_TILES / P::STEP, STRIP_BYTES = STEPS * P::STEP_BYTES;
-  static constexpr int PIECE = WARPS * P::STEP_BYTES <= PIECE_BYTES ? WARPS : WARPS / 2;
-  // Whole rounds of the warps, so that none can mistake a barrier's earlier phase for its own.
-  static constexpr int ROUND = WARPS / PIECE, PIECES = least(PIPELINE_BYTES / (PIECE * P::STEP_BYTES), MOST_PIECES) / ROUND * ROUND;
-  static_assert(WARPS % PIECE == 0 && (RDNA || PIECES > 0));
+// A block's row tiles of one segment, as a stream of K steps. One bulk copy fills a stage with
+// STEPS_PER_STAGE.
+template <class Seg> struct WeightStream {
+  static constexpr int STEPS = K_TILES / Seg::K_STEP, ROW_TILE_BYTES = STEPS * Seg::K_STEP_BYTES;
+  static constexpr int STEPS_PER_STAGE = WARPS * Seg::K_STEP_BYTES <= MAX_STAGE_BYTES ? WARPS : WARPS / 2;
+  // A round is one K step for each warp. The pipeline holds whole rounds, so that a warp always returns to
+  // the same stages and cannot mistake an earlier phase of an mbarrier for the one that it waits for.
+  static constexpr int STAGES_PER_ROUND = WARPS / STEPS_PER_STAGE, STAGES = const_min(PIPELINE_BYTES / (STEPS_PER_STAGE * Seg::K_STEP_BYTES), MAX_STAGES) / STAGES_PER_ROUND * STAGES_PER_ROUND;
+  static_assert(WARPS % STEPS_PER_STAGE == 0 && (RDNA || STAGES > 0));
 
-  int first_strip, strips;
-  DEV explicit Stream(int share) : first_strip(share * P::STRIPS / P::SHARES), strips((share + 1) * P::STRIPS / P::SHARES - first_strip) {}
-  DEV u64 first_in(int group) const { return u64(group) * P::STRIPS + first_strip; }
+  int first_row_tile, row_tiles;
+  DEV explicit WeightStream(int work_tile) : first_row_tile(work_tile * Seg::ROW_TILES / Seg::WORK_TILES), row_tiles((work_tile + 1) * Seg::ROW_TILES / Seg::WORK_TILES - first_row_tile) {}
+  DEV u64 first_in_matrix(int matrix) const { return u64(matrix) * Seg::ROW_TILES + first_row_tile; }
 };
 
-DEV int group_of(const Args& args) {
+// The index of the weight matrix: an expert or a head.
+DEV int matrix_index(const Args& args) {
   return ROUTED ? int(__ldcg(args.experts.row(args.grid.block_z()) + args.grid.block_y())) : args.grid.block_y();
 }
 
 #if RDNA
-// Leaves the sums of a strip's steps from `start` on, for each token. So few would leave most of a WMMA empty.
-template <class P> DEV void dot_steps(const u8* strip, u32 start, u32 input, float2 (&sums)[TOKENS][8]) {
+// Computes, for each token, a row tile's partial sums over every WARPS-th K step from `start` on. It uses dot
+// products, because so few tokens would leave most of a WMMA tile empty.
+template <class Seg> DEV void dot_steps(const u8* row_tile, u32 start, u32 input, float2 (&partials)[TOKENS][8]) {
   const int lane = threadIdx.x % 32;
-  float totals[TOKENS][2] = {};
-  ROLLED for (u32 at = start; at < K_TILES / P::STEP; at += WARPS) {
-    const typename P::Format format(strip + at * P::STEP_BYTES, lane);
-    const u32* pairs = (const u32*)shared_pointer(input + at * P::STEP * (TOKENS * 128)) + lane % 4;
-    UNROLL for (int chunk = 0; chunk < P::STEP; chunk++) {
+  float acc[TOKENS][2] = {};
+  NO_UNROLL for (u32 step = start; step < K_TILES / Seg::K_STEP; step += WARPS) {
+    const typename Seg::Format format(row_tile + step * Seg::K_STEP_BYTES, lane);
+    const u32* pairs = (const u32*)shared_pointer(input + step * Seg::K_STEP * (TOKENS * 128)) + lane % 4;
+    UNROLL for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
       u32 a[16];
-      format.unpack(a, chunk);
+      format.dequantize(a, k_tile);
       UNROLL for (int token = 0; token < TOKENS; token++)
-        UNROLL for (int i = 0; i < 16; i++) totals[token][i % 2] = dot2(a[i], pairs[32 * (chunk * TOKENS + token) + 4 * (i / 2 ^ token)], totals[token][i % 2]);
+        UNROLL for (int i = 0; i < 16; i++) acc[token][i % 2] = dot2(a[i], pairs[32 * (k_tile * TOKENS + token) + 4 * (i / 2 ^ token)], acc[token][i % 2]);
     }
   }
   UNROLL for (int token = 0; token < TOKENS; token++) {
-    const float2 total = {across_lanes<Add, 1, 4>(totals[token][0]), across_lanes<Add, 1, 4>(totals[token][1])};
-    if (lane % 4 == 0) sums[token][lane / 4] = total;
+    const float2 total = {warp_reduce<Add, 1, 4>(acc[token][0]), warp_reduce<Add, 1, 4>(acc[token][1])};
+    if (lane % 4 == 0) partials[token][lane / 4] = total;
   }
 }
 #else
-template <class P> DEV void feed(const Args& args, const SegmentData& part, Stream<P> stream, Shared& shared) {
-  using S = Stream<P>;
-  constexpr int BYTES = S::PIECE * P::STEP_BYTES;
-  const int bytes = stream.strips * S::STRIP_BYTES;
-  auto weights_of = [&](int group) { return part.tiles + stream.first_in(group) * S::STRIP_BYTES; };
-  const u32 input_fetched = shared_address(&shared.input_fetched);
-  args.prefetch_token.take(input_fetched);
+// The producer warp.
+template <class Seg> DEV void produce(const Args& args, const SegmentData& segment, WeightStream<Seg> stream, Shared& shared) {
+  using S = WeightStream<Seg>;
+  constexpr int STAGE_BYTES = S::STEPS_PER_STAGE * Seg::K_STEP_BYTES;
+  const int bytes = stream.row_tiles * S::ROW_TILE_BYTES;
+  auto weights_of = [&](int matrix) { return segment.tiles + stream.first_in_matrix(matrix) * S::ROW_TILE_BYTES; };
+  const u32 input_ready = shared_address(&shared.input_ready);
+  args.prefetch_token.acquire(input_ready);
   if constexpr (ROUTED) {
-    // A choice from an earlier launch is most likely in memory by now, but until the wait it is only a guess.
+    // An expert chosen by an earlier launch is very likely in memory already. Before the wait it is only a
+    // prediction, so it is used only to prefetch into L2.
     if (HAS_PDL && !HAS_PROLOGUE) {
-      const u8* guessed = weights_of(min(max(group_of(args), 0), EXPERTS - 1));
-      for (int at = 0; at < min(bytes, PIPELINE_BYTES); at += BYTES) prefetch_bulk(guessed + at, min(BYTES, bytes - at));
+      const u8* predicted = weights_of(min(max(matrix_index(args), 0), EXPERTS - 1));
+      for (int offset = 0; offset < min(bytes, PIPELINE_BYTES); offset += STAGE_BYTES) prefetch_bulk(predicted + offset, min(STAGE_BYTES, bytes - offset));
     }
-    if (HAS_PROLOGUE) await(input_fetched, 0);
-    else await_previous_grid();
+    if (HAS_PROLOGUE) mbarrier_wait(input_ready, 0);
+    else grid_dependency_sync();
   }
-  const u8* weights = weights_of(group_of(args));
+  const u8* weights = weights_of(matrix_index(args));
 
-  // More bytes in flight than fill the bus would only delay the loads that other warps wait for.
-  const int flight = min(max((args.bytes_in_flight + BYTES / 2) / BYTES, 2), S::PIECES);
-  Ring<S::PIECES> ring{shared_address(shared.barriers)}, oldest = ring;
-  ROLLED for (int at = 0; at < bytes; at += BYTES, ring.advance()) {
-    if (at >= flight * BYTES) oldest.await_full(), oldest.advance();
-    ring.await_empty();
-    copy_bulk<1, true>(shared_address(shared.ring) + ring.at * BYTES, min(BYTES, bytes - at), ring.full(), [&](int) { return weights + at; });
+  // Bytes in flight are limited to what saturates the bus. More would only delay the loads that other warps
+  // are waiting for.
+  const int stages_in_flight = min(max((args.bytes_in_flight + STAGE_BYTES / 2) / STAGE_BYTES, 2), S::STAGES);
+  Pipeline<S::STAGES> pipe{shared_address(shared.barriers)}, oldest = pipe;
+  NO_UNROLL for (int offset = 0; offset < bytes; offset += STAGE_BYTES, pipe.advance()) {
+    if (offset >= stages_in_flight * STAGE_BYTES) oldest.wait_full(), oldest.advance();
+    pipe.wait_empty();
+    copy_bulk<1, true>(shared_address(shared.stages) + pipe.stage * STAGE_BYTES, min(STAGE_BYTES, bytes - offset), pipe.full(), [&](int) { return weights + offset; });
     __syncwarp();
   }
-  args.prefetch_token.pass();
-  await_own_copies();
+  args.prefetch_token.release();
+  cp_async_wait_all();
 }
 #endif
 
-// Brings the block's rows into shared memory, and returns the address of its head there.
-DEV u32 fetch_input(const Args& args, Shared& shared) {
+// Loads the block's input rows into shared memory, or computes them there. Returns the address of its head.
+DEV u32 load_input(const Args& args, Shared& shared) {
   const int tile = args.grid.block_z(), first_row = tile * TOKENS, head = INPUT_HEADS == 1 ? 0 : args.grid.block_y();
   if constexpr (HAS_PROLOGUE) {
     const Operand staged{(u16*)shared.input, shared.scales, TOKENS / 2};
     const bool leader = !args.grid.block_x() && !args.grid.block_y();
-    ROLLED for (int row = 0; row < TOKENS; row++) {
+    NO_UNROLL for (int row = 0; row < TOKENS; row++) {
       if (row && args.rows[first_row + row].position < 0) break;
       row_program(args, first_row + row, leader, shared.scratch, staged, row);
-      meet();
+      sync_consumers();
     }
     return shared_address(shared.input) + head * INPUT_BYTES;
   } else {
     const u8* from = (const u8*)args.input.values + (u64(tile) * INPUT_HEADS + head) * INPUT_BYTES;
     pdl_wait(args.timestamp);
-    for (int at = 16 * threadIdx.x; at < INPUT_BYTES; at += 16 * THREADS) copy16(shared_address(shared.input) + at, from + at);
+    for (int offset = 16 * threadIdx.x; offset < INPUT_BYTES; offset += 16 * THREADS) cp_async_16(shared_address(shared.input) + offset, from + offset);
     if (threadIdx.x < TOKENS) shared.scales[threadIdx.x] = args.input.scale(first_row + threadIdx.x);
-    await_own_copies();
-    meet();
+    cp_async_wait_all();
+    sync_consumers();
     return shared_address(shared.input);
   }
 }
 
-template <class P> DEV void multiply(const Args& args, const SegmentData& part, Stream<P> stream, Shared& shared) {
-  using S = Stream<P>;
+// A consumer warp.
+template <class Seg> DEV void consume(const Args& args, const SegmentData& segment, WeightStream<Seg> stream, Shared& shared) {
+  using S = WeightStream<Seg>;
   const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
   const int head = args.grid.block_y(), first_row = args.grid.block_z() * TOKENS, live_rows = min(TOKENS, *args.live_rows - first_row);
+
+  // ---- Load the input and the first inverse scales ----
+
   u32 input;
   auto fetch = [&] {
-    input = fetch_input(args, shared);
-    if (!RDNA && !threadIdx.x) arrive(shared_address(&shared.input_fetched));
+    input = load_input(args, shared);
+    if (!RDNA && !threadIdx.x) mbarrier_arrive(shared_address(&shared.input_ready));
   };
   if (ROUTED) fetch();
-  const float2* unlifts = (const float2*)part.inverse_scales + 8 * stream.first_in(group_of(args)) + g;
-  float2 inverse_scales = unlifts[8 * min(warp, stream.strips - 1)];
+  const float2* all_inverse_scales = (const float2*)segment.inverse_scales + 8 * stream.first_in_matrix(matrix_index(args)) + g;
+  float2 inverse_scales = all_inverse_scales[8 * min(warp, stream.row_tiles - 1)];
   if (!ROUTED) fetch();
 
 #if RDNA
-  const u8* weights = part.tiles + stream.first_in(__shfl_sync(~0u, group_of(args), 0)) * S::STRIP_BYTES;
+  const u8* weights = segment.tiles + stream.first_in_matrix(__shfl_sync(~0u, matrix_index(args), 0)) * S::ROW_TILE_BYTES;
 #else
-  // Columns past TOKENS repeat the first ones, which makes their loads broadcasts.
+  // The mma's columns past TOKENS repeat the first ones, which makes their loads broadcasts.
   const int token = lane % TOKENS;
   input += 128 * token + 16 * (lane / 8 ^ token);
-  Ring<S::PIECES> ring{shared_address(shared.barriers), u32(warp / S::PIECE)};
+  Pipeline<S::STAGES> pipe{shared_address(shared.barriers), u32(warp / S::STEPS_PER_STAGE)};
 #endif
+
+  // ---- Main loop, over groups of REDUCE_TILES row tiles ----
+
   u32 step = warp;
-  ROLLED for (int first = 0; first < stream.strips; first += REDUCE_TILES) {
-    const int count = min(REDUCE_TILES, stream.strips - first);
-    auto& sums = shared.sums[first / REDUCE_TILES % REDUCE_BUFFERS];
+  NO_UNROLL for (int first = 0; first < stream.row_tiles; first += REDUCE_TILES) {
+    const int count = min(REDUCE_TILES, stream.row_tiles - first);
+    auto& partials = shared.partials[first / REDUCE_TILES % REDUCE_BUFFERS];
     while (step < (first + count) * S::STEPS) {
-      const u32 strip = step / S::STEPS - first, start = step % S::STEPS;
+      const u32 row_tile = step / S::STEPS - first, start = step % S::STEPS;
 #if RDNA
-      dot_steps<P>(weights + u64(first + strip) * S::STRIP_BYTES, start, input, sums[strip][start]);
+      dot_steps<Seg>(weights + u64(first + row_tile) * S::ROW_TILE_BYTES, start, input, partials[row_tile][start]);
       step += ceil_div(S::STEPS - start, WARPS) * WARPS;
 #else
-      float chains[2][4] = {};  // One chain of mma would wait for its own latency.
-      ROLLED for (u32 at = start; at < S::STEPS; at += WARPS, step += WARPS, ring.advance(S::ROUND)) {
-        ring.await_full();
-        const typename P::Format format(shared.ring + (ring.at * S::PIECE + warp % S::PIECE) * P::STEP_BYTES, lane);
-        UNROLL for (int chunk = 0; chunk < P::STEP; chunk++) {
+      // Two accumulators, because a single chain of dependent mma would be bound by their latency.
+      float acc[2][4] = {};
+      NO_UNROLL for (u32 k_step = start; k_step < S::STEPS; k_step += WARPS, step += WARPS, pipe.advance(S::STAGES_PER_ROUND)) {
+        pipe.wait_full();
+        const typename Seg::Format format(shared.stages + (pipe.stage * S::STEPS_PER_STAGE + warp % S::STEPS_PER_STAGE) * Seg::K_STEP_BYTES, lane);
+        UNROLL for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
           u32 a[16], b[8];
-          const u32 columns = input + (at * P::STEP + chunk) * (TOKENS * 128);
-          load_matrices(b, columns);
-          load_matrices(b + 4, columns ^ 64);
-          format.unpack(a, chunk);
-          UNROLL for (int i = 0; i < 4; i++) mma(chains[i % 2], a + 4 * i, b[2 * i], b[2 * i + 1]);
+          const u32 columns = input + (k_step * Seg::K_STEP + k_tile) * (TOKENS * 128);
+          ldmatrix(b, columns);
+          ldmatrix(b + 4, columns ^ 64);
+          format.dequantize(a, k_tile);
+          UNROLL for (int i = 0; i < 4; i++) mma(acc[i % 2], a + 4 * i, b[2 * i], b[2 * i + 1]);
         }
-        // The slot is free only once its values have arrived, which the products prove.
-        pin(chains[0][0]), pin(chains[1][0]);
+        // The stage may be released only after its loads have completed. Depending on the mma results ensures
+        // that.
+        fence_register(acc[0][0]), fence_register(acc[1][0]);
         __syncwarp();
-        ring.release();
+        pipe.release();
       }
-      UNROLL for (int i = 0; i < least(2, TOKENS); i++)
-        if (2 * t + i < TOKENS) sums[strip][start][2 * t + i][g] = {chains[0][i] + chains[1][i], chains[0][i + 2] + chains[1][i + 2]};
+      UNROLL for (int i = 0; i < const_min(2, TOKENS); i++)
+        if (2 * t + i < TOKENS) partials[row_tile][start][2 * t + i][g] = {acc[0][i] + acc[1][i], acc[0][i + 2] + acc[1][i + 2]};
 #endif
     }
 
-    meet();
+    // Reduce across the warps and apply the epilogue, with one warp for each row tile.
+    sync_consumers();
     if (warp >= count) continue;
     float totals[4] = {}, scales[2];
     UNROLL for (int i = 0; i < 2; i++) {
       scales[i] = shared.scales[(2 * t + i) % TOKENS];
-      UNROLL for (int start = 0; start < least(WARPS, S::STEPS); start++) {
-        const float2 sum = sums[warp][start][(2 * t + i) % TOKENS][g];
+      UNROLL for (int start = 0; start < const_min(WARPS, S::STEPS); start++) {
+        const float2 sum = partials[warp][start][(2 * t + i) % TOKENS][g];
         totals[i] += sum.x, totals[i + 2] += sum.y;
       }
     }
-    StripOutput<P, HEADS>(part, inverse_scales, head, stream.first_strip + first + warp, first_row, live_rows).store(totals, 0, scales);
-    if (first + REDUCE_TILES < stream.strips) inverse_scales = unlifts[8 * min(first + REDUCE_TILES + warp, stream.strips - 1)];
+    TileEpilogue<Seg, HEADS>(segment, inverse_scales, head, stream.first_row_tile + first + warp, first_row, live_rows).store(totals, 0, scales);
+    if (first + REDUCE_TILES < stream.row_tiles) inverse_scales = all_inverse_scales[8 * min(first + REDUCE_TILES + warp, stream.row_tiles - 1)];
   }
 }
 
 KERNEL(gemv, 2) {
-  launch_next();
+  pdl_launch_dependents();
   const int tile = args.grid.block_z();
+  // A block without work only passes the prefetch token on.
   if (args.grid.is_padding() || (tile && args.rows[tile * TOKENS].position < 0)) {
     if (threadIdx.x) return;
-    await_previous_grid();
-    return args.prefetch_token.pass();
+    grid_dependency_sync();
+    return args.prefetch_token.release();
   }
   Shared& shared = *(Shared*)shared_memory;
-  Segments::with_share(args.grid.block_x(), args.segments, [&](auto part, const SegmentData& data, int share) {
-    using S = Stream<decltype(part)>;
+  Segments::with_work_tile(args.grid.block_x(), args.segments, [&](auto segment, const SegmentData& data, int work_tile) {
+    using S = WeightStream<decltype(segment)>;
 #if RDNA
-    multiply(args, data, S(share), shared);
+    consume(args, data, S(work_tile), shared);
 #else
-    Ring<S::PIECES>{shared_address(shared.barriers)}.init(COPY_ARRIVALS, S::PIECE);
-    if (!threadIdx.x) init_barrier(shared_address(&shared.input_fetched), 1);
+    Pipeline<S::STAGES>{shared_address(shared.barriers)}.init(COPY_ARRIVALS, S::STEPS_PER_STAGE);
+    if (!threadIdx.x) mbarrier_init(shared_address(&shared.input_ready), 1);
     __syncthreads();
-    if (warp_index() == WARPS) feed(args, data, S(share), shared);
-    else multiply(args, data, S(share), shared);
+    if (warp_index() == WARPS) produce(args, data, S(work_tile), shared);
+    else consume(args, data, S(work_tile), shared);
 #endif
   });
 }

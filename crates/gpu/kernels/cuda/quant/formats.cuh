@@ -1,4 +1,5 @@
-// One format for each block type, named as its variant of BlockType.
+// Includes all weight formats. Each has the name of its variant of `BlockType`; layout.cuh gives their
+// interface.
 #pragma once
 #include "quant/blocks32.cuh"
 #include "quant/codebook.cuh"

@@ -1,38 +1,44 @@
-// The K-quants: 256 weights with one f16 scale and small integer scales below it. Lane t decodes the
-// scales of chunk t alone, and the four lanes of a row share them by shuffles.
+// Q4_K, Q5_K and Q6_K: super-blocks of 256 weights, with an f16 scale and small integer scales for the
+// sub-blocks. Lane 4g + t decodes only the scales of K tile t, and the four lanes of a row exchange them by
+// shuffles. layout.cuh defines the terms and the interface.
 #pragma once
 #include "quant/layout.cuh"
 
-DEV u32 of_chunk(u32 own, int chunk) { return __shfl_sync(~0u, own, chunk, 4); }
-// The low six bits of each half, less 32, and divided by 2^down.
-DEV u32 six_bit_scales(u32 bits, int down = 0) { return hfma(blend(twice(63), bits, PLUS_1024), ONE - twice(down << 10), twice(0xe420 - (down << 10))); }
+// The value of the lane that decoded this K tile's scales.
+DEV u32 shuffle_scale(u32 value, int k_tile) { return __shfl_sync(~0u, value, k_tile, 4); }
+
+// Converts the low six bits n of each half to the f16 value (n - 32) / 2^shift.
+DEV u32 six_bit_scales(u32 bits, int shift = 0) { return hfma2(bit_select(half2_of(63), bits, PLUS_1024), ONE - half2_of(shift << 10), half2_of(0xe420 - (shift << 10))); }
 
 // Q4_K and Q5_K.
-template <int BITS> struct WithMins {
+template <int BITS> struct KQuantWithMins {
   using Quants = Nibbles<BITS>;
-  static constexpr int BLOCK_BYTES = 16 + 32 * BITS, TILE_CHUNKS = 4, CHUNK_BYTES = 4 * BLOCK_BYTES;
+  static constexpr int BLOCK_BYTES = 16 + 32 * BITS, PACKED_K_TILES = 4, K_TILE_BYTES = 4 * BLOCK_BYTES;
   static constexpr float UNIT = 0x1p24f;
   struct Tile {
     u8 quants[4][Quants::BYTES];
-    u32 scales[32];  // [lane]. For each 32 columns, 16 bits: row 0's scale (6), row 1's (6), low 4 of row 1's min.
-    u16 mins[32];    // [lane]. For each 32 columns, 8 bits: row 0's min (6), high 2 of row 1's.
-    uint2 d[8];      // [g]. For each row, the lifted pair (d, -dmin).
+    // [lane]. 16 bits per 32 columns: row 0's scale (6), row 1's scale (6), the low 4 bits of row 1's min.
+    u32 scales[32];
+    // [lane]. 8 bits per 32 columns: row 0's min (6), the high 2 bits of row 1's min.
+    u16 mins[32];
+    // [g]. For each row, (d, -dmin) times the row scale.
+    uint2 d[8];
   };
-  static_assert(sizeof(Tile) == TILE_CHUNKS * CHUNK_BYTES);
+  static_assert(sizeof(Tile) == PACKED_K_TILES * K_TILE_BYTES);
 
   DEV static u32 quant(const FileRows& rows, int r, int column) {
     const int block = column / 256 * BLOCK_BYTES, k = column % 256;
     const u32 low = rows.byte(r, block + BLOCK_BYTES - 128 + k / 64 * 32 + k % 32) >> k / 32 % 2 * 4 & 15;
     return BITS == 4 ? low : low | (rows.byte(r, block + 16 + k % 32) >> k / 32 & 1) << 4;
   }
-  DEV static float largest(const FileRows& rows, int r, int column) {
+  DEV static float max_magnitude(const FileRows& rows, int r, int column) {
     const int block = column / 256 * BLOCK_BYTES;
     return fmaxf(63 * fabsf(rows.half(r, block)), fabsf(rows.half(r, block + 2)));
   }
   DEV static void pack(u8* tile, const FileRows& rows, int column) {
     const int lane = threadIdx.x % 32, block = column / 256 * BLOCK_BYTES;
     Tile& to = *(Tile*)tile;
-    ROLLED for (int chunk = 0; chunk < 4; chunk++) Quants::template pack<WithMins>(to.quants[chunk], rows, column + 64 * chunk);
+    NO_UNROLL for (int k_tile = 0; k_tile < 4; k_tile++) Quants::template pack<KQuantWithMins>(to.quants[k_tile], rows, column + 64 * k_tile);
     u32 scales = 0, mins = 0;
     UNROLL for (int i = 0; i < 2; i++) {
       const int sub = 2 * (lane % 4) + i;
@@ -44,93 +50,94 @@ template <int BITS> struct WithMins {
     }
     to.scales[lane] = scales;
     to.mins[lane] = mins;
-    auto d = [&](int r) { return halves(rows.lifted(r, block), -rows.lifted(r, block + 2)); };
+    auto d = [&](int r) { return pack_half2(rows.scaled_half(r, block), -rows.scaled_half(r, block + 2)); };
     if (lane % 4 == 0) to.d[lane / 4] = {d(0), d(1)};
   }
 
   const Tile& tile;
   int lane;
   u32 slopes[2], offsets[2];
-  DEV WithMins(const u8* tiles, int lane) : tile(*(const Tile*)tiles), lane(lane) {
-    constexpr u32 SIX_BITS = twice(63), MINUS_1024 = twice(0xe400), SIXTEENTH = twice(0x2c00), MINUS_64 = twice(0xd400);
+  DEV KQuantWithMins(const u8* tiles, int lane) : tile(*(const Tile*)tiles), lane(lane) {
+    constexpr u32 SIX_BITS = half2_of(63), MINUS_1024 = half2_of(0xe400), SIXTEENTH = half2_of(0x2c00), MINUS_64 = half2_of(0xd400);
     const u32 scales = tile.scales[lane], mins = __byte_perm(tile.mins[lane], 0, 0x4140);
     const uint2 d = tile.d[lane / 4];
-    slopes[0] = hmul(hfma(blend(SIX_BITS, scales, PLUS_1024), ONE, MINUS_1024), splat(d.x, 0));
-    slopes[1] = hmul(hfma(blend(SIX_BITS, scales >> 6, PLUS_1024), SIXTEENTH, MINUS_64), splat(d.y, 0));
-    offsets[0] = hmul(mins & SIX_BITS, splat(d.x, 1));
-    offsets[1] = hmul(blend(twice(15), scales >> 12, mins >> 2) & SIX_BITS, splat(d.y, 1));
+    slopes[0] = hmul2(hfma2(bit_select(SIX_BITS, scales, PLUS_1024), ONE, MINUS_1024), splat(d.x, 0));
+    slopes[1] = hmul2(hfma2(bit_select(SIX_BITS, scales >> 6, PLUS_1024), SIXTEENTH, MINUS_64), splat(d.y, 0));
+    offsets[0] = hmul2(mins & SIX_BITS, splat(d.x, 1));
+    offsets[1] = hmul2(bit_select(half2_of(15), scales >> 12, mins >> 2) & SIX_BITS, splat(d.y, 1));
   }
-  DEV void unpack(u32* a, int chunk) const {
-    const u32 chunk_slopes[2] = {of_chunk(slopes[0], chunk), of_chunk(slopes[1], chunk)};
-    const u32 chunk_offsets[2] = {of_chunk(offsets[0], chunk), of_chunk(offsets[1], chunk)};
-    Quants::unpack(a, tile.quants[chunk], lane, chunk_slopes, chunk_offsets);
+  DEV void dequantize(u32* a, int k_tile) const {
+    const u32 k_tile_slopes[2] = {shuffle_scale(slopes[0], k_tile), shuffle_scale(slopes[1], k_tile)};
+    const u32 k_tile_offsets[2] = {shuffle_scale(offsets[0], k_tile), shuffle_scale(offsets[1], k_tile)};
+    Quants::dequantize(a, tile.quants[k_tile], lane, k_tile_slopes, k_tile_offsets);
   }
 };
-using Q4K = WithMins<4>;
-using Q5K = WithMins<5>;
+using Q4K = KQuantWithMins<4>;
+using Q5K = KQuantWithMins<5>;
 
 struct Q6K {
-  static constexpr int BLOCK_BYTES = 210, SCALES = 192, D = 208, TILE_CHUNKS = 4, CHUNK_BYTES = 4 * BLOCK_BYTES;
+  static constexpr int BLOCK_BYTES = 210, SCALES = 192, D = 208, PACKED_K_TILES = 4, K_TILE_BYTES = 4 * BLOCK_BYTES;
   static constexpr float UNIT = 0x1p24f;
   struct Tile {
-    // [chunk][lane]. A word for each row and each of steps 0 to 2. Step 3 hides in their bytes' top two bits.
+    // [k_tile][lane]. A word for each row and each of MMA steps 0 to 2. The quants of step 3 are spread over
+    // the top two bits of their bytes.
     uint4 steps01[4][32];
     uint2 step2[4][32];
-    uint2 scales[32];  // [lane]. For each row, a byte for each step: its scale plus 128.
-    u32 d[8];          // [g]. Both rows' lifted d.
+    uint2 scales[32];  // [lane]. For each row, a byte per MMA step: its scale plus 128.
+    u32 d[8];  // [g]. Both rows' d, times the row scale.
   };
-  static_assert(sizeof(Tile) == TILE_CHUNKS * CHUNK_BYTES);
+  static_assert(sizeof(Tile) == PACKED_K_TILES * K_TILE_BYTES);
 
   DEV static u32 quant(const FileRows& rows, int r, int column) {
     const int block = column / 256 * BLOCK_BYTES, k = column % 256;
     const u32 low = rows.byte(r, block + k / 128 * 64 + k % 64) >> k / 64 % 2 * 4 & 15;
     return low | (rows.byte(r, block + 128 + k / 128 * 32 + k % 32) >> k / 32 % 4 * 2 & 3) << 4;
   }
-  DEV static float largest(const FileRows& rows, int r, int column) { return 128 * fabsf(rows.half(r, column / 256 * BLOCK_BYTES + D)); }
+  DEV static float max_magnitude(const FileRows& rows, int r, int column) { return 128 * fabsf(rows.half(r, column / 256 * BLOCK_BYTES + D)); }
   DEV static void pack(u8* tile, const FileRows& rows, int column) {
     const int lane = threadIdx.x % 32, block = column / 256 * BLOCK_BYTES;
     Tile& to = *(Tile*)tile;
-    ROLLED for (int chunk = 0; chunk < 4; chunk++) {
-      auto of_step = [&](int r, int step) { return quad<Q6K>(rows, r, column + 64 * chunk + 16 * step); };
+    NO_UNROLL for (int k_tile = 0; k_tile < 4; k_tile++) {
+      auto of_step = [&](int r, int step) { return lane_quants<Q6K>(rows, r, column + 64 * k_tile + 16 * step); };
       const u32 last[2] = {of_step(0, 3), of_step(1, 3)};
       auto word = [&](int r, int step) { return of_step(r, step) | (last[r] >> 2 * step & 0x03030303) << 6; };
-      to.steps01[chunk][lane] = {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
-      to.step2[chunk][lane] = {word(0, 2), word(1, 2)};
+      to.steps01[k_tile][lane] = {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
+      to.step2[k_tile][lane] = {word(0, 2), word(1, 2)};
     }
     auto scales = [&](int r) {
       const int at = block + SCALES + 4 * (lane % 4);
       return (rows.word16(r, at) | rows.word16(r, at + 2) << 16) ^ 0x80808080;
     };
     to.scales[lane] = {scales(0), scales(1)};
-    if (lane % 4 == 0) to.d[lane / 4] = halves(rows.lifted(0, block + D), rows.lifted(1, block + D));
+    if (lane % 4 == 0) to.d[lane / 4] = pack_half2(rows.scaled_half(0, block + D), rows.scaled_half(1, block + D));
   }
 
   const Tile& tile;
   int lane;
-  u32 slopes[2][2];  // [r][step / 2], a step in each half
+  u32 slopes[2][2];  // [r][step / 2], with one MMA step in each half
   DEV Q6K(const u8* tiles, int lane) : tile(*(const Tile*)tiles), lane(lane) {
-    constexpr u32 MINUS_1152 = twice(0xe480);
+    constexpr u32 MINUS_1152 = half2_of(0xe480);
     const uint2 scales = tile.scales[lane];
     const u32 d = tile.d[lane / 4];
     UNROLL for (int r = 0; r < 2; r++)
       UNROLL for (int i = 0; i < 2; i++) {
         const u32 plus_1152 = __byte_perm(r ? scales.y : scales.x, PLUS_1024, i ? 0x5352 : 0x5150);
-        slopes[r][i] = hmul(hfma(plus_1152, ONE, MINUS_1152), splat(d, r));
+        slopes[r][i] = hmul2(hfma2(plus_1152, ONE, MINUS_1152), splat(d, r));
       }
   }
-  DEV void unpack(u32* a, int chunk) const {
-    const uint4 early = tile.steps01[chunk][lane];
-    const uint2 late = tile.step2[chunk][lane];
-    u32 words[2][4] = {{early.x, early.z, late.x}, {early.y, early.w, late.y}};
+  DEV void dequantize(u32* a, int k_tile) const {
+    const uint4 first_two = tile.steps01[k_tile][lane];
+    const uint2 third = tile.step2[k_tile][lane];
+    u32 words[2][4] = {{first_two.x, first_two.z, third.x}, {first_two.y, first_two.w, third.y}};
     UNROLL for (int r = 0; r < 2; r++) {
       u32* word = words[r];
-      word[3] = blend(0x03030303, word[0] >> 6, blend(0x0c0c0c0c, word[1] >> 4, word[2] >> 2));
+      word[3] = bit_select(0x03030303, word[0] >> 6, bit_select(0x0c0c0c0c, word[1] >> 4, word[2] >> 2));
       UNROLL for (int pair = 0; pair < 2; pair++) {
-        const u32 slope = of_chunk(slopes[r][pair], chunk), offset = hmul(slope, minus_subnormal(32));
+        const u32 slope = shuffle_scale(slopes[r][pair], k_tile), offset = hmul2(slope, minus_subnormal(32));
         UNROLL for (int odd = 0; odd < 2; odd++)
           UNROLL for (int upper = 0; upper < 2; upper++) {
             const int step = 2 * pair + odd;
-            a[4 * step + 2 * upper + r] = hfma(word[step] >> 8 * upper & twice(63), splat(slope, odd), splat(offset, odd));
+            a[4 * step + 2 * upper + r] = hfma2(word[step] >> 8 * upper & half2_of(63), splat(slope, odd), splat(offset, odd));
           }
       }
     }

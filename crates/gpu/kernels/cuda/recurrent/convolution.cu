@@ -1,41 +1,49 @@
-// Causal convolution, a thread for each channel and run of RUN rows. A slot of state is [earlier input][channel].
-// The run that starts a span also does all other rows that see the state, so the state can be replaced in place.
+// Depthwise causal 1D convolution over each span, continuing from its state of TAPS - 1 earlier inputs.
+//
+// Grid:  (blocks of channels, groups of ROWS_PER_THREAD rows).
+// Block: one for each channel. It computes every tile of TILE_ROWS rows of a span that starts in its group.
+// Constants: CHANNELS, TAPS, ROWS_PER_THREAD.
+//
+// A slot of state is [earlier input][channel]. A span's first tile covers all rows that read the state, so
+// its thread can replace the state in place.
 #include "common/common.cuh"
 #include "launch.h"
 
-constexpr int KEPT = TAPS - 1, RUN = KEPT < 8 ? 8 : KEPT;
+constexpr int HISTORY = TAPS - 1, TILE_ROWS = HISTORY < 8 ? 8 : HISTORY;
 
-DEV void convolve_run(const Args& args, int row, int channel) {
+// Does nothing unless a tile starts at `row`.
+DEV void convolve_tile(const Args& args, int row, int channel) {
   const SpanInfo span = args.spans[args.rows[row].span];
-  const int offset = row - span.first_row, count = min(RUN, span.rows - offset);
-  if (offset % RUN) return;
+  const int offset = row - span.first_row, count = min(TILE_ROWS, span.rows - offset);
+  if (offset % TILE_ROWS) return;
 
-  auto state = [&](int slot, int i) -> float& { return args.state[(u64(slot) * KEPT + i) * CHANNELS + channel]; };
-  auto input = [&](int at) { return args.input.row(span.first_row + at)[channel]; };
-  float taps[TAPS], window[KEPT + RUN];
+  auto state = [&](int slot, int i) -> float& { return args.state[(u64(slot) * HISTORY + i) * CHANNELS + channel]; };
+  auto input = [&](int index) { return args.input.row(span.first_row + index)[channel]; };
+  float taps[TAPS], window[HISTORY + TILE_ROWS];
   UNROLL for (int i = 0; i < TAPS; i++) taps[i] = args.taps[channel * TAPS + i];
-  UNROLL for (int i = 0; i < KEPT; i++) window[i] = !offset && span.state_from >= 0 ? state(span.state_from, i) : 0;
+  UNROLL for (int i = 0; i < HISTORY; i++) window[i] = !offset && span.state_from >= 0 ? state(span.state_from, i) : 0;
   pdl_wait(row ? nullptr : args.timestamp);
-  UNROLL for (int i = 0; i < KEPT + RUN; i++)
-    if (offset + i >= KEPT) window[i] = i < KEPT + count ? input(offset + i - KEPT) : 0;
+  UNROLL for (int i = 0; i < HISTORY + TILE_ROWS; i++)
+    if (offset + i >= HISTORY) window[i] = i < HISTORY + count ? input(offset + i - HISTORY) : 0;
 
-  UNROLL for (int i = 0; i < RUN; i++) {
+  UNROLL for (int i = 0; i < TILE_ROWS; i++) {
     float total = 0;
     UNROLL for (int tap = 0; tap < TAPS; tap++) total += window[i + tap] * taps[tap];
     if (i < count) args.out.row(row + i)[channel] = total;
   }
+
+  // The span's first tile stores the new state.
   if (offset) return;
-  UNROLL for (int i = 0; i < KEPT; i++) {
-    float kept = span.rows > RUN ? input(span.rows - KEPT + i) : 0;
-    UNROLL for (int rows = 1; rows <= RUN; rows++)
-      if (rows == span.rows) kept = window[rows + i];
-    state(span.state_to, i) = kept;
+  UNROLL for (int i = 0; i < HISTORY; i++) {
+    float value = span.rows > TILE_ROWS ? input(span.rows - HISTORY + i) : 0;
+    UNROLL for (int rows = 1; rows <= TILE_ROWS; rows++)
+      if (rows == span.rows) value = window[rows + i];
+    state(span.state_to, i) = value;
   }
 }
 
-// The grid is (channels, ROWS_EACH rows). In a long span, one run starts among those.
 KERNEL(convolution, 1) {
-  launch_next();
+  pdl_launch_dependents();
   const int channel = blockIdx.x * THREADS + threadIdx.x, end = min((blockIdx.y + 1) * ROWS_PER_THREAD, *args.live_rows);
-  if (channel < CHANNELS) ROLLED for (int row = blockIdx.y * ROWS_PER_THREAD; row < end; row++) convolve_run(args, row, channel);
+  if (channel < CHANNELS) NO_UNROLL for (int row = blockIdx.y * ROWS_PER_THREAD; row < end; row++) convolve_tile(args, row, channel);
 }

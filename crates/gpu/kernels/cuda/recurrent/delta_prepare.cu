@@ -1,4 +1,10 @@
-// The part of the chunked gated delta rule that needs no state. The grid is (value heads, chunks).
+// The first kernel of the chunkwise gated delta rule: it computes the matrices of delta_chunks.cuh that do
+// not depend on the state, and rounds Q and K to f16.
+//
+// Grid:  (value heads, chunks).
+// Warps: four, each computing 16 rows of K K^T and Q K^T. The first two then solve for T, one column per
+//        thread.
+// Constants: KEY_HEADS, KEY_DIM.
 #include "common/common.cuh"
 #include "launch.h"
 #include "recurrent/delta_chunks.cuh"
@@ -8,33 +14,36 @@ static_assert(THREADS == 32 * CHUNK_TILES);
 struct Shared {
   union {
     Tile rounded[2][CHUNK_TILES][KEY_TILES];  // keys, then queries
-    float system[CHUNK][CHUNK + 4];  // The matrix to invert, transposed. The padding spreads it over the banks.
+    // The matrix to invert, transposed. The padding avoids bank conflicts.
+    float system[CHUNK][CHUNK + 4];
   };
   float log_decays[CHUNK], betas[CHUNK];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Rounds a warp's 16 rows of one head into `tiles`. Those from `count` on are zeros. The other two may be null.
-DEV void round_rows(Tile* tiles, Tile* copy, Tile* rests, const F32Rows& from, int first_row, int count, int first_column) {
+// Rounds a warp's 16 rows of one head to f16 in `tiles`. Rows from `count` on become zeros. If they are not
+// null, `copy` gets the same values and `residuals` the rounding errors.
+DEV void round_rows(Tile* tiles, Tile* copy, Tile* residuals, const F32Rows& from, int first_row, int count, int first_column) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  float4 quads[KEY_TILES][2];
+  float4 vecs[KEY_TILES][2];
   UNROLL for (int i = 0; i < 2 * KEY_TILES; i++) {
     const int row = i % 2 * 8 + g;
-    quads[i / 2][i % 2] = row < count ? __ldcg((const float4*)(from.row(first_row + row) + first_column + i / 2 * 16) + t) : float4{};
+    vecs[i / 2][i % 2] = row < count ? __ldcg((const float4*)(from.row(first_row + row) + first_column + i / 2 * 16) + t) : float4{};
   }
   UNROLL for (int i = 0; i < 2 * KEY_TILES; i++) {
-    auto place = [&](Tile* among) -> uint2& { return ((uint2*)&among[i / 2].rows[i % 2][t / 2][g])[t % 2]; };
-    const float4 x = quads[i / 2][i % 2];
-    const uint2 near = {halves(x.x, x.y), halves(x.z, x.w)};
-    place(tiles) = near;
-    if (copy) place(copy) = near;
-    if (rests) place(rests) = {halves(x.x - widen(near.x), x.y - widen(near.x, 1)), halves(x.z - widen(near.y), x.w - widen(near.y, 1))};
+    auto element = [&](Tile* destination) -> uint2& { return ((uint2*)&destination[i / 2].rows[i % 2][t / 2][g])[t % 2]; };
+    const float4 x = vecs[i / 2][i % 2];
+    const uint2 rounded = {pack_half2(x.x, x.y), pack_half2(x.z, x.w)};
+    element(tiles) = rounded;
+    if (copy) element(copy) = rounded;
+    if (residuals) element(residuals) = {pack_half2(x.x - half_to_float(rounded.x), x.y - half_to_float(rounded.x, 1)), pack_half2(x.z - half_to_float(rounded.y), x.w - half_to_float(rounded.y, 1))};
   }
 }
 
-// For one warp. Rows from `count` on neither decay nor write.
-DEV void sum_gates(const Args& args, Shared& shared, Couplings& out, int first_row, int count) {
-  // Any lower, nothing of the state is left either, but the running sum would lose its precision.
+// One warp computes the cumulative log decays. Rows from `count` on neither decay the state nor write to it.
+DEV void scan_gates(const Args& args, Shared& shared, ChunkMatrices& out, int first_row, int count) {
+  // A log decay this low already erases the state, and a lower one would cost the cumulative sum its
+  // precision.
   constexpr float FLOOR = -30;
   const int lane = threadIdx.x % 32, row = 2 * lane;
   float logs[2];
@@ -44,44 +53,47 @@ DEV void sum_gates(const Args& args, Shared& shared, Couplings& out, int first_r
     logs[i] = (logs[i] < FLOOR ? FLOOR : logs[i]) * LOG2_E;
   }
   float sum = logs[0] + logs[1];
-  UNROLL for (int apart = 1; apart < 32; apart *= 2) {
-    const float earlier = __shfl_sync(~0u, sum, max(lane - apart, 0));
-    if (lane >= apart) sum += earlier;
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const float earlier = __shfl_sync(~0u, sum, max(lane - distance, 0));
+    if (lane >= distance) sum += earlier;
   }
-  const float last = __shfl_sync(~0u, sum, 31), sums[2] = {sum - logs[1], sum};
+  const float last = __shfl_sync(~0u, sum, 31), prefix_sums[2] = {sum - logs[1], sum};
   UNROLL for (int i = 0; i < 2; i++) {
-    shared.log_decays[row + i] = sums[i];
-    out.since_start[row + i] = fast_exp2(sums[i]), out.until_end[row + i] = fast_exp2(last - sums[i]);
+    shared.log_decays[row + i] = prefix_sums[i];
+    out.decay_from_start[row + i] = fast_exp2(prefix_sums[i]), out.decay_to_end[row + i] = fast_exp2(last - prefix_sums[i]);
   }
 }
 
 // Thread j finds column j of T by forward substitution, in f32.
-DEV void solve(const Shared& shared, Couplings& out) {
+DEV void solve(const Shared& shared, ChunkMatrices& out) {
   const int j = threadIdx.x;
   float column[CHUNK];
   UNROLL for (int i = 0; i < CHUNK; i++) column[i] = i == j ? shared.betas[j] : 0;
   auto eliminate = [&](int known) {
     UNROLL for (int first = 0; first < CHUNK; first += 4) {
       if (first + 3 <= known) continue;
-      const float4 quad = *(const float4*)&shared.system[known][first];
-      const float factors[4] = {quad.x, quad.y, quad.z, quad.w};
+      const float4 vec = *(const float4*)&shared.system[known][first];
+      const float factors[4] = {vec.x, vec.y, vec.z, vec.w};
       UNROLL for (int i = 0; i < 4; i++)
         if (first + i > known) column[first + i] -= factors[i] * column[known];
     }
-    settle(column, CHUNK);
+    fence_accumulators(column, CHUNK);
   };
   // The second warp's columns start with 32 zeros.
   if (j < 32) UNROLL for (int known = 0; known < 32; known++) eliminate(known);
   UNROLL for (int known = 32; known < CHUNK - 1; known++) eliminate(known);
   UNROLL for (int i = 0; i < CHUNK; i += 8) {
-    auto pair = [&](int at) { return halves(column[i + at], column[i + at + 1]); };
-    if (i / 16 >= j / 16) out.solution[triangle(i / 16, 0) + j / 16].rows[j / 8 % 2][i / 8 % 2][j % 8] = {pair(0), pair(2), pair(4), pair(6)};
+    auto pair = [&](int at) { return pack_half2(column[i + at], column[i + at + 1]); };
+    if (i / 16 >= j / 16) out.t_matrix[triangle(i / 16, 0) + j / 16].rows[j / 8 % 2][i / 8 % 2][j % 8] = {pair(0), pair(2), pair(4), pair(6)};
   }
 }
 
 KERNEL(delta_prepare, 4) {
-  launch_next();
+  pdl_launch_dependents();
   const int head = blockIdx.x, chunk = blockIdx.y, lane = threadIdx.x % 32, warp = warp_index();
+
+  // ---- Find the span that this chunk belongs to ----
+
   int first_row = 0, count = 0;
   for (int index = 0; index < args.span_count && count <= 0; index++) {
     const SpanInfo span = args.spans[index];
@@ -92,25 +104,31 @@ KERNEL(delta_prepare, 4) {
   if (count <= 0) return;
   pdl_wait(args.timestamp);
 
+  // ---- Gates, and Q and K in f16 ----
+
   Shared& shared = *(Shared*)shared_memory;
-  Couplings& out = ((Couplings*)args.chunk_matrices)[chunk * gridDim.x + head];
-  Directions* copy = head < KEY_HEADS ? (Directions*)args.qk_tiles + chunk * KEY_HEADS + head : nullptr;
+  ChunkMatrices& out = ((ChunkMatrices*)args.chunk_matrices)[chunk * gridDim.x + head];
+  QkTiles* copy = head < KEY_HEADS ? (QkTiles*)args.qk_tiles + chunk * KEY_HEADS + head : nullptr;
   auto& [all_keys, all_queries] = shared.rounded;
-  const int warp_row = 16 * warp, key_at = head % KEY_HEADS * KEY_DIM;
-  if (!warp) sum_gates(args, shared, out, first_row, count);
-  round_rows(all_keys[warp], copy ? copy->keys[warp] : nullptr, copy ? copy->key_rests[warp] : nullptr, args.keys, first_row + warp_row, count - warp_row, key_at);
-  round_rows(all_queries[warp], copy ? copy->queries[warp] : nullptr, nullptr, args.queries, first_row + warp_row, count - warp_row, key_at);
+  const int warp_row = 16 * warp, key_offset = head % KEY_HEADS * KEY_DIM;
+  if (!warp) scan_gates(args, shared, out, first_row, count);
+  round_rows(all_keys[warp], copy ? copy->keys[warp] : nullptr, copy ? copy->key_residuals[warp] : nullptr, args.keys, first_row + warp_row, count - warp_row, key_offset);
+  round_rows(all_queries[warp], copy ? copy->queries[warp] : nullptr, nullptr, args.queries, first_row + warp_row, count - warp_row, key_offset);
   __syncthreads();
 
-  float overlaps[CHUNK_TILES][8] = {}, readings[CHUNK_TILES][8] = {};
-  ROLLED for (int k = 0; k < KEY_TILES; k++) {
-    u32 keys[4], queries[4], earlier[4];
+  // ---- K K^T and Q K^T, on and below the diagonal ----
+
+  float kk[CHUNK_TILES][8] = {}, qk[CHUNK_TILES][8] = {};
+  NO_UNROLL for (int k = 0; k < KEY_TILES; k++) {
+    u32 keys[4], queries[4], other_keys[4];
     load_tile(keys, all_keys[warp][k]), load_tile(queries, all_queries[warp][k]);
     const u32 a[2][4] = {{keys[0], keys[2], keys[1], keys[3]}, {queries[0], queries[2], queries[1], queries[3]}};
     UNROLL for (int tile = 0; tile < CHUNK_TILES; tile++)
-      if (tile <= warp) load_tile(earlier, all_keys[tile][k]), times_rows(overlaps[tile], a[0], earlier), times_rows(readings[tile], a[1], earlier);
+      if (tile <= warp) load_tile(other_keys, all_keys[tile][k]), mma_transposed(kk[tile], a[0], other_keys), mma_transposed(qk[tile], a[1], other_keys);
   }
   __syncthreads();
+
+  // ---- Apply the decays, and solve for T ----
 
   UNROLL for (int tile = 0; tile < CHUNK_TILES; tile++)
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
@@ -120,10 +138,10 @@ KERNEL(delta_prepare, 4) {
       UNROLL for (int odd = 0; odd < 2; odd++) {
         const int j = 16 * tile + quarter / 2 * 8 + 2 * (lane % 4) + odd;
         const float decay = i >= j ? fast_exp2(shared.log_decays[i] - shared.log_decays[j]) : 0;
-        shared.system[j][i] = shared.betas[i] * decay * overlaps[tile][2 * quarter + odd];
-        pair[odd] = decay * readings[tile][2 * quarter + odd];
+        shared.system[j][i] = shared.betas[i] * decay * kk[tile][2 * quarter + odd];
+        pair[odd] = decay * qk[tile][2 * quarter + odd];
       }
-      ((u32*)out.readings[triangle(warp, tile)].rows[quarter % 2][quarter / 2])[lane] = halves(pair[0], pair[1]);
+      ((u32*)out.qk[triangle(warp, tile)].rows[quarter % 2][quarter / 2])[lane] = pack_half2(pair[0], pair[1]);
     }
   __syncthreads();
   if (threadIdx.x < CHUNK) solve(shared, out);

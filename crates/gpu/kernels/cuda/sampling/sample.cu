@@ -1,18 +1,23 @@
-// Draws a token from each row of logits, as `Draw::choose` defines it.
+// Samples one token from each row of logits, as the host's sampler defines it: logit biases and penalties,
+// top-k, top-p, min-p and temperature.
 //
-// The grid is (SLICES, rows). Each block finds the best candidates of its slice, and the last one to
-// finish finds the best of those and draws. A candidate is a key that sorts as it should: its logit's
-// bits above its token's, all of which differ, or 0 for none.
+// Grid:  (SLICES, rows). Each block finds the top k of its slice of the vocabulary. The last block of a row
+//        to finish merges those and samples.
+// Constants: VOCABULARY, SLICES, MAX_CANDIDATES (the largest k).
+//
+// A candidate is a 64-bit sort key, with the logit in its high half and the inverted token id in its low
+// half. Keys are therefore distinct, and ties go to the lower id. The key 0 means no candidate.
 #include "common/common.cuh"
 #include "launch.h"
 
-constexpr int EACH = ceil_div(VOCABULARY, SLICES * THREADS), MERGED_EACH = ceil_div(SLICES * MAX_CANDIDATES, THREADS);
+constexpr int PER_THREAD = ceil_div(VOCABULARY, SLICES * THREADS), MERGED_PER_THREAD = ceil_div(SLICES * MAX_CANDIDATES, THREADS);
+// Results that are not tokens: a logit was NaN or infinite, or all of them were minus infinity.
 constexpr u32 NOT_A_NUMBER = ~0u, NOTHING = ~1u;
 
-// As draws.rs writes them.
-struct Draw {
+// The host writes one SampleParams for each row, followed by the Adjustments of all rows.
+struct SampleParams {
   int first_adjustment, adjustments, top_k;
-  float top_p, min_p, sharpness, uniform;
+  float top_p, min_p, inverse_temperature, uniform;
 };
 struct Adjustment {
   u32 token;
@@ -20,17 +25,17 @@ struct Adjustment {
 };
 
 struct Shared {
-  u64 tops[THREADS], best[MAX_CANDIDATES], bar;
+  u64 thread_maxes[THREADS], best[MAX_CANDIDATES], threshold;
   union {
-    float slice[EACH * THREADS];
-    u64 pool[MAX_CANDIDATES * (EACH > MERGED_EACH ? EACH : MERGED_EACH)];
+    float slice[PER_THREAD * THREADS];
+    u64 pool[MAX_CANDIDATES * (PER_THREAD > MERGED_PER_THREAD ? PER_THREAD : MERGED_PER_THREAD)];
     float weights[2][MAX_CANDIDATES];
   };
   u32 pooled, finished, token;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && MAX_CANDIDATES <= THREADS);
 
-// NaN becomes infinity, which then comes out on top.
+// NaN is mapped to infinity, so that it sorts first and gets reported.
 DEV u64 candidate(float logit, u32 token) {
   const u32 bits = logit == logit ? __float_as_uint(logit) : 0x7f800000;
   return logit == minus_infinity() ? 0 : u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~token;
@@ -43,20 +48,20 @@ DEV int rank_among(const u64* keys, int count, u64 key) {
   return rank;
 }
 
-// Leaves the `count` largest of the block's keys in `best`, in order. Only the threads with the
-// `count` largest maxima can have any, and none is below the least of those maxima.
-template <int N> DEV void keep_best(const u64 (&keys)[N], int count, Shared& shared) {
-  u64 top = 0;
-  UNROLL for (int i = 0; i < N; i++) top = keys[i] > top ? keys[i] : top;
-  shared.tops[threadIdx.x] = top;
+// Leaves the block's `count` largest keys in `best`, in descending order. None of them is below the count-th
+// largest of the threads' maxima, so only keys that reach this threshold are ranked.
+template <int N> DEV void block_top_k(const u64 (&keys)[N], int count, Shared& shared) {
+  u64 thread_max = 0;
+  UNROLL for (int i = 0; i < N; i++) thread_max = keys[i] > thread_max ? keys[i] : thread_max;
+  shared.thread_maxes[threadIdx.x] = thread_max;
   if (threadIdx.x < MAX_CANDIDATES) shared.best[threadIdx.x] = 0;
-  if (!threadIdx.x) shared.bar = 1, shared.pooled = 0;
+  if (!threadIdx.x) shared.threshold = 1, shared.pooled = 0;
   __syncthreads();
-  if (top && rank_among(shared.tops, THREADS, top) == count - 1) shared.bar = top;
+  if (thread_max && rank_among(shared.thread_maxes, THREADS, thread_max) == count - 1) shared.threshold = thread_max;
   __syncthreads();
-  const u64 bar = shared.bar;
+  const u64 threshold = shared.threshold;
   UNROLL for (int i = 0; i < N; i++)
-    if (keys[i] >= bar) shared.pool[atomicAdd(&shared.pooled, 1)] = keys[i];
+    if (keys[i] >= threshold) shared.pool[atomicAdd(&shared.pooled, 1)] = keys[i];
   __syncthreads();
   for (int i = threadIdx.x; i < shared.pooled; i += THREADS) {
     const int rank = rank_among(shared.pool, shared.pooled, shared.pool[i]);
@@ -65,47 +70,49 @@ template <int N> DEV void keep_best(const u64 (&keys)[N], int count, Shared& sha
   __syncthreads();
 }
 
-DEV void search_slice(const Args& args, const Draw& draw, Shared& shared) {
-  const u32 first = blockIdx.x * EACH * THREADS;
-  UNROLL for (int at = 0; at < EACH * THREADS; at += THREADS) {
-    const u32 token = first + at + threadIdx.x;
-    shared.slice[at + threadIdx.x] = token < VOCABULARY ? args.logits.row(blockIdx.y)[token] : minus_infinity();
+// Applies the adjustments to this block's slice of the logits, and finds its top k.
+DEV void slice_top_k(const Args& args, const SampleParams& params, Shared& shared) {
+  const u32 first = blockIdx.x * PER_THREAD * THREADS;
+  UNROLL for (int offset = 0; offset < PER_THREAD * THREADS; offset += THREADS) {
+    const u32 token = first + offset + threadIdx.x;
+    shared.slice[offset + threadIdx.x] = token < VOCABULARY ? args.logits.row(blockIdx.y)[token] : minus_infinity();
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < draw.adjustments; i += THREADS) {
-    const Adjustment change = ((const Adjustment*)((const Draw*)args.params + gridDim.y))[draw.first_adjustment + i];
-    if (change.token - first >= EACH * THREADS || change.token >= VOCABULARY) continue;
-    float& logit = shared.slice[change.token - first];
-    const float biased = logit + change.bias;
-    logit = (biased > 0 ? biased / change.penalty : __fmul_rn(biased, change.penalty)) - change.deduction;
+  for (int i = threadIdx.x; i < params.adjustments; i += THREADS) {
+    const Adjustment adjustment = ((const Adjustment*)((const SampleParams*)args.params + gridDim.y))[params.first_adjustment + i];
+    if (adjustment.token - first >= PER_THREAD * THREADS || adjustment.token >= VOCABULARY) continue;
+    float& logit = shared.slice[adjustment.token - first];
+    const float biased = logit + adjustment.bias;
+    logit = (biased > 0 ? biased / adjustment.penalty : __fmul_rn(biased, adjustment.penalty)) - adjustment.deduction;
   }
   __syncthreads();
-  u64 keys[EACH];
-  UNROLL for (int i = 0; i < EACH; i++) keys[i] = candidate(shared.slice[i * THREADS + threadIdx.x], first + i * THREADS + threadIdx.x);
-  keep_best(keys, draw.top_k, shared);
+  u64 keys[PER_THREAD];
+  UNROLL for (int i = 0; i < PER_THREAD; i++) keys[i] = candidate(shared.slice[i * THREADS + threadIdx.x], first + i * THREADS + threadIdx.x);
+  block_top_k(keys, params.top_k, shared);
 }
 
-// Thread i speaks for candidate i. All add in the same order, so their intervals leave no gap.
-DEV u32 choose(const Draw& draw, Shared& shared) {
-  const int own = threadIdx.x, count = draw.top_k;
-  auto sums = [&](float* weights, float weight) {
-    if (own < count) weights[own] = weight;
+// Thread i handles candidate i. All threads add the weights in the same order, so that their intervals of the
+// cumulative distribution leave no gaps.
+DEV u32 sample_token(const SampleParams& params, Shared& shared) {
+  const int rank = threadIdx.x, count = params.top_k;
+  auto prefix_sum = [&](float* weights, float weight) {
+    if (rank < count) weights[rank] = weight;
     __syncthreads();
-    float2 before_and_all{};
-    for (int i = 0; i < count; i++) before_and_all = {i == own ? before_and_all.y : before_and_all.x, before_and_all.y + weights[i]};
-    return before_and_all;
+    float2 prefix_and_total{};
+    for (int i = 0; i < count; i++) prefix_and_total = {i == rank ? prefix_and_total.y : prefix_and_total.x, prefix_and_total.y + weights[i]};
+    return prefix_and_total;
   };
-  const u64 key = own < count ? shared.best[own] : 0;
-  const float peak = logit_of(shared.best[0]), below = logit_of(key) - peak;
-  if (peak == minus_infinity()) return NOTHING;
-  if (peak == -minus_infinity()) return NOT_A_NUMBER;
-  if (!own) shared.token = ~u32(key);
+  const u64 key = rank < count ? shared.best[rank] : 0;
+  const float max_logit = logit_of(shared.best[0]), shifted = logit_of(key) - max_logit;
+  if (max_logit == minus_infinity()) return NOTHING;
+  if (max_logit == -minus_infinity()) return NOT_A_NUMBER;
+  if (!rank) shared.token = ~u32(key);
 
-  const float2 plain = sums(shared.weights[0], expf(below));
-  const bool is_cut = own && ((draw.top_p < 1 && plain.x >= draw.top_p * plain.y) || expf(below) < draw.min_p);
-  const float weight = key && !is_cut ? expf(below * draw.sharpness) : 0;
-  const float2 tempered = sums(shared.weights[1], weight);
-  const float target = __fmul_rn(draw.uniform, tempered.y);
+  const float2 untempered = prefix_sum(shared.weights[0], expf(shifted));
+  const bool is_filtered = rank && ((params.top_p < 1 && untempered.x >= params.top_p * untempered.y) || expf(shifted) < params.min_p);
+  const float weight = key && !is_filtered ? expf(shifted * params.inverse_temperature) : 0;
+  const float2 tempered = prefix_sum(shared.weights[1], weight);
+  const float target = __fmul_rn(params.uniform, tempered.y);
   if (tempered.x <= target && target < tempered.x + weight) shared.token = ~u32(key);
   __syncthreads();
   return shared.token;
@@ -114,19 +121,21 @@ DEV u32 choose(const Draw& draw, Shared& shared) {
 KERNEL(sample, 2) {
   Shared& shared = *(Shared*)shared_memory;
   const int row = blockIdx.y;
-  const Draw draw = ((const Draw*)args.params)[row];
-  search_slice(args, draw, shared);
+  const SampleParams params = ((const SampleParams*)args.params)[row];
+  slice_top_k(args, params, shared);
 
-  // [rank][slice], so that the threads' maxima are the slices' best.
+  // Candidates are stored as [rank][slice], so that in the merge the threads' maxima are the slices' best
+  // keys.
   u64* candidates = args.candidates + row * SLICES * MAX_CANDIDATES;
-  if (threadIdx.x < draw.top_k) candidates[threadIdx.x * SLICES + blockIdx.x] = shared.best[threadIdx.x];
-  if (!is_last_to_finish(args.flags + row, SLICES, shared.finished)) return;
-  u64 keys[MERGED_EACH];
-  UNROLL for (int i = 0; i < MERGED_EACH; i++) keys[i] = i * THREADS + threadIdx.x < draw.top_k * SLICES ? __ldcg(candidates + i * THREADS + threadIdx.x) : 0;
-  keep_best(keys, draw.top_k, shared);
+  if (threadIdx.x < params.top_k) candidates[threadIdx.x * SLICES + blockIdx.x] = shared.best[threadIdx.x];
+  if (!is_last_block(args.flags + row, SLICES, shared.finished)) return;
+  u64 keys[MERGED_PER_THREAD];
+  UNROLL for (int i = 0; i < MERGED_PER_THREAD; i++) keys[i] = i * THREADS + threadIdx.x < params.top_k * SLICES ? __ldcg(candidates + i * THREADS + threadIdx.x) : 0;
+  block_top_k(keys, params.top_k, shared);
 
-  const u32 token = choose(draw, shared);
+  const u32 token = sample_token(params, shared);
   if (threadIdx.x) return;
   args.tokens[row] = token;
+  // The first row's token also becomes the next step's input, which can then start without the host.
   if (!row && token < VOCABULARY) args.next_tokens->token = args.next_outputs->token = token;
 }

@@ -1,4 +1,7 @@
-// Clips the mean gradient to a norm of one, takes a step of AdamW, and clears the gradients.
+// The optimizer step: clips the mean gradient to a norm of one, applies AdamW, and zeroes the gradients.
+//
+// Grid:  a grid-stride loop over all parameters, with as many blocks as gradient_norm.cu.
+// Constants: none.
 #include "train/optimizer.cuh"
 #include "launch.h"
 
@@ -8,9 +11,9 @@ KERNEL(adamw, 1) {
   if (!update.targets) return;
   float total = 0;
   for (int i = threadIdx.x; i < gridDim.x; i += THREADS) total += args.partial_norms[i];
-  const float share = 1 / fmaxf(sqrtf(block_sum(total)), update.targets);
+  const float gradient_scale = 1 / fmaxf(sqrtf(block_sum(total)), update.targets);
   for (u64 i = blockIdx.x * THREADS + threadIdx.x; i < args.count; i += gridDim.x * THREADS) {
-    const float gradient = args.gradients[i] * share, value = args.values[i];
+    const float gradient = args.gradients[i] * gradient_scale, value = args.values[i];
     const float mean = update.betas[0] * args.means[i] + (1 - update.betas[0]) * gradient;
     const float square = update.betas[1] * args.squares[i] + (1 - update.betas[1]) * gradient * gradient;
     const float direction = mean * update.corrections[0] / (sqrtf(square * update.corrections[1]) + update.epsilon);

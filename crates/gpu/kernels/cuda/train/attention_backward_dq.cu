@@ -1,71 +1,80 @@
-// The gradient of attention's queries. It is flash attention over the keys once more, with the scores'
-// gradients for weights, so the forward pass need not keep its totals.
+// Attention's backward pass for the queries: dQ = dS K. It runs the online softmax over the keys again, so
+// the forward pass need not save its log-sum-exp, and stores each query's SoftmaxStats for
+// attention_backward_dkv.cu.
 //
-// The grid is (KV heads x column blocks, tiles of queries).
+// Grid:  (KV heads x column blocks, query tiles).
+// Warps: each computes 16 queries. All of them load the streamed keys and values.
+// Constants: those of attention.cuh, and STREAMED (keys per stage).
 #include "common/common.cuh"
 #include "launch.h"
 #include "train/attention_backward.cuh"
 
 KERNEL(attention_backward_dq, 1) {
-  launch_next();
-  const QueryTile<OWN> tile(args, blockIdx.y);
+  pdl_launch_dependents();
+  const QueryTile<RESIDENT> tile(args, blockIdx.y);
   if (tile.exists || !blockIdx.y) pdl_wait(args.timestamp);
   if (!__shfl_sync(~0u, tile.exists, 0)) return;
 
+  // ---- Load Q, dO and the first KV tile ----
+
   const int kv_head = blockIdx.x % KV_HEADS, first_column = blockIdx.x / KV_HEADS * COLUMNS, t = threadIdx.x % 4;
   const int last = __shfl_sync(~0u, tile.last_key(), 0), begin = __shfl_sync(~0u, tile.first_key(args) / STREAMED * STREAMED, 0);
-  const u32 own = __shfl_sync(~0u, shared_address(shared_memory), 0);
-  request<OWN>(own, [&](int within) {
-    return RowPair{tile.query(args, kv_head, within), gradient_of(args, tile.row(within), tile.head(kv_head, within)), true};
+  const u32 resident = __shfl_sync(~0u, shared_address(shared_memory), 0);
+  load_tile<RESIDENT>(resident, [&](int within) {
+    return RowPair{tile.query(args, kv_head, within), d_out_of(args, tile.row(within), tile.head(kv_head, within)), true};
   });
-  request_entries<STREAMED>(args, own + STAGES_AT, tile.span, kv_head, begin, last);
+  load_kv_tile<STREAMED>(args, resident + STAGES_OFFSET, tile.span, kv_head, begin, last);
 
   auto query = [](int r) { return threadIdx.x / 32 * 16 + 8 * r + threadIdx.x % 32 / 4; };
-  float sums[COLUMNS / 2] = {}, tops[2] = {NO_SCORE, NO_SCORE}, totals[2] = {}, scales[2], drifts[2];
+  float acc[COLUMNS / 2] = {}, row_maxes[2] = {INITIAL_MAX, INITIAL_MAX}, row_sums[2] = {}, scales[2], deltas[2];
   int positions[2];
   UNROLL for (int r = 0; r < 2; r++) {
     const int row = tile.row(query(r));
     positions[r] = tile.position(query(r)), scales[r] = args.d_out.scales[row];
-    drifts[r] = args.deltas.row(row)[tile.head(kv_head, query(r))] / scales[r];
+    deltas[r] = args.deltas.row(row)[tile.head(kv_head, query(r))] / scales[r];
   }
 
-  ROLLED for (int start = begin, turn = 0; start <= last; start += STREAMED, turn ^= 1) {
-    await_stage();
-    if (start + STREAMED <= last) request_entries<STREAMED>(args, own + STAGES_AT + (turn ^ 1) * STAGE_BYTES, tile.span, kv_head, start + STREAMED, last);
-    const u32 stage = own + STAGES_AT + turn * STAGE_BYTES;
-    float scores[STREAMED / 2], d_weights[STREAMED / 2];
-    both_dots(scores, d_weights, own, stage);
+  // ---- Main loop, over KV tiles ----
+
+  NO_UNROLL for (int start = begin, buffer = 0; start <= last; start += STREAMED, buffer ^= 1) {
+    wait_stage();
+    if (start + STREAMED <= last) load_kv_tile<STREAMED>(args, resident + STAGES_OFFSET + (buffer ^ 1) * STAGE_BYTES, tile.span, kv_head, start + STREAMED, last);
+    const u32 stage = resident + STAGES_OFFSET + buffer * STAGE_BYTES;
+    float scores[STREAMED / 2], d_probs[STREAMED / 2];
+    compute_s_and_dp(scores, d_probs, resident, stage);
     UNROLL for (int r = 0; r < 2; r++) {
       auto index = [&](int i) { return i / 2 * 4 + 2 * r + i % 2; };
-      float top = tops[r], total = 0;
+      float row_max = row_maxes[r], row_sum = 0;
       UNROLL for (int i = 0; i < STREAMED / 4; i++) {
         const float score = score_of(args, scores[index(i)]);
-        d_weights[index(i)] = (d_weights[index(i)] - drifts[r]) * (cap_slope(args, score) * SHRINK);
-        const int behind = positions[r] - start - 2 * t - (i / 2 * 8 + i % 2);
-        top = fmaxf(top, scores[index(i)] = u32(behind) < u32(args.window) ? score : minus_infinity());
+        d_probs[index(i)] = (d_probs[index(i)] - deltas[r]) * (cap_derivative(args, score) * DS_SCALE);
+        const int distance = positions[r] - start - 2 * t - (i / 2 * 8 + i % 2);
+        row_max = fmaxf(row_max, scores[index(i)] = u32(distance) < u32(args.window) ? score : minus_infinity());
       }
-      top = across_lanes<Max, 1, 4>(top);
+      row_max = warp_reduce<Max, 1, 4>(row_max);
       UNROLL for (int i = 0; i < STREAMED / 4; i++) {
-        const float weight = fast_exp2(scores[index(i)] - top);
-        total += weight, d_weights[index(i)] *= weight;
+        const float prob = fast_exp2(scores[index(i)] - row_max);
+        row_sum += prob, d_probs[index(i)] *= prob;
       }
-      const float fade = fast_exp2(tops[r] - top);
-      tops[r] = top, totals[r] = fmaf(totals[r], fade, total);
-      UNROLL for (int i = 0; i < COLUMNS / 4; i++) sums[index(i)] *= fade;
+      const float rescale = fast_exp2(row_maxes[r] - row_max);
+      row_maxes[r] = row_max, row_sums[r] = fmaf(row_sums[r], rescale, row_sum);
+      UNROLL for (int i = 0; i < COLUMNS / 4; i++) acc[index(i)] *= rescale;
     }
-    const Weights d_scores(d_weights);
-    pin_all(sums);
-    begin_products();
-    start_sums(sums, d_scores, stage, first_column / 64);
-    finish_products();
-    pin_all(sums);
+    const HalfFragments d_scores(d_probs);
+    fence_registers(acc);
+    begin_mma();
+    issue_accumulate(acc, d_scores, stage, first_column / 64);
+    finish_mma();
+    fence_registers(acc);
   }
 
+  // ---- Epilogue ----
+
   UNROLL for (int r = 0; r < 2; r++) {
-    const float total = across_lanes<Add, 1, 4>(totals[r]);
+    const float row_sum = warp_reduce<Add, 1, 4>(row_sums[r]);
     const int row = tile.row(query(r)), head = tile.head(kv_head, query(r));
     if (!tile.has(query(r))) continue;
-    store_sums<KEY_DIM>(args.gradients.row(row) + head * KEY_DIM, sums, r, first_column, args.scale * scales[r] / (SHRINK * total));
-    if (!first_column && !t) *note_of(args, kv_head, row, head % GROUP) = {tops[r] + log2f(total) - exponent_of(scales[r]), drifts[r], positions[r] + 1};
+    store_gradient<KEY_DIM>(args.gradients.row(row) + head * KEY_DIM, acc, r, first_column, args.scale * scales[r] / (DS_SCALE * row_sum));
+    if (!first_column && !t) *stats_of(args, kv_head, row, head % GROUP) = {row_maxes[r] + log2f(row_sum) - exponent_of(scales[r]), deltas[r], positions[r] + 1};
   }
 }

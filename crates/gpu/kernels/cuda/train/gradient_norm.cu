@@ -1,4 +1,7 @@
-// Each block's share of the squared norm of all gradients.
+// Partial sums of the squared norm of all gradients, one for each block. adamw.cu adds them up.
+//
+// Grid:  a grid-stride loop over all parameters.
+// Constants: none.
 #include "train/optimizer.cuh"
 #include "launch.h"
 

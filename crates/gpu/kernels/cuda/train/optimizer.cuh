@@ -1,17 +1,17 @@
-// What the optimizer's two kernels share.
+// Shared by gradient_norm.cu and adamw.cu: the step's hyperparameters, and a block-wide sum.
 #pragma once
 #include "common/common.cuh"
 
-// As parameters.rs writes it.
+// The host writes this for each step.
 struct Update {
-  float targets;  // zero for a step that only adds to the gradients
+  float targets;  // the number of target tokens, or zero for a step that only accumulates gradients
   float rate, decay, epsilon, betas[2], corrections[2];
 };
 
 DEV float block_sum(float value) {
   float* warps = (float*)shared_memory;
-  value = across_lanes<Add>(value);
+  value = warp_reduce<Add>(value);
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
   __syncthreads();
-  return across_lanes<Add>(threadIdx.x % 32 < THREADS / 32 ? warps[threadIdx.x % 32] : 0);
+  return warp_reduce<Add>(threadIdx.x % 32 < THREADS / 32 ? warps[threadIdx.x % 32] : 0);
 }

@@ -1,130 +1,135 @@
-// How out_prod.cu reads either of its sides. A source's Held is a tile of TERMS by WIDE values in the block's registers:
-//   fetch(held, k)      starts to load the terms from k on. What lies outside the side is zero.
-//   each(held, visit)   calls visit(term, column, two or four neighbours) for this thread's share
+// The readers of out_prod.cu's inputs. A reader's Fragment is a thread's registers of a TILE_K x TILE_WIDTH
+// tile:
+//   fetch(fragment, k)         starts to load the tile that begins at k; elements out of bounds are zero
+//   for_each(fragment, visit)  calls visit(k, column, two or four adjacent values) for this thread's elements
 #pragma once
 #include "quant/formats.cuh"
 
 struct OutProdInput {
   const u8* first;
   const float* scales;
-  u64 along_width, along_terms, along_inner, along_outer;
+  u64 stride_width, stride_k, stride_inner, stride_outer;
   alignas(8) int width;
   alignas(8) int inner_repeats;
   alignas(8) int outer_repeats;
 
-  DEV u64 start(u32 inner, u32 outer) const { return inner / inner_repeats * along_inner + outer / outer_repeats * along_outer; }
+  DEV u64 start(u32 inner, u32 outer) const { return inner / inner_repeats * stride_inner + outer / outer_repeats * stride_outer; }
 };
 
-// Where a thread's `i`th run of RUN neighbours lies. Neighbouring lanes go along the terms if TERMS_FIRST.
-template <int TERMS, int WIDE, int RUN, bool TERMS_FIRST = false> struct Runs {
-  static constexpr int ALL = TERMS * WIDE / RUN, OWN = ceil_div(ALL, THREADS), ACROSS = TERMS_FIRST ? TERMS : WIDE / RUN;
-  // So all of a thread's runs lie in one line, a constant distance apart, and their addresses take no registers.
-  static_assert(THREADS % ACROSS == 0);
-  static constexpr int TERM_STEP = TERMS_FIRST ? 0 : THREADS / ACROSS, COLUMN_STEP = TERMS_FIRST ? RUN * THREADS / ACROSS : 0;
-  DEV static bool exists(int i) { return (i + 1) * THREADS <= ALL || threadIdx.x + i * THREADS < ALL; }
-  DEV static int term(int i) { return (TERMS_FIRST ? threadIdx.x % ACROSS : threadIdx.x / ACROSS) + i * TERM_STEP; }
-  DEV static int column(int i) { return RUN * (TERMS_FIRST ? threadIdx.x / ACROSS : threadIdx.x % ACROSS) + i * COLUMN_STEP; }
+// The position in a tile of a thread's ith vector of VEC adjacent columns. Adjacent lanes advance along K if
+// K_MAJOR, and otherwise along the columns.
+template <int TILE_K, int TILE_WIDTH, int VEC, bool K_MAJOR = false> struct ThreadMap {
+  static constexpr int TOTAL = TILE_K * TILE_WIDTH / VEC, PER_THREAD = ceil_div(TOTAL, THREADS), LINE_THREADS = K_MAJOR ? TILE_K : TILE_WIDTH / VEC;
+  // This puts all of a thread's vectors on one line at a constant stride, so their addresses need no
+  // registers.
+  static_assert(THREADS % LINE_THREADS == 0);
+  static constexpr int K_STEP = K_MAJOR ? 0 : THREADS / LINE_THREADS, COLUMN_STEP = K_MAJOR ? VEC * THREADS / LINE_THREADS : 0;
+  DEV static bool exists(int i) { return (i + 1) * THREADS <= TOTAL || threadIdx.x + i * THREADS < TOTAL; }
+  DEV static int k_index(int i) { return (K_MAJOR ? threadIdx.x % LINE_THREADS : threadIdx.x / LINE_THREADS) + i * K_STEP; }
+  DEV static int column(int i) { return VEC * (K_MAJOR ? threadIdx.x / LINE_THREADS : threadIdx.x % LINE_THREADS) + i * COLUMN_STEP; }
 };
 
 enum Access { Vectors, VectorsOnce, Scalars, ScalarsAlongK };
 
-// Floats or halves with any strides, counted in values. Quads are aligned floats, read Once if no other block needs them.
-template <int TERMS, int WIDE, class Value, Access ACCESS> struct Strided {
-  using Own = Runs<TERMS, WIDE, 4, ACCESS == ScalarsAlongK>;
-  const OutProdInput& side;
-  const Value* first;  // The thread's first value, and how far the side reaches from there.
-  int columns, terms;
-  using Held = float4[Own::OWN];
+// f32 or f16 values with any strides, counted in elements. Vectors loads aligned float4s; VectorsOnce also
+// bypasses L1, for data that no other block reads.
+template <int TILE_K, int TILE_WIDTH, class Value, Access ACCESS> struct Strided {
+  using Map = ThreadMap<TILE_K, TILE_WIDTH, 4, ACCESS == ScalarsAlongK>;
+  const OutProdInput& input;
+  const Value* first;  // the thread's first element
+  int columns, k_size;  // how far the input extends from there
+  using Fragment = float4[Map::PER_THREAD];
 
-  DEV Strided(const OutProdInput& side, u32 inner, u32 outer, int column, int terms)
-      : side(side),
-        first((const Value*)side.first + side.start(inner, outer) + (column + Own::column(0)) * side.along_width + Own::term(0) * side.along_terms),
-        columns(side.width - column - Own::column(0)),
-        terms(terms - Own::term(0)) {}
-  DEV static float widened(float value) { return value; }
-  DEV static float widened(u16 bits) { return widen(bits); }
-  DEV void fetch(Held& quads, int k) const {
-    const Value* row = first + k * side.along_terms;
-    UNROLL for (int i = 0; i < Own::OWN; i++, row += Own::TERM_STEP * side.along_terms) {
-      auto is_inside = [&](int offset) { return Own::exists(i) && i * Own::TERM_STEP < terms - k && i * Own::COLUMN_STEP + offset < columns; };
-      auto single = [&](int offset) { return is_inside(offset) ? widened(row[(i * Own::COLUMN_STEP + offset) * side.along_width]) : 0; };
-      if constexpr (ACCESS == Vectors) quads[i] = is_inside(0) ? *(const float4*)row : float4{};
-      else if constexpr (ACCESS == VectorsOnce) quads[i] = is_inside(0) ? load_once((const float4*)row) : float4{};
-      else quads[i] = {single(0), single(1), single(2), single(3)};
+  DEV Strided(const OutProdInput& input, u32 inner, u32 outer, int column, int k_size)
+      : input(input),
+        first((const Value*)input.first + input.start(inner, outer) + (column + Map::column(0)) * input.stride_width + Map::k_index(0) * input.stride_k),
+        columns(input.width - column - Map::column(0)),
+        k_size(k_size - Map::k_index(0)) {}
+  DEV static float to_float(float value) { return value; }
+  DEV static float to_float(u16 bits) { return half_to_float(bits); }
+  DEV void fetch(Fragment& vecs, int k) const {
+    const Value* row = first + k * input.stride_k;
+    UNROLL for (int i = 0; i < Map::PER_THREAD; i++, row += Map::K_STEP * input.stride_k) {
+      auto is_inside = [&](int offset) { return Map::exists(i) && i * Map::K_STEP < k_size - k && i * Map::COLUMN_STEP + offset < columns; };
+      auto scalar = [&](int offset) { return is_inside(offset) ? to_float(row[(i * Map::COLUMN_STEP + offset) * input.stride_width]) : 0; };
+      if constexpr (ACCESS == Vectors) vecs[i] = is_inside(0) ? *(const float4*)row : float4{};
+      else if constexpr (ACCESS == VectorsOnce) vecs[i] = is_inside(0) ? load_streaming((const float4*)row) : float4{};
+      else vecs[i] = {scalar(0), scalar(1), scalar(2), scalar(3)};
     }
   }
-  template <class Visit> DEV void each(const Held& quads, Visit visit) const {
-    UNROLL for (int i = 0; i < Own::OWN; i++)
-      if (Own::exists(i)) visit(Own::term(i), Own::column(i), quads[i].x, quads[i].y, quads[i].z, quads[i].w);
+  template <class Visit> DEV void for_each(const Fragment& vecs, Visit visit) const {
+    UNROLL for (int i = 0; i < Map::PER_THREAD; i++)
+      if (Map::exists(i)) visit(Map::k_index(i), Map::column(i), vecs[i].x, vecs[i].y, vecs[i].z, vecs[i].w);
   }
 };
 
-// An operand, whose rows are the terms. `along_terms` is its shift.
-template <int TERMS, int WIDE, int PADDED_WIDTH> struct OperandRows {
-  using Own = Runs<TERMS, WIDE, 8>;
+// An Operand with one row for each k. `stride_k` holds its shift.
+template <int TILE_K, int TILE_WIDTH, int PADDED_WIDTH> struct OperandRows {
+  using Map = ThreadMap<TILE_K, TILE_WIDTH, 8>;
   const u8* first;
   Operand operand;
-  int first_column, terms;
-  struct Held {
-    uint4 eights[Own::OWN];
-    float scales[Own::OWN];
+  int first_column, k_size;
+  struct Fragment {
+    uint4 vecs[Map::PER_THREAD];
+    float scales[Map::PER_THREAD];
   };
 
-  DEV OperandRows(const OutProdInput& side, u32, u32, int column, int terms)
-      : first(side.first), operand{(u16*)first, (float*)side.scales, int(side.along_terms)}, first_column(column), terms(terms) {}
-  DEV void fetch(Held& held, int k) const {
-    UNROLL for (int i = 0; i < Own::OWN; i++) {
-      const int row = k + Own::term(i), column = first_column + Own::column(0);
-      const bool is_inside = Own::exists(i) && row < terms && column < PADDED_WIDTH;
-      held.eights[i] = is_inside ? *(const uint4*)operand.at<PADDED_WIDTH>(row, column) : uint4{};
-      held.scales[i] = is_inside ? operand.scale(row) : 0;
+  DEV OperandRows(const OutProdInput& input, u32, u32, int column, int k_size)
+      : first(input.first), operand{(u16*)first, (float*)input.scales, int(input.stride_k)}, first_column(column), k_size(k_size) {}
+  DEV void fetch(Fragment& fragment, int k) const {
+    UNROLL for (int i = 0; i < Map::PER_THREAD; i++) {
+      const int row = k + Map::k_index(i), column = first_column + Map::column(0);
+      const bool is_inside = Map::exists(i) && row < k_size && column < PADDED_WIDTH;
+      fragment.vecs[i] = is_inside ? *(const uint4*)operand.at<PADDED_WIDTH>(row, column) : uint4{};
+      fragment.scales[i] = is_inside ? operand.scale(row) : 0;
     }
   }
-  template <class Visit> DEV void each(const Held& held, Visit visit) const {
-    UNROLL for (int i = 0; i < Own::OWN; i++) {
-      const float scale = held.scales[i];
-      auto quad = [&](int offset, u32 low, u32 high) {
-        visit(Own::term(i), Own::column(i) + offset, widen(low) * scale, widen(low, 1) * scale, widen(high) * scale, widen(high, 1) * scale);
+  template <class Visit> DEV void for_each(const Fragment& fragment, Visit visit) const {
+    UNROLL for (int i = 0; i < Map::PER_THREAD; i++) {
+      const float scale = fragment.scales[i];
+      auto visit4 = [&](int offset, u32 low, u32 high) {
+        visit(Map::k_index(i), Map::column(i) + offset, half_to_float(low) * scale, half_to_float(low, 1) * scale, half_to_float(high) * scale, half_to_float(high, 1) * scale);
       };
-      if (Own::exists(i)) quad(0, held.eights[i].x, held.eights[i].y), quad(4, held.eights[i].z, held.eights[i].w);
+      if (Map::exists(i)) visit4(0, fragment.vecs[i].x, fragment.vecs[i].y), visit4(4, fragment.vecs[i].z, fragment.vecs[i].w);
     }
   }
 };
 
-// A resident matrix, whose rows are the terms. A strip has `along_terms` chunks, and entries are counted in strips.
-template <int TERMS, int WIDE, class Format> struct ResidentRows {
-  static constexpr int WARPS = THREADS / 32, ALL = TERMS / 16 * (WIDE / 64), OWN = ceil_div(ALL, WARPS);
-  const OutProdInput& side;
+// A weight matrix in the resident layout, with one row for each k. `stride_k` holds the K tiles in a row
+// tile, and the batch strides count row tiles.
+template <int TILE_K, int TILE_WIDTH, class Format> struct ResidentRows {
+  static constexpr int WARPS = THREADS / 32, TOTAL = TILE_K / 16 * (TILE_WIDTH / 64), PER_THREAD = ceil_div(TOTAL, WARPS);
+  const OutProdInput& input;
   const u8* first;
-  u64 first_strip;
-  int first_chunk, terms, warp, lane;
-  struct Held {
-    u32 pairs[OWN][16];
-    float2 unlifts[OWN];
+  u64 first_row_tile;
+  int first_k_tile, k_size, warp, lane;
+  struct Fragment {
+    u32 pairs[PER_THREAD][16];
+    float2 inverse_scales[PER_THREAD];
   };
 
-  DEV ResidentRows(const OutProdInput& side, u32 inner, u32 outer, int column, int terms)
-      : side(side), first(side.first), first_strip(side.start(inner, outer)), first_chunk(column / 64), terms(terms), warp(warp_index()), lane(threadIdx.x % 32) {}
-  DEV void fetch(Held& held, int k) const {
-    UNROLL for (int i = 0; i < OWN; i++) {
-      const int job = warp + i * WARPS, term = k + job / (WIDE / 64) * 16, chunk = first_chunk + job % (WIDE / 64);
-      UNROLL for (int j = 0; j < 16; j++) held.pairs[i][j] = 0;
-      held.unlifts[i] = {};
-      if (job >= ALL || term >= terms || chunk >= int(side.along_terms)) continue;
-      const u64 strip = first_strip + term / 16;
-      const int within = chunk % Format::TILE_CHUNKS;
-      const Format format(first + (strip * side.along_terms + chunk - within) * Format::CHUNK_BYTES, lane);
-      UNROLL for (int constant = 0; constant < Format::TILE_CHUNKS; constant++)
-        if (within == constant) format.unpack(held.pairs[i], constant);
-      held.unlifts[i] = ((const float2*)side.scales)[8 * strip + lane / 4];
+  DEV ResidentRows(const OutProdInput& input, u32 inner, u32 outer, int column, int k_size)
+      : input(input), first(input.first), first_row_tile(input.start(inner, outer)), first_k_tile(column / 64), k_size(k_size), warp(warp_index()), lane(threadIdx.x % 32) {}
+  DEV void fetch(Fragment& fragment, int k) const {
+    UNROLL for (int i = 0; i < PER_THREAD; i++) {
+      const int item = warp + i * WARPS, k_index = k + item / (TILE_WIDTH / 64) * 16, k_tile = first_k_tile + item % (TILE_WIDTH / 64);
+      UNROLL for (int j = 0; j < 16; j++) fragment.pairs[i][j] = 0;
+      fragment.inverse_scales[i] = {};
+      if (item >= TOTAL || k_index >= k_size || k_tile >= int(input.stride_k)) continue;
+      const u64 row_tile = first_row_tile + k_index / 16;
+      const int within = k_tile % Format::PACKED_K_TILES;
+      const Format format(first + (row_tile * input.stride_k + k_tile - within) * Format::K_TILE_BYTES, lane);
+      UNROLL for (int constant = 0; constant < Format::PACKED_K_TILES; constant++)
+        if (within == constant) format.dequantize(fragment.pairs[i], constant);
+      fragment.inverse_scales[i] = ((const float2*)input.scales)[8 * row_tile + lane / 4];
     }
   }
-  template <class Visit> DEV void each(const Held& held, Visit visit) const {
-    UNROLL for (int i = 0; i < OWN; i++)
+  template <class Visit> DEV void for_each(const Fragment& fragment, Visit visit) const {
+    UNROLL for (int i = 0; i < PER_THREAD; i++)
       UNROLL for (int j = 0; j < 16; j++) {
-        const int job = warp + i * WARPS, term = job / (WIDE / 64) * 16 + lane / 4 * 2 + j % 2;
-        const float inverse_scales = j % 2 ? held.unlifts[i].y : held.unlifts[i].x;
-        if (job < ALL) visit(term, job % (WIDE / 64) * 64 + j / 2 * 8 + lane % 4 * 2, widen(held.pairs[i][j]) * inverse_scales, widen(held.pairs[i][j], 1) * inverse_scales);
+        const int item = warp + i * WARPS, k_index = item / (TILE_WIDTH / 64) * 16 + lane / 4 * 2 + j % 2;
+        const float inverse_scale = j % 2 ? fragment.inverse_scales[i].y : fragment.inverse_scales[i].x;
+        if (item < TOTAL) visit(k_index, item % (TILE_WIDTH / 64) * 64 + j / 2 * 8 + lane % 4 * 2, half_to_float(fragment.pairs[i][j]) * inverse_scale, half_to_float(fragment.pairs[i][j], 1) * inverse_scale);
       }
   }
 };
