@@ -16,9 +16,10 @@ using u64 = unsigned long long;
 #define DEV __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
-#define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
-#define KERNEL(name, blocks_per_sm) \
-  extern "C" __global__ void __launch_bounds__(THREADS + PRODUCER_THREADS, blocks_per_sm) name(const __grid_constant__ Args args)
+#define PTX(text, ...) asm volatile(text::__VA_ARGS__ : "memory")
+#define KERNEL(name, blocks_per_sm)                                                       \
+  extern "C" __global__ void __launch_bounds__(THREADS + PRODUCER_THREADS, blocks_per_sm) \
+      name(const __grid_constant__ Args args)
 
 extern __shared__ __align__(1024) u8 shared_memory[];
 DEV u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -78,11 +79,15 @@ DEV void mma(float* acc, const u32* a, u32 b0, u32 b1) {
 // Loads four 8 x 8 matrices. Lane l passes the address of row l % 8 of matrix l / 8.
 DEV void ldmatrix(u32* to, u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3},[%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
 }
 DEV void ldmatrix_trans(u32* to, u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3},[%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
 }
 DEV u32 movmatrix_trans(u32 matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0,%0;" : "+r"(matrix));
@@ -94,7 +99,9 @@ DEV u32 movmatrix_trans(u32 matrix) {
 // For data that is read once: it allocates no line in L1.
 DEV float4 load_streaming(const float4* from) {
   float4 value;
-  asm volatile("ld.global.L1::no_allocate.v4.f32 {%0,%1,%2,%3},[%4];" : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w) : "l"(from));
+  asm volatile("ld.global.L1::no_allocate.v4.f32 {%0,%1,%2,%3},[%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "l"(from));
   return value;
 }
 DEV void prefetch_l2(const void* line) { PTX("prefetch.global.L2 [%0];", "l"(line)); }
@@ -115,7 +122,9 @@ DEV void cp_async_16(u32 to, const void* from, bool valid = true) {
   PTX("cp.async.cg.shared.global [%0],[%1],16,%2;", "r"(to), "l"(from), "r"(valid ? 16 : 0));
 }
 DEV void cp_async_wait_all() { PTX("cp.async.wait_all;"); }
-DEV void cp_async_mbarrier_arrive(u32 barrier) { PTX("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", "r"(barrier)); }
+DEV void cp_async_mbarrier_arrive(u32 barrier) {
+  PTX("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", "r"(barrier));
+}
 
 // ---- mbarriers, and bulk copies (TMA) that complete on them ----
 
@@ -129,17 +138,23 @@ DEV void mbarrier_init(u32 barrier, u32 arrivals) {
   PTX("mbarrier.init.shared.b64 [%0],%1;", "r"(barrier), "r"(arrivals));
   fence_proxy_async();
 }
-DEV void mbarrier_arrive(u32 barrier) { PTX("{.reg .b64 state; mbarrier.arrive.shared.b64 state,[%0];}", "r"(barrier)); }
+DEV void mbarrier_arrive(u32 barrier) {
+  PTX("{.reg .b64 state; mbarrier.arrive.shared.b64 state,[%0];}", "r"(barrier));
+}
 // Whether the phase with this parity is complete.
 DEV bool mbarrier_test(u32 barrier, u32 parity) {
   u32 is_complete;
-  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p,[%1],%2; selp.u32 %0,1,0,p;}" : "=r"(is_complete) : "r"(barrier), "r"(parity) : "memory");
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p,[%1],%2; selp.u32 %0,1,0,p;}"
+               : "=r"(is_complete)
+               : "r"(barrier), "r"(parity)
+               : "memory");
   return is_complete;
 }
 
 #if HAS_TMA
 DEV void mbarrier_wait(u32 barrier, u32 parity) {
-  PTX("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done,[%0],%1; @!done bra again;}", "r"(barrier), "r"(parity));
+  PTX("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done,[%0],%1; @!done bra again;}",
+      "r"(barrier), "r"(parity));
 }
 DEV bool elect_one() {
   u32 is_elected;
@@ -150,14 +165,17 @@ DEV bool elect_one() {
 constexpr u32 COPY_ARRIVALS = 1;
 // Copies PIECES ranges of `bytes` each, from `source(piece)` to consecutive addresses in shared memory. A
 // whole warp calls it. EVICT_FIRST is the L2 policy for data that is read once.
-template <int PIECES, bool EVICT_FIRST, class Source> DEV void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
+template <int PIECES, bool EVICT_FIRST, class Source>
+DEV void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
   if (!elect_one()) return;
   u64 policy;
   if (EVICT_FIRST) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   PTX("mbarrier.arrive.expect_tx.shared.b64 _,[%0],%1;", "r"(barrier), "r"(PIECES * bytes));
-  UNROLL for (int piece = 0; piece < PIECES; piece++)
-    PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;",
+  UNROLL
+  for (int piece = 0; piece < PIECES; piece++)
+    PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0],[%1],%2,[%3],%4;",
         "r"(to + piece * bytes), "l"(source(piece)), "r"(bytes), "r"(barrier), "l"(policy));
 }
 DEV void prefetch_bulk(const void* from, u32 bytes) {
@@ -169,9 +187,12 @@ DEV void mbarrier_wait(u32 barrier, u32 parity) {
 }
 // Without TMA, each lane issues cp.async copies of 16 bytes.
 constexpr u32 COPY_ARRIVALS = 32;
-template <int PIECES, bool EVICT_FIRST, class Source> DEV void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
-  NO_UNROLL for (int piece = 0; piece < PIECES; piece++)
-    for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512) cp_async_16(to + piece * bytes + at, source(piece) + at);
+template <int PIECES, bool EVICT_FIRST, class Source>
+DEV void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
+  NO_UNROLL
+  for (int piece = 0; piece < PIECES; piece++)
+    for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)
+      cp_async_16(to + piece * bytes + at, source(piece) + at);
   cp_async_mbarrier_arrive(barrier);
 }
 DEV void prefetch_bulk(const void* from, u32 bytes) {
@@ -201,15 +222,21 @@ DEV void fence_register(u32& value) { asm volatile("" : "+r"(value)); }
 DEV void fence_register(float& value) { asm volatile("" : "+f"(value)); }
 
 #if HAS_WGMMA
-template <int REGISTERS> DEV void setmaxnreg_dec() { PTX("setmaxnreg.dec.sync.aligned.u32 %0;", "n"(REGISTERS)); }
-template <int REGISTERS> DEV void setmaxnreg_inc() { PTX("setmaxnreg.inc.sync.aligned.u32 %0;", "n"(REGISTERS)); }
+template <int REGISTERS> DEV void setmaxnreg_dec() {
+  PTX("setmaxnreg.dec.sync.aligned.u32 %0;", "n"(REGISTERS));
+}
+template <int REGISTERS> DEV void setmaxnreg_inc() {
+  PTX("setmaxnreg.inc.sync.aligned.u32 %0;", "n"(REGISTERS));
+}
 DEV void wgmma_fence() { PTX("wgmma.fence.sync.aligned;"); }
 DEV void wgmma_commit() { PTX("wgmma.commit_group.sync.aligned;"); }
 template <int IN_FLIGHT> DEV void wgmma_wait() { PTX("wgmma.wait_group.sync.aligned %0;", "n"(IN_FLIGHT)); }
 
 // The descriptor of a wgmma operand in shared memory, whose rows are 128 bytes in the 128-byte swizzle.
 // `address16` is where the operand would start without the swizzle, in units of 16 bytes.
-DEV u64 smem_descriptor(u32 address16, u32 panel_bytes = 0) { return 1ull << 62 | 64ull << 32 | (panel_bytes / 16 << 16) + address16; }
+DEV u64 smem_descriptor(u32 address16, u32 panel_bytes = 0) {
+  return 1ull << 62 | 64ull << 32 | (panel_bytes / 16 << 16) + address16;
+}
 
 // WGMMA defines these for each N. `a16` and `b16` are addresses as for smem_descriptor.
 //   wgmma_rs               acc[64 x N] += a[64 x 16] * b, with a in registers and b stored as N rows
@@ -226,23 +253,24 @@ DEV u64 smem_descriptor(u32 address16, u32 panel_bytes = 0) { return 1ull << 62 
 #define ACC_64(i) ACC_16(i), ACC_16(i + 16), ACC_16(i + 32), ACC_16(i + 48)
 #define WGMMA_OPCODE(N, outputs) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" outputs "},"
 #define WGMMA(N, outputs, i0, i1, i2, i3, i4, i5, ...)                                                       \
-  template <int PANEL_BYTES = 0> DEV void wgmma_rs(float (&acc)[N / 2], const u32* a, u32 b16) {               \
-    asm volatile(WGMMA_OPCODE(N, outputs) "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "},%" #i4 ",1,1,1,%" #i5 ";"        \
+  template <int PANEL_BYTES = 0> DEV void wgmma_rs(float (&acc)[N / 2], const u32* a, u32 b16) {             \
+    asm volatile(WGMMA_OPCODE(N, outputs) "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "},%" #i4 ",1,1,1,%" #i5 ";"   \
                  : __VA_ARGS__                                                                               \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(smem_descriptor(b16, PANEL_BYTES)),            \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(smem_descriptor(b16, PANEL_BYTES)),       \
                    "n"(int(PANEL_BYTES > 0)));                                                               \
   }                                                                                                          \
-  DEV void wgmma_ss(float (&acc)[N / 2], u32 a16, u32 b16, bool accumulate) {                                 \
+  DEV void wgmma_ss(float (&acc)[N / 2], u32 a16, u32 b16, bool accumulate) {                                \
     asm volatile("{.reg .pred adds; setp.ne.u32 adds,%" #i2 ",0;"                                            \
-                 WGMMA_OPCODE(N, outputs) "%" #i0 ",%" #i1 ",adds,1,1,0,0;}"                                      \
+                 WGMMA_OPCODE(N, outputs) "%" #i0 ",%" #i1 ",adds,1,1,0,0;}"                                 \
                  : __VA_ARGS__                                                                               \
-                 : "l"(smem_descriptor(a16)), "l"(smem_descriptor(b16)), "r"(u32(accumulate)));                              \
+                 : "l"(smem_descriptor(a16)), "l"(smem_descriptor(b16)), "r"(u32(accumulate)));              \
   }
 WGMMA(8, "%0,%1,%2,%3", 4, 5, 6, 7, 8, 9, ACC_4(0))
 WGMMA(16, FIRST_8, 8, 9, 10, 11, 12, 13, ACC_4(0), ACC_4(4))
 WGMMA(32, FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, ACC_16(0))
 WGMMA(64, FIRST_30 ",%30,%31", 32, 33, 34, 35, 36, 37, ACC_16(0), ACC_16(16))
 WGMMA(128, FIRST_60 ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, ACC_64(0))
-WGMMA(256, FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, ACC_64(0), ACC_64(64))
+WGMMA(256, FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133,
+      ACC_64(0), ACC_64(64))
 // clang-format on
 #endif

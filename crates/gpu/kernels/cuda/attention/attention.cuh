@@ -11,11 +11,14 @@
 #pragma once
 
 // The KV cache's layout, in units of u16. `cache_entry` in row_ops.cuh describes it.
-constexpr int VALUE_OFFSET = LATENT ? 0 : Q8_KEYS ? KEY_DIM / 2 : KEY_DIM, VALUE_SCALES_OFFSET = Q8_KEYS && !LATENT ? KEY_DIM / 32 : 0;
+constexpr int VALUE_OFFSET = LATENT ? 0 : Q8_KEYS ? KEY_DIM / 2 : KEY_DIM;
+constexpr int VALUE_SCALES_OFFSET = Q8_KEYS && !LATENT ? KEY_DIM / 32 : 0;
 constexpr int LAST_DIM = LATENT ? KEY_DIM : VALUE_DIM;
-constexpr int ENTRY = VALUE_OFFSET + (Q8_VALUES ? LAST_DIM / 2 : LAST_DIM), SCALES = VALUE_SCALES_OFFSET + (Q8_VALUES ? LAST_DIM / 32 : 0);
+constexpr int ENTRY = VALUE_OFFSET + (Q8_VALUES ? LAST_DIM / 2 : LAST_DIM);
+constexpr int SCALES = VALUE_SCALES_OFFSET + (Q8_VALUES ? LAST_DIM / 32 : 0);
 constexpr int HEAD_PAGE_SIZE = PAGE_TOKENS * (ENTRY + SCALES);
-constexpr int QUERY_WIDTH = ceil_div(KV_HEADS * GROUP * KEY_DIM, 64) * 64, OUT_WIDTH = KV_HEADS * GROUP * VALUE_DIM;
+constexpr int QUERY_WIDTH = ceil_div(KV_HEADS * GROUP * KEY_DIM, 64) * 64;
+constexpr int OUT_WIDTH = KV_HEADS * GROUP * VALUE_DIM;
 // Wide values are split over several blocks or warpgroups, each of which recomputes the scores.
 constexpr int COLUMN_BLOCKS = ceil_div(VALUE_DIM, COLUMNS);
 // Lower than any score but finite, so that a query that has seen no key yet does not produce NaN.
@@ -25,7 +28,9 @@ constexpr float INITIAL_MAX = -1e30f;
 DEV int window_start(const Args& args, int position) { return max(0, position + 1 - args.window); }
 
 // The entries of one KV head in one page.
-DEV const u16* kv_page(const Args& args, u64 page, int kv_head) { return args.cache + (page * KV_HEADS + kv_head) * HEAD_PAGE_SIZE; }
+DEV const u16* kv_page(const Args& args, u64 page, int kv_head) {
+  return args.cache + (page * KV_HEADS + kv_head) * HEAD_PAGE_SIZE;
+}
 
 // Eight consecutive elements of a Q8_0 key or value.
 struct Q8Vector {
@@ -34,7 +39,9 @@ struct Q8Vector {
 
   DEV uint4 to_f16() const {
     // A stored byte is quant + 128. With 0x64 as its high byte, it is the f16 value quant + 1152.
-    auto pair = [&](u32 word, u32 selector) { return hmul2(hfma2(__byte_perm(word, 0x64646464, selector), 0x3c003c00, 0xe480e480), splat(scale, 0)); };
+    auto pair = [&](u32 word, u32 selector) {
+      return hmul2(hfma2(__byte_perm(word, 0x64646464, selector), 0x3c003c00, 0xe480e480), splat(scale, 0));
+    };
     return {pair(bytes.x, 0x4140), pair(bytes.x, 0x4342), pair(bytes.y, 0x4140), pair(bytes.y, 0x4342)};
   }
 };
@@ -43,24 +50,31 @@ struct Q8Vector {
 // zeros.
 template <bool VALUES> DEV Q8Vector load_q8(const u16* entries, u32 key, u32 column, bool valid = true) {
   const u16* scale = entries + PAGE_TOKENS * (ENTRY + (VALUES ? VALUE_SCALES_OFFSET : 0) + column / 32) + key;
-  return {__ldcg((const uint2*)(entries + key * ENTRY + (VALUES ? VALUE_OFFSET : 0) + column / 2)), valid ? u32(__ldcg(scale)) : 0};
+  return {__ldcg((const uint2*)(entries + key * ENTRY + (VALUES ? VALUE_OFFSET : 0) + column / 2)),
+          valid ? u32(__ldcg(scale)) : 0};
 }
 
 // Calls store(i, load(i).to_f16()) for each i below COUNT, with BATCH loads in flight at a time.
 template <int COUNT, int BATCH, class Load, class Store> DEV void dequantize_each(Load load, Store store) {
-  UNROLL for (int first = 0; first < COUNT; first += BATCH) {
+  UNROLL
+  for (int first = 0; first < COUNT; first += BATCH) {
     decltype(load(0)) quants[BATCH];
-    UNROLL for (int i = 0; i < BATCH; i++)
+    UNROLL
+    for (int i = 0; i < BATCH; i++)
       if (first + i < COUNT) quants[i] = load(first + i);
-    UNROLL for (int i = 0; i < BATCH; i++)
+    UNROLL
+    for (int i = 0; i < BATCH; i++)
       if (first + i < COUNT) store(first + i, quants[i].to_f16());
   }
 }
 
 // Queries are an Operand with tiles of one row, which is plain row-major f16.
-DEV const u16* query_of(const Args& args, int row, int head) { return args.queries.values + u64(row) * QUERY_WIDTH + head * KEY_DIM; }
+DEV const u16* query_of(const Args& args, int row, int head) {
+  return args.queries.values + u64(row) * QUERY_WIDTH + head * KEY_DIM;
+}
 
 // Turns a dot product into a base-2 score: scaled, and soft-capped if CAPPED.
 DEV float score_of(const Args& args, float dot) {
-  return CAPPED ? capped(dot * (args.scale * OPERAND_SCALE), args.cap) * LOG2_E : dot * (args.scale * (OPERAND_SCALE * LOG2_E));
+  return CAPPED ? capped(dot * (args.scale * OPERAND_SCALE), args.cap) * LOG2_E
+                : dot * (args.scale * (OPERAND_SCALE * LOG2_E));
 }

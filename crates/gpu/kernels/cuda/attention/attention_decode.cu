@@ -26,7 +26,8 @@ struct alignas(16) Partial {
 static_assert(WARPS * sizeof(Partial) + 16 <= SHARED_BYTES && HEADS <= 8);
 
 // Merges `count` partial results, and calls done(head, column, four unnormalized outputs, row_max, row_sum).
-template <int BATCH, class Read, class Done> DEV void merge(const Partial* partials, int count, Read read, Done done) {
+template <int BATCH, class Read, class Done>
+DEV void merge(const Partial* partials, int count, Read read, Done done) {
   for (int item = threadIdx.x; item < HEADS * COLUMNS / 4; item += THREADS) {
     const int head = item / (COLUMNS / 4), column = item % (COLUMNS / 4) * 4;
     float row_max = INITIAL_MAX, row_sum = 0;
@@ -36,17 +37,22 @@ template <int BATCH, class Read, class Done> DEV void merge(const Partial* parti
       float4 values[BATCH];
       float2 stats[BATCH];
       float new_max = row_max;
-      UNROLL for (int i = 0; i < BATCH; i++) {
+      UNROLL
+      for (int i = 0; i < BATCH; i++) {
         const float* row = partials[min(first + i, count - 1)].values[head];
         values[i] = read((const float4*)(row + column)), stats[i] = read((const float2*)(row + COLUMNS));
         new_max = fmaxf(new_max, stats[i].x);
       }
       const float rescale = fast_exp2(row_max - new_max);
-      row_max = new_max, row_sum *= rescale, acc = {acc.x * rescale, acc.y * rescale, acc.z * rescale, acc.w * rescale};
-      UNROLL for (int i = 0; i < BATCH; i++) {
+      row_max = new_max;
+      row_sum *= rescale;
+      acc = {acc.x * rescale, acc.y * rescale, acc.z * rescale, acc.w * rescale};
+      UNROLL
+      for (int i = 0; i < BATCH; i++) {
         const float weight = first + i < count ? fast_exp2(stats[i].x - row_max) : 0;
         row_sum += weight * stats[i].y;
-        acc = {acc.x + weight * values[i].x, acc.y + weight * values[i].y, acc.z + weight * values[i].z, acc.w + weight * values[i].w};
+        acc = {acc.x + weight * values[i].x, acc.y + weight * values[i].y, acc.z + weight * values[i].z,
+               acc.w + weight * values[i].w};
       }
     }
     done(head, column, acc, row_max, row_sum);
@@ -58,30 +64,42 @@ struct WarpSoftmax {
   float row_maxes[2] = {INITIAL_MAX, INITIAL_MAX}, row_sums[2] = {}, acc[COLUMNS / 16][4] = {};
 
   // Attends to the keys from `first` to `last` inclusive, counted from the page's start.
-  DEV void add_page(const Args& args, const u16* page, int first, int last, const u16* queries, int first_column) {
+  DEV void add_page(const Args& args, const u16* page, int first, int last, const u16* queries,
+                    int first_column) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     auto visible = [&](int key) { return key >= first && key <= last; };
     // Masked entries may hold anything, including NaN, so the nearest visible entry is read instead.
     auto clamp_key = [&](int key) { return min(max(key, first), last); };
-    auto load = [&](int key, int column) { return __ldcg((const uint4*)(page + clamp_key(key) * ENTRY + column)); };
-    auto load_key = [&](int key, int column) { return Q8_KEYS ? load_q8<false>(page, clamp_key(key), column).to_f16() : load(key, column); };
+    auto load = [&](int key, int column) {
+      return __ldcg((const uint4*)(page + clamp_key(key) * ENTRY + column));
+    };
+    auto load_key = [&](int key, int column) {
+      return Q8_KEYS ? load_q8<false>(page, clamp_key(key), column).to_f16() : load(key, column);
+    };
 
     // Load V. Quantized values are dequantized later, so that the key loads are issued without waiting for
     // them.
     uint4 values[COLUMNS / 64][4];
     Q8Vector quants[COLUMNS / 64][4];
-    UNROLL for (int panel = 0; panel < COLUMNS / 64; panel++)
-      UNROLL for (int i = 0; i < 4; i++) {
-        const int key = 2 * t + i % 2 + i / 2 * 8, column = min(first_column + 64 * panel + 8 * g, VALUE_DIM - 8);
+    UNROLL
+    for (int panel = 0; panel < COLUMNS / 64; panel++) {
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        const int key = 2 * t + i % 2 + i / 2 * 8;
+        const int column = min(first_column + 64 * panel + 8 * g, VALUE_DIM - 8);
         if constexpr (Q8_VALUES) quants[panel][i] = load_q8<true>(page, clamp_key(key), column);
         else values[panel][i] = load(key, VALUE_OFFSET + column);
       }
+    }
 
     // S = K q. The order of a dot product's terms is free, so each lane loads 16 contiguous bytes of the key
     // and of the query, instead of following the fragment layout.
     float dots[2][4] = {};
-    UNROLL for (int column = 0; column < KEY_DIM; column += 32) {
-      const uint4 upper = load_key(g, column + 8 * t), lower = load_key(g + 8, column + 8 * t), query = *(const uint4*)(queries + column + 8 * t);
+    UNROLL
+    for (int column = 0; column < KEY_DIM; column += 32) {
+      const uint4 upper = load_key(g, column + 8 * t);
+      const uint4 lower = load_key(g + 8, column + 8 * t);
+      const uint4 query = *(const uint4*)(queries + column + 8 * t);
       const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
       mma(dots[0], a, query.x, query.y);
       mma(dots[1], a + 4, query.z, query.w);
@@ -90,20 +108,28 @@ struct WarpSoftmax {
 
     // Mask, and update the online softmax.
     float probs[4];
-    UNROLL for (int i = 0; i < 4; i++) probs[i] = visible(g + i / 2 * 8) ? score_of(args, dots[0][i] + dots[1][i]) : minus_infinity();
-    UNROLL for (int head = 0; head < 2; head++) {
+    UNROLL
+    for (int i = 0; i < 4; i++)
+      probs[i] = visible(g + i / 2 * 8) ? score_of(args, dots[0][i] + dots[1][i]) : minus_infinity();
+    UNROLL
+    for (int head = 0; head < 2; head++) {
       const float row_max = fmaxf(row_maxes[head], warp_reduce<Max, 4>(fmaxf(probs[head], probs[head + 2])));
       const float rescale = fast_exp2(row_maxes[head] - row_max);
       probs[head] = fast_exp2(probs[head] - row_max), probs[head + 2] = fast_exp2(probs[head + 2] - row_max);
       row_maxes[head] = row_max, row_sums[head] = row_sums[head] * rescale + probs[head] + probs[head + 2];
-      UNROLL for (int i = 0; i < COLUMNS / 16; i++) acc[i][head] *= rescale, acc[i][head + 2] *= rescale;
+      UNROLL
+      for (int i = 0; i < COLUMNS / 16; i++) acc[i][head] *= rescale, acc[i][head + 2] *= rescale;
     }
 
     // O += V^T P.
-    const u32 probs_low = movmatrix_trans(pack_half2(probs[0], probs[1])), probs_high = movmatrix_trans(pack_half2(probs[2], probs[3]));
-    if constexpr (Q8_VALUES)
-      UNROLL for (int i = 0; i < COLUMNS / 16; i++) values[i / 4][i % 4] = quants[i / 4][i % 4].to_f16();
-    UNROLL for (int i = 0; i < COLUMNS / 16; i++) {
+    const u32 probs_low = movmatrix_trans(pack_half2(probs[0], probs[1]));
+    const u32 probs_high = movmatrix_trans(pack_half2(probs[2], probs[3]));
+    if constexpr (Q8_VALUES) {
+      UNROLL
+      for (int i = 0; i < COLUMNS / 16; i++) values[i / 4][i % 4] = quants[i / 4][i % 4].to_f16();
+    }
+    UNROLL
+    for (int i = 0; i < COLUMNS / 16; i++) {
       auto word = [&](int key) {
         const uint4& vec = values[i / 4][key];
         return i % 4 == 0 ? vec.x : i % 4 == 1 ? vec.y : i % 4 == 2 ? vec.z : vec.w;
@@ -116,13 +142,16 @@ struct WarpSoftmax {
 
   DEV void write(Partial& to) const {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    UNROLL for (int h = 0; h < 2; h++) {
+    UNROLL
+    for (int h = 0; h < 2; h++) {
       const int head = 2 * t + h;
       const float row_sum = warp_reduce<Add, 4>(row_sums[h]);
       if (head >= HEADS) continue;
       if (!g) to.row_max(head) = row_maxes[h], to.row_sum(head) = row_sum;
-      UNROLL for (int i = 0; i < COLUMNS / 16; i += 2)
-        *(float4*)&to.values[head][i / 4 * 64 + 8 * g + i % 4 * 2] = {acc[i][h], acc[i][h + 2], acc[i + 1][h], acc[i + 1][h + 2]};
+      UNROLL
+      for (int i = 0; i < COLUMNS / 16; i += 2)
+        *(float4*)&to.values[head][i / 4 * 64 + 8 * g + i % 4 * 2] = {acc[i][h], acc[i][h + 2], acc[i + 1][h],
+                                                                      acc[i + 1][h + 2]};
     }
   }
 };
@@ -133,14 +162,20 @@ KERNEL(attention_decode, 2) {
 
   // ---- Find this block's split of the context ----
 
-  const int row = args.grid.block_z(), head_tile = args.grid.block_y(), split = args.grid.block_x(), warp = warp_index();
+  const int row = args.grid.block_z();
+  const int head_tile = args.grid.block_y();
+  const int split = args.grid.block_x();
+  const int warp = warp_index();
   const RowInfo info = args.rows[row];
-  const int first = window_start(args, info.position), first_page = first / PAGE_TOKENS, last_page = info.position / PAGE_TOKENS;
+  const int first = window_start(args, info.position);
+  const int first_page = first / PAGE_TOKENS;
+  const int last_page = info.position / PAGE_TOKENS;
   const int pages = last_page - first_page + 1;
   const int splits = pages <= MAX_UNSPLIT_PAGES ? 1 : min(args.grid.x, ceil_div(pages, WARPS));
   if (info.position < 0 || split >= splits) return grid_dependency_sync();
 
-  const int first_column = head_tile % COLUMN_BLOCKS * COLUMNS, first_head = head_tile / COLUMN_BLOCKS % HEAD_BLOCKS * HEADS;
+  const int first_column = head_tile % COLUMN_BLOCKS * COLUMNS;
+  const int first_head = head_tile / COLUMN_BLOCKS % HEAD_BLOCKS * HEADS;
   const int kv_head = head_tile / (COLUMN_BLOCKS * HEAD_BLOCKS);
 
   // ---- Prefetch the first pages, then wait for the previous kernel ----
@@ -149,12 +184,17 @@ KERNEL(attention_decode, 2) {
   int page = first_page + split * WARPS + warp;
   const int stride = splits * WARPS;
   u32 page_ids[PAGES_AHEAD + 1];
-  auto read_page_id = [&](int i) { page_ids[i] = args.pages.page(info.table, min(page + i * stride, last_page) * PAGE_TOKENS); };
-  auto prefetch_page = [&](int i) {
-    if (page + i * stride <= last_page && !first_column && !first_head) prefetch_bulk(kv_page(args, page_ids[i], kv_head), HEAD_PAGE_SIZE * 2);
+  auto read_page_id = [&](int i) {
+    page_ids[i] = args.pages.page(info.table, min(page + i * stride, last_page) * PAGE_TOKENS);
   };
-  UNROLL for (int i = 0; i <= PAGES_AHEAD; i++) read_page_id(i);
-  UNROLL for (int i = 0; i < PAGES_AHEAD; i++) prefetch_page(i);
+  auto prefetch_page = [&](int i) {
+    if (page + i * stride <= last_page && !first_column && !first_head)
+      prefetch_bulk(kv_page(args, page_ids[i], kv_head), HEAD_PAGE_SIZE * 2);
+  };
+  UNROLL
+  for (int i = 0; i <= PAGES_AHEAD; i++) read_page_id(i);
+  UNROLL
+  for (int i = 0; i < PAGES_AHEAD; i++) prefetch_page(i);
 
   if constexpr (HAS_PROLOGUE) {
     row_program(args, row, !split && !head_tile, (float*)shared_memory);
@@ -166,15 +206,19 @@ KERNEL(attention_decode, 2) {
   // ---- Main loop, over this warp's pages ----
 
   WarpSoftmax softmax;
-  const u16* queries = query_of(args, row, kv_head * GROUP + min(first_head + threadIdx.x % 32 / 4, GROUP - 1));
-  NO_UNROLL while (page <= last_page) {
+  const u16* queries =
+      query_of(args, row, kv_head * GROUP + min(first_head + threadIdx.x % 32 / 4, GROUP - 1));
+  NO_UNROLL
+  while (page <= last_page) {
     const int start = page * PAGE_TOKENS;
     const u16* entries = kv_page(args, page_ids[0], kv_head);
     prefetch_page(PAGES_AHEAD);
     page += stride;
-    UNROLL for (int i = 0; i < PAGES_AHEAD; i++) page_ids[i] = page_ids[i + 1];
+    UNROLL
+    for (int i = 0; i < PAGES_AHEAD; i++) page_ids[i] = page_ids[i + 1];
     read_page_id(PAGES_AHEAD);
-    softmax.add_page(args, entries, max(first - start, 0), min(info.position - start, PAGE_TOKENS - 1), queries, first_column);
+    softmax.add_page(args, entries, max(first - start, 0), min(info.position - start, PAGE_TOKENS - 1),
+                     queries, first_column);
   }
 
   // ---- Merge the warps ----
@@ -186,7 +230,9 @@ KERNEL(attention_decode, 2) {
   auto store_output = [&](int head, int column, float4 acc, float, float row_sum) {
     if (first_head + head >= GROUP || first_column + column >= VALUE_DIM) return;
     const int offset = (kv_head * GROUP + first_head + head) * VALUE_DIM + first_column + column;
-    args.out.store_row<OUT_WIDTH>(row, fast_reciprocal(row_sum), [&](auto store) { store(offset, acc.x, acc.y), store(offset + 2, acc.z, acc.w); });
+    args.out.store_row<OUT_WIDTH>(row, fast_reciprocal(row_sum), [&](auto store) {
+      store(offset, acc.x, acc.y), store(offset + 2, acc.z, acc.w);
+    });
   };
   auto from_shared = [](auto* from) { return *from; };
   if (splits == 1) return merge<WARPS>(warp_partials, WARPS, from_shared, store_output);
@@ -195,7 +241,8 @@ KERNEL(attention_decode, 2) {
 
   const int item = row * args.grid.y + head_tile;
   Partial* split_partials = (Partial*)args.partials + item * args.grid.x;
-  merge<WARPS>(warp_partials, WARPS, from_shared, [&](int head, int column, float4 acc, float row_max, float row_sum) {
+  merge<WARPS>(warp_partials, WARPS, from_shared,
+               [&](int head, int column, float4 acc, float row_max, float row_sum) {
     *(float4*)&split_partials[split].values[head][column] = acc;
     if (!column) split_partials[split].row_max(head) = row_max, split_partials[split].row_sum(head) = row_sum;
   });

@@ -10,44 +10,59 @@
 
 constexpr int QUERIES = THREADS / 2;
 // In bytes. The 16 bytes of padding avoid bank conflicts in ldmatrix.
-constexpr int QUERY_PITCH = 2 * KEY_DIM + 16, ENTRY_PITCH = 2 * (KEY_DIM + COLUMNS) + 16, STAGE_BYTES = KEYS * ENTRY_PITCH;
+constexpr int QUERY_PITCH = 2 * KEY_DIM + 16;
+constexpr int ENTRY_PITCH = 2 * (KEY_DIM + COLUMNS) + 16;
+constexpr int STAGE_BYTES = KEYS * ENTRY_PITCH;
 static_assert(QUERIES * QUERY_PITCH + 2 * STAGE_BYTES <= SHARED_BYTES);
 
 // The threads that load one cache entry together.
 constexpr int KEY_THREADS = THREADS / PAGE_TOKENS;
 
 // The part of load_kv_tile for Q8_0 keys or values, which are dequantized in registers.
-template <bool VALUES> DEV void load_q8_tile(const Args& args, u32 stage, int table, int kv_head, int first_column, int start, int first, int last) {
-  constexpr int PAGES = KEYS / PAGE_TOKENS, DIM = VALUES ? VALUE_DIM : KEY_DIM, WIDTH = VALUES ? COLUMNS : KEY_DIM;
+template <bool VALUES>
+DEV void load_q8_tile(const Args& args, u32 stage, int table, int kv_head, int first_column, int start,
+                      int first, int last) {
+  constexpr int PAGES = KEYS / PAGE_TOKENS;
+  constexpr int DIM = VALUES ? VALUE_DIM : KEY_DIM;
+  constexpr int WIDTH = VALUES ? COLUMNS : KEY_DIM;
   const int key = threadIdx.x / KEY_THREADS;
   const u16* pages[PAGES];
-  UNROLL for (int i = 0; i < PAGES; i++) pages[i] = kv_page(args, args.pages.page(table, min(max(start + PAGE_TOKENS * i, first), last)), kv_head);
+  UNROLL
+  for (int i = 0; i < PAGES; i++)
+    pages[i] = kv_page(args, args.pages.page(table, min(max(start + PAGE_TOKENS * i, first), last)), kv_head);
   auto row = [&](int i) { return i % PAGES * PAGE_TOKENS + key; };
   auto column = [&](int i) { return int(i / PAGES * KEY_THREADS + threadIdx.x % KEY_THREADS) * 8; };
-  dequantize_each<PAGES * ceil_div(WIDTH, 8 * KEY_THREADS), 8>(
-      [&](int i) {
-        const int position = start + row(i), from = first_column + column(i);
-        return load_q8<VALUES>(pages[i % PAGES], key, min(from, DIM - 8), position >= first && position <= last && from < DIM);
-      },
-      [&](int i, uint4 vec) {
-        if (column(i) < WIDTH) *(uint4*)shared_pointer(stage + row(i) * ENTRY_PITCH + 2 * ((VALUES ? KEY_DIM : 0) + column(i))) = vec;
-      });
+  dequantize_each<PAGES * ceil_div(WIDTH, 8 * KEY_THREADS), 8>([&](int i) {
+    const int position = start + row(i), from = first_column + column(i);
+    return load_q8<VALUES>(pages[i % PAGES], key, min(from, DIM - 8),
+                           position >= first && position <= last && from < DIM);
+  }, [&](int i, uint4 vec) {
+    if (column(i) < WIDTH)
+      *(uint4*)shared_pointer(stage + row(i) * ENTRY_PITCH + 2 * ((VALUES ? KEY_DIM : 0) + column(i))) = vec;
+  });
 }
 
 // Starts to load the keys and values from position `start` on. Those outside `first` to `last` become zeros.
-DEV void load_kv_tile(const Args& args, u32 stage, int table, int kv_head, int first_column, int start, int first, int last) {
+DEV void load_kv_tile(const Args& args, u32 stage, int table, int kv_head, int first_column, int start,
+                      int first, int last) {
   const int key = threadIdx.x / KEY_THREADS, column = threadIdx.x % KEY_THREADS * 8;
-  UNROLL for (int page = 0; page < KEYS; page += PAGE_TOKENS) {
+  UNROLL
+  for (int page = 0; page < KEYS; page += PAGE_TOKENS) {
     const int position = start + page + key;
-    const u16* entry = kv_page(args, args.pages.page(table, min(max(start + page, first), last)), kv_head) + key * ENTRY + column;
+    const u16* entry = kv_page(args, args.pages.page(table, min(max(start + page, first), last)), kv_head) +
+                       key * ENTRY + column;
     const u32 to = stage + (page + key) * ENTRY_PITCH + 2 * column;
     const bool visible = position >= first && position <= last;
-    UNROLL for (int offset = 0; offset < (Q8_KEYS ? 0 : KEY_DIM); offset += 8 * KEY_THREADS)
-      if (offset + 8 * KEY_THREADS <= KEY_DIM || offset + column < KEY_DIM) cp_async_16(to + 2 * offset, entry + offset, visible);
-    UNROLL for (int offset = 0; offset < (Q8_VALUES ? 0 : COLUMNS); offset += 8 * KEY_THREADS) {
+    UNROLL
+    for (int offset = 0; offset < (Q8_KEYS ? 0 : KEY_DIM); offset += 8 * KEY_THREADS)
+      if (offset + 8 * KEY_THREADS <= KEY_DIM || offset + column < KEY_DIM)
+        cp_async_16(to + 2 * offset, entry + offset, visible);
+    UNROLL
+    for (int offset = 0; offset < (Q8_VALUES ? 0 : COLUMNS); offset += 8 * KEY_THREADS) {
       const bool exists = VALUE_DIM % COLUMNS == 0 || first_column + offset + column < VALUE_DIM;
       if (offset + 8 * KEY_THREADS <= COLUMNS || offset + column < COLUMNS)
-        cp_async_16(to + 2 * (KEY_DIM + offset), entry + (exists ? VALUE_OFFSET + first_column + offset : 0), visible && exists);
+        cp_async_16(to + 2 * (KEY_DIM + offset), entry + (exists ? VALUE_OFFSET + first_column + offset : 0),
+                    visible && exists);
     }
   }
   if constexpr (Q8_KEYS) load_q8_tile<false>(args, stage, table, kv_head, 0, start, first, last);
@@ -75,19 +90,24 @@ KERNEL(attention_prefill_mma, 1) {
   // ---- Main loop, over KV tiles ----
 
   OnlineSoftmax<KEYS, COLUMNS> softmax(args, tile, warp_query);
-  NO_UNROLL for (int start = begin, buffer = 0; start <= last; start += KEYS, buffer ^= 1) {
+  NO_UNROLL
+  for (int start = begin, buffer = 0; start <= last; start += KEYS, buffer ^= 1) {
     cp_async_wait_all();
     __syncthreads();
-    if (start + KEYS <= last) load_kv_tile(args, stages + (buffer ^ 1) * STAGE_BYTES, tile.span.table, kv_head, first_column, start + KEYS, first, last);
+    if (start + KEYS <= last)
+      load_kv_tile(args, stages + (buffer ^ 1) * STAGE_BYTES, tile.span.table, kv_head, first_column,
+                   start + KEYS, first, last);
     if (start > tile.position(warp_query + 15) || !tile.has(warp_query)) continue;
     const u32 stage = stages + buffer * STAGE_BYTES;
 
     // S = Q K^T.
     float scores[KEYS / 2] = {};
     u32 a[4], b[4];
-    UNROLL for (int column = 0; column < KEY_DIM; column += 16) {
+    UNROLL
+    for (int column = 0; column < KEY_DIM; column += 16) {
       ldmatrix(a, queries + (warp_query + lane % 16) * QUERY_PITCH + 2 * column + lane / 16 * 16);
-      UNROLL for (int key = 0; key < KEYS; key += 16) {
+      UNROLL
+      for (int key = 0; key < KEYS; key += 16) {
         ldmatrix(b, stage + (key + lane / 16 * 8 + lane % 8) * ENTRY_PITCH + 2 * column + lane / 8 % 2 * 16);
         mma(scores + key / 2, a, b[0], b[1]);
         mma(scores + key / 2 + 4, a, b[2], b[3]);
@@ -97,9 +117,12 @@ KERNEL(attention_prefill_mma, 1) {
     // Online softmax, then O += P V.
     softmax.update(args, scores, start);
     softmax.rescale_output();
-    UNROLL for (int key = 0; key < KEYS; key += 16) {
-      UNROLL for (int i = 0; i < 4; i++) a[i] = pack_half2(scores[key / 2 + 2 * i], scores[key / 2 + 2 * i + 1]);
-      UNROLL for (int column = 0; column < COLUMNS; column += 16) {
+    UNROLL
+    for (int key = 0; key < KEYS; key += 16) {
+      UNROLL
+      for (int i = 0; i < 4; i++) a[i] = pack_half2(scores[key / 2 + 2 * i], scores[key / 2 + 2 * i + 1]);
+      UNROLL
+      for (int column = 0; column < COLUMNS; column += 16) {
         ldmatrix_trans(b, stage + (key + lane % 16) * ENTRY_PITCH + 2 * (KEY_DIM + column) + lane / 16 * 16);
         mma(softmax.acc + column / 2, a, b[0], b[1]);
         mma(softmax.acc + column / 2 + 4, a, b[2], b[3]);

@@ -13,9 +13,12 @@
 constexpr int WARPS = THREADS / 32, QUERIES = 128 / COLUMN_BLOCKS, PANEL_BYTES = 128 * KEYS;
 constexpr int KEY_BYTES = 2 * KEYS * KEY_DIM, VALUE_BYTES = 2 * KEYS * VALUE_DIM;
 // With MLA a value is the start of its key, so values use the keys' pipeline stages.
-constexpr int KEYS_OFFSET = 2 * QUERIES * KEY_DIM, VALUES_OFFSET = KEYS_OFFSET + (LATENT ? 0 : KEY_STAGES * KEY_BYTES);
-constexpr int VALUE_PITCH = LATENT ? KEY_BYTES : VALUE_BYTES, BARRIERS_OFFSET = VALUES_OFFSET + VALUE_STAGES * VALUE_PITCH;
-static_assert(BARRIERS_OFFSET + 16 * (2 + KEY_STAGES + VALUE_STAGES) <= SHARED_BYTES && (!LATENT || KEY_STAGES == VALUE_STAGES));
+constexpr int KEYS_OFFSET = 2 * QUERIES * KEY_DIM;
+constexpr int VALUES_OFFSET = KEYS_OFFSET + (LATENT ? 0 : KEY_STAGES * KEY_BYTES);
+constexpr int VALUE_PITCH = LATENT ? KEY_BYTES : VALUE_BYTES;
+constexpr int BARRIERS_OFFSET = VALUES_OFFSET + VALUE_STAGES * VALUE_PITCH;
+static_assert(BARRIERS_OFFSET + 16 * (2 + KEY_STAGES + VALUE_STAGES) <= SHARED_BYTES &&
+              (!LATENT || KEY_STAGES == VALUE_STAGES));
 
 struct Pipelines {
   Pipeline<1> queries;
@@ -23,7 +26,10 @@ struct Pipelines {
   Pipeline<VALUE_STAGES> values;
   u32 ping_pong;  // two mbarriers, one for each consumer warpgroup
   DEV explicit Pipelines(u32 barriers)
-      : queries{barriers}, keys{queries.end()}, values{LATENT ? keys.barriers : keys.end()}, ping_pong(values.end()) {}
+      : queries{barriers},
+        keys{queries.end()},
+        values{LATENT ? keys.barriers : keys.end()},
+        ping_pong(values.end()) {}
 };
 
 // The tile scheduler. Tiles come longest first, and every other wave assigns them to the blocks in reverse
@@ -38,13 +44,18 @@ template <class Visit> DEV void for_each_tile(const Args& args, Visit visit) {
 }
 
 // Fills a stage with Q8_0 keys or values, dequantizing them in the producers' few registers.
-template <bool VALUES, class Pipe, class Visible> DEV void load_q8_stage(const Args& args, Pipe& pipe, u32 stage, const u32* pages, int kv_head, Visible visible) {
+template <bool VALUES, class Pipe, class Visible>
+DEV void load_q8_stage(const Args& args, Pipe& pipe, u32 stage, const u32* pages, int kv_head,
+                       Visible visible) {
   constexpr int PANELS = (VALUES ? VALUE_DIM : KEY_DIM) / 64;
   const int row = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
   pipe.wait_empty();
-  dequantize_each<KEYS / PAGE_TOKENS * PANELS, 8>(
-      [&](int i) { return load_q8<VALUES>(kv_page(args, pages[i / PANELS], kv_head), row, i % PANELS * 64 + column, visible(i / PANELS)); },
-      [&](int i, uint4 vec) { *(uint4*)shared_pointer(stage + i % PANELS * PANEL_BYTES + 128 * PAGE_TOKENS * (i / PANELS)) = vec; });
+  dequantize_each<KEYS / PAGE_TOKENS * PANELS, 8>([&](int i) {
+    return load_q8<VALUES>(kv_page(args, pages[i / PANELS], kv_head), row, i % PANELS * 64 + column,
+                           visible(i / PANELS));
+  }, [&](int i, uint4 vec) {
+    *(uint4*)shared_pointer(stage + i % PANELS * PANEL_BYTES + 128 * PAGE_TOKENS * (i / PANELS)) = vec;
+  });
   fence_proxy_async();
   mbarrier_arrive(pipe.full());
   pipe.advance();
@@ -57,16 +68,24 @@ DEV void produce(const Args& args, u32 base, Pipelines pipes) {
   base += 128 * row + (2 * column ^ row % 8 * 16);
   for_each_tile(args, [&](const QueryTile<QUERIES>& tile, int kv_head) {
     const int first = tile.first_key(args), last = tile.last_key(), begin = first / KEYS * KEYS;
-    NO_UNROLL for (int start = begin; start <= last; start += KEYS) {
+    NO_UNROLL
+    for (int start = begin; start <= last; start += KEYS) {
       u32 pages[KEYS / PAGE_TOKENS];
-      UNROLL for (int i = 0; i < KEYS / PAGE_TOKENS; i++) pages[i] = args.pages.page(tile.span.table, min(max(start + PAGE_TOKENS * i, first), last));
+      UNROLL
+      for (int i = 0; i < KEYS / PAGE_TOKENS; i++)
+        pages[i] = args.pages.page(tile.span.table, min(max(start + PAGE_TOKENS * i, first), last));
       // Masked entries may hold anything, including NaN, so they are replaced by zeros.
-      auto visible = [&](int page) { return u32(start + PAGE_TOKENS * page + row - first) <= u32(last - first); };
+      auto visible = [&](int page) {
+        return u32(start + PAGE_TOKENS * page + row - first) <= u32(last - first);
+      };
       auto load_stage = [&](auto& pipe, u32 stage, int offset, int panels) {
         pipe.wait_empty();
-        UNROLL for (int i = 0; i < KEYS / PAGE_TOKENS; i++) {
+        UNROLL
+        for (int i = 0; i < KEYS / PAGE_TOKENS; i++) {
           const u16* entry = kv_page(args, pages[i], kv_head) + row * ENTRY + offset + column;
-          UNROLL for (int panel = 0; panel < panels; panel++) cp_async_16(stage + panel * PANEL_BYTES + 128 * PAGE_TOKENS * i, entry + 64 * panel, visible(i));
+          UNROLL
+          for (int panel = 0; panel < panels; panel++)
+            cp_async_16(stage + panel * PANEL_BYTES + 128 * PAGE_TOKENS * i, entry + 64 * panel, visible(i));
         }
         cp_async_mbarrier_arrive(pipe.full());
         pipe.advance();
@@ -76,15 +95,19 @@ DEV void produce(const Args& args, u32 base, Pipelines pipes) {
       else load_stage(pipes.keys, key_stage, 0, KEY_DIM / 64);
       if (start == begin) {
         pipes.queries.wait_empty();
-        NO_UNROLL for (int within = 0; within < QUERIES; within += 16) {
+        NO_UNROLL
+        for (int within = 0; within < QUERIES; within += 16) {
           const u16* query = tile.query(args, kv_head, within + row) + column;
-          UNROLL for (int panel = 0; panel < KEY_DIM / 64; panel++) cp_async_16(base + 128 * (panel * QUERIES + within), query + 64 * panel);
+          UNROLL
+          for (int panel = 0; panel < KEY_DIM / 64; panel++)
+            cp_async_16(base + 128 * (panel * QUERIES + within), query + 64 * panel);
         }
         cp_async_mbarrier_arrive(pipes.queries.full());
         pipes.queries.advance();
       }
       const u32 value_stage = base + VALUES_OFFSET + pipes.values.stage * VALUE_BYTES;
-      if constexpr (!LATENT && Q8_VALUES) load_q8_stage<true>(args, pipes.values, value_stage, pages, kv_head, visible);
+      if constexpr (!LATENT && Q8_VALUES)
+        load_q8_stage<true>(args, pipes.values, value_stage, pages, kv_head, visible);
       else if (!LATENT) load_stage(pipes.values, value_stage, VALUE_OFFSET, VALUE_DIM / 64);
     }
   });
@@ -92,22 +115,28 @@ DEV void produce(const Args& args, u32 base, Pipelines pipes) {
 }
 
 template <int N> DEV void fence_registers(float (&values)[N]) {
-  UNROLL for (int i = 0; i < N; i++) fence_register(values[i]);
+  UNROLL
+  for (int i = 0; i < N; i++) fence_register(values[i]);
 }
 
 // A consumer warpgroup.
 DEV void consume(const Args& args, u32 base, Pipelines pipes, int warp) {
-  const int warpgroup = warp / 4, first_column = warpgroup % COLUMN_BLOCKS * COLUMNS, warpgroup_query = warpgroup / COLUMN_BLOCKS * 64;
+  const int warpgroup = warp / 4;
+  const int first_column = warpgroup % COLUMN_BLOCKS * COLUMNS;
+  const int warpgroup_query = warpgroup / COLUMN_BLOCKS * 64;
   const int warp_query = warpgroup_query + warp % 4 * 16;
   const u32 base16 = (base & 0x3ffff) / 16;
   // Ping-pong scheduling: the warpgroups issue their MMAs alternately, so that one's softmax overlaps the
   // other's MMAs.
   u32 phase = warpgroup ^ 1;
   auto ping_pong_wait = [&] { mbarrier_wait(pipes.ping_pong + 8 * warpgroup, phase), phase ^= 1; };
-  auto ping_pong_signal = [&] { if (threadIdx.x % 32 == 0) mbarrier_arrive(pipes.ping_pong + 8 * (warpgroup ^ 1)); };
+  auto ping_pong_signal = [&] {
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(pipes.ping_pong + 8 * (warpgroup ^ 1));
+  };
 
   for_each_tile(args, [&](const QueryTile<QUERIES>& tile, int kv_head) {
-    const int begin = __shfl_sync(~0u, tile.first_key(args) / KEYS * KEYS, 0), last = __shfl_sync(~0u, tile.last_key(), 0);
+    const int begin = __shfl_sync(~0u, tile.first_key(args) / KEYS * KEYS, 0);
+    const int last = __shfl_sync(~0u, tile.last_key(), 0);
     OnlineSoftmax<KEYS, COLUMNS> softmax(args, tile, warp_query);
     float scores[KEYS / 2];
     u32 probs[KEYS / 4];
@@ -115,9 +144,12 @@ DEV void consume(const Args& args, u32 base, Pipelines pipes, int warp) {
       pipes.keys.wait_full();
       fence_proxy_async();
       wgmma_fence();
-      const u32 queries = base16 + 8 * warpgroup_query, keys = base16 + (KEYS_OFFSET + pipes.keys.stage * KEY_BYTES) / 16;
-      UNROLL for (int k = 0; k < KEY_DIM / 16; k++)
-        wgmma_ss(scores, queries + k / 4 * 8 * QUERIES + k % 4 * 2, keys + k / 4 * (PANEL_BYTES / 16) + k % 4 * 2, k > 0);
+      const u32 queries = base16 + 8 * warpgroup_query;
+      const u32 keys = base16 + (KEYS_OFFSET + pipes.keys.stage * KEY_BYTES) / 16;
+      UNROLL
+      for (int k = 0; k < KEY_DIM / 16; k++)
+        wgmma_ss(scores, queries + k / 4 * 8 * QUERIES + k % 4 * 2,
+                 keys + k / 4 * (PANEL_BYTES / 16) + k % 4 * 2, k > 0);
       wgmma_commit();
     };
     auto finish_qk = [&](int start) {
@@ -130,8 +162,10 @@ DEV void consume(const Args& args, u32 base, Pipelines pipes, int warp) {
     auto issue_pv = [&] {
       if (!LATENT) pipes.values.wait_full(), fence_proxy_async();
       wgmma_fence();
-      const u32 values = base16 + (VALUES_OFFSET + pipes.values.stage * VALUE_PITCH + first_column / 64 * PANEL_BYTES) / 16;
-      UNROLL for (int k = 0; k < KEYS / 16; k++) wgmma_rs<PANEL_BYTES>(softmax.acc, probs + 4 * k, values + 128 * k);
+      const u32 values =
+          base16 + (VALUES_OFFSET + pipes.values.stage * VALUE_PITCH + first_column / 64 * PANEL_BYTES) / 16;
+      UNROLL
+      for (int k = 0; k < KEYS / 16; k++) wgmma_rs<PANEL_BYTES>(softmax.acc, probs + 4 * k, values + 128 * k);
       wgmma_commit();
     };
     auto finish_pv = [&] {
@@ -141,7 +175,9 @@ DEV void consume(const Args& args, u32 base, Pipelines pipes, int warp) {
       pipes.values.advance();
     };
     auto round_probs = [&] {
-      UNROLL for (int i = 0; i < KEYS / 4; i++) probs[i] = pack_half2(scores[2 * i], scores[2 * i + 1]), fence_register(probs[i]);
+      UNROLL
+      for (int i = 0; i < KEYS / 4; i++)
+        probs[i] = pack_half2(scores[2 * i], scores[2 * i + 1]), fence_register(probs[i]);
       fence_registers(softmax.acc);
     };
 
@@ -155,7 +191,8 @@ DEV void consume(const Args& args, u32 base, Pipelines pipes, int warp) {
 
     // ---- Main loop: this tile's Q K^T and softmax overlap the previous tile's O += P V ----
 
-    NO_UNROLL for (int start = begin + KEYS; start <= last; start += KEYS) {
+    NO_UNROLL
+    for (int start = begin + KEYS; start <= last; start += KEYS) {
       ping_pong_wait();
       issue_qk();
       issue_pv();

@@ -27,7 +27,9 @@ template <int QUERIES> struct QueryTile {
   DEV int row(int within) const { return span.first_row + index(within) / GROUP; }
   DEV int head(int kv_head, int within) const { return kv_head * GROUP + index(within) % GROUP; }
   DEV int position(int within) const { return span.position + index(within) / GROUP; }
-  DEV const u16* query(const Args& args, int kv_head, int within) const { return query_of(args, row(within), head(kv_head, within)); }
+  DEV const u16* query(const Args& args, int kv_head, int within) const {
+    return query_of(args, row(within), head(kv_head, within));
+  }
   DEV int first_key(const Args& args) const { return window_start(args, position(0)); }
   DEV int last_key() const { return position(QUERIES - 1); }
 };
@@ -39,9 +41,12 @@ template <int KEYS, int COLUMNS> struct OnlineSoftmax {
   int positions[ROWS];
   int first_unmasked, last_unmasked;  // None of the 16 queries masks the keys between these.
 
-  template <class Tile> DEV OnlineSoftmax(const Args& args, const Tile& tile, int first_query)
-      : first_unmasked(window_start(args, tile.position(first_query + 15))), last_unmasked(tile.position(first_query)) {
-    UNROLL for (int r = 0; r < ROWS; r++) positions[r] = tile.position(first_query + AccLayout::row(r));
+  template <class Tile>
+  DEV OnlineSoftmax(const Args& args, const Tile& tile, int first_query)
+      : first_unmasked(window_start(args, tile.position(first_query + 15))),
+        last_unmasked(tile.position(first_query)) {
+    UNROLL
+    for (int r = 0; r < ROWS; r++) positions[r] = tile.position(first_query + AccLayout::row(r));
   }
 
   // Turns the dot products with the keys from `start` on into unnormalized probabilities, in place. Call
@@ -49,36 +54,53 @@ template <int KEYS, int COLUMNS> struct OnlineSoftmax {
   DEV void update(const Args& args, float* scores, int start) {
     // Without a soft cap the scale is a positive factor, so it is folded into the FMA before exp2.
     const float factor = CAPPED ? 1 : score_of(args, 1);
-    if (CAPPED) UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = score_of(args, scores[i]);
+    if (CAPPED) {
+      UNROLL
+      for (int i = 0; i < KEYS / 2; i++) scores[i] = score_of(args, scores[i]);
+    }
     // The causal and sliding-window mask.
-    if (start < first_unmasked || start + KEYS - 1 > last_unmasked)
-      UNROLL for (int i = 0; i < KEYS / 2; i++) {
-        const int distance = positions[AccLayout::r_of(i)] - start - AccLayout::first_column() - AccLayout::column(i);
+    if (start < first_unmasked || start + KEYS - 1 > last_unmasked) {
+      UNROLL
+      for (int i = 0; i < KEYS / 2; i++) {
+        const int distance =
+            positions[AccLayout::r_of(i)] - start - AccLayout::first_column() - AccLayout::column(i);
         scores[i] = u32(distance) < u32(args.window) ? scores[i] : minus_infinity();
       }
-    UNROLL for (int r = 0; r < ROWS; r++) {
+    }
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
       auto score = [&](int i) -> float& { return scores[AccLayout::index(r, i)]; };
       float row_max = score(0), row_sum = 0;
-      UNROLL for (int i = 1; i < KEYS / 2 / ROWS; i++) row_max = fmaxf(row_max, score(i));
+      UNROLL
+      for (int i = 1; i < KEYS / 2 / ROWS; i++) row_max = fmaxf(row_max, score(i));
       row_max = fmaxf(row_maxes[r], __fmul_rn(AccLayout::reduce_row<Max>(row_max), factor));
-      UNROLL for (int i = 0; i < KEYS / 2 / ROWS; i++) row_sum += score(i) = fast_exp2(fmaf(score(i), factor, -row_max));
+      UNROLL
+      for (int i = 0; i < KEYS / 2 / ROWS; i++)
+        row_sum += score(i) = fast_exp2(fmaf(score(i), factor, -row_max));
       rescales[r] = fast_exp2(row_maxes[r] - row_max);
       row_maxes[r] = row_max, row_sums[r] = fmaf(row_sums[r], rescales[r], row_sum);
     }
   }
 
   DEV void rescale_output() {
-    UNROLL for (int i = 0; i < COLUMNS / 2; i++) acc[i] *= rescales[AccLayout::r_of(i)];
+    UNROLL
+    for (int i = 0; i < COLUMNS / 2; i++) acc[i] *= rescales[AccLayout::r_of(i)];
   }
 
   // Normalizes the outputs and stores them.
-  template <class Tile, class Arguments> DEV void store(const Arguments& args, const Tile& tile, int kv_head, int first_query, int first_column) const {
-    UNROLL for (int r = 0; r < ROWS; r++) {
+  template <class Tile, class Arguments>
+  DEV void store(const Arguments& args, const Tile& tile, int kv_head, int first_query,
+                 int first_column) const {
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
       const float inverse_sum = fast_reciprocal(AccLayout::reduce_row<Add>(row_sums[r]));
-      const int query = first_query + AccLayout::row(r), row = tile.row(query), head_offset = tile.head(kv_head, query) * VALUE_DIM;
+      const int query = first_query + AccLayout::row(r);
+      const int row = tile.row(query);
+      const int head_offset = tile.head(kv_head, query) * VALUE_DIM;
       if (!tile.has(query)) continue;
       args.out.template store_row<OUT_WIDTH>(row, inverse_sum, [&](auto store) {
-        UNROLL for (int pair = 0; pair < COLUMNS / 4 / ROWS; pair++) {
+        UNROLL
+        for (int pair = 0; pair < COLUMNS / 4 / ROWS; pair++) {
           const int i = AccLayout::index(r, 2 * pair);
           const u32 column = first_column + AccLayout::column(i) + AccLayout::first_column();
           if (VALUE_DIM % COLUMNS == 0 || column < VALUE_DIM) store(head_offset + column, acc[i], acc[i + 1]);

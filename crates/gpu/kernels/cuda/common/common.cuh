@@ -18,7 +18,7 @@ constexpr int const_min(int a, int b) { return a < b ? a : b; }
 struct RowInfo {
   int token;
   int position;  // negative for a padding row
-  int table;  // where its sequence's block table starts in the PageTable
+  int table;     // where its sequence's block table starts in the PageTable
   int span;
   int token_row;  // its index among all the step's tokens, which differs for an output row
 };
@@ -79,8 +79,14 @@ struct Output {
   // Calls body(store), where store(column, first, second) stores two adjacent elements, times `factor`.
   template <int WIDTH, class Body> DEV void store_row(int row, float factor, Body body) const {
     const float operand_factor = factor / OPERAND_SCALE;
-    if (values) body([&](u32 column, float first, float second) { *(float2*)(values + u64(row) * WIDTH + column) = {first * factor, second * factor}; });
-    else body([&](u32 column, float first, float second) { *(u32*)operand.at<WIDTH>(row, column) = pack_half2(first * operand_factor, second * operand_factor); });
+    if (values)
+      body([&](u32 column, float first, float second) {
+        *(float2*)(values + u64(row) * WIDTH + column) = {first * factor, second * factor};
+      });
+    else
+      body([&](u32 column, float first, float second) {
+        *(u32*)operand.at<WIDTH>(row, column) = pack_half2(first * operand_factor, second * operand_factor);
+      });
   }
 };
 
@@ -94,7 +100,9 @@ struct F32Rows {
 #if !RDNA
 // acc[16 x 16] += a * b: two mma side by side, one with b0 and b1 and one with b2 and b3. On RDNA it is a
 // single instruction.
-DEV void mma_16x16(float* acc, const u32* a, u32 b0, u32 b1, u32 b2, u32 b3) { mma(acc, a, b0, b1), mma(acc + 4, a, b2, b3); }
+DEV void mma_16x16(float* acc, const u32* a, u32 b0, u32 b1, u32 b2, u32 b3) {
+  mma(acc, a, b0, b1), mma(acc + 4, a, b2, b3);
+}
 DEV void fence_accumulators(float*, int) {}
 #endif
 
@@ -125,7 +133,8 @@ struct Max {
 
 // Reduces over the lanes whose indices differ only in the bits worth LOW up to, but not including, HIGH.
 template <class Op, int LOW = 1, int HIGH = 32> DEV float warp_reduce(float value) {
-  UNROLL for (int bit = LOW; bit < HIGH; bit *= 2) value = Op::apply(value, __shfl_xor_sync(~0u, value, bit));
+  UNROLL
+  for (int bit = LOW; bit < HIGH; bit *= 2) value = Op::apply(value, __shfl_xor_sync(~0u, value, bit));
   return value;
 }
 

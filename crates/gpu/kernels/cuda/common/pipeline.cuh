@@ -8,7 +8,8 @@ template <int STAGES> struct Pipeline {
 
   // Takes the arrivals that fill a stage and that free it. The whole block calls this, and then synchronizes.
   DEV void init(u32 producers, u32 consumers) const {
-    if (threadIdx.x < 2 * STAGES) mbarrier_init(barriers + 8 * threadIdx.x, threadIdx.x % 2 ? consumers : producers);
+    if (threadIdx.x < 2 * STAGES)
+      mbarrier_init(barriers + 8 * threadIdx.x, threadIdx.x % 2 ? consumers : producers);
   }
   // The address after the pipeline's last mbarrier.
   DEV u32 end() const { return barriers + 16 * STAGES; }

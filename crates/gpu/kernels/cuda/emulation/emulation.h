@@ -9,20 +9,27 @@
 #define DEV inline
 #define UNROLL
 #define NO_UNROLL
-#define KERNEL(name, blocks_per_sm)                                           \
-  static void kernel(const Args& args);                                       \
-  extern "C" __attribute__((visibility("default")))                           \
-  const char* emulate(const void* args, const u32* grid) {                    \
-    static const Args* current;                                               \
-    current = (const Args*)args;                                              \
-    return fibers::run_grid([] { kernel(*current); }, grid);                  \
-  }                                                                           \
+#define KERNEL(name, blocks_per_sm)                                                                          \
+  static void kernel(const Args& args);                                                                      \
+  extern "C" __attribute__((visibility("default"))) const char* emulate(const void* args, const u32* grid) { \
+    static const Args* current;                                                                              \
+    current = (const Args*)args;                                                                             \
+    return fibers::run_grid([] { kernel(*current); }, grid);                                                 \
+  }                                                                                                          \
   static void kernel(const Args& args)
 
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(8) uint2 { u32 x, y; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(8) uint2 {
+  u32 x, y;
+};
+struct alignas(16) uint4 {
+  u32 x, y, z, w;
+};
 
 inline u32 shared_address(const void* pointer) { return (const u8*)pointer - shared_memory; }
 inline u8* shared_pointer(u32 address) {
@@ -34,7 +41,8 @@ inline u8* shared_pointer(u32 address) {
 
 extern "C" {
 float expf(float), exp2f(float), log1pf(float), tanhf(float), sqrtf(float), fabsf(float);
-float logf(float), log2f(float), sinf(float), cosf(float), rintf(float), fmaxf(float, float), fmaf(float, float, float);
+float logf(float), log2f(float), sinf(float), cosf(float), rintf(float), fmaxf(float, float),
+    fmaf(float, float, float);
 }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
@@ -51,7 +59,8 @@ inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
 inline int __popc(u32 x) { return __builtin_popcount(x); }
 inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   u32 result = 0;
-  for (int i = 0; i < 4; i++) result |= u32((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  for (int i = 0; i < 4; i++)
+    result |= u32((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
   return result;
 }
 template <class T> T __ldcg(const T* from) { return *from; }
@@ -64,7 +73,9 @@ inline void __syncwarp() { fibers::exchange(0); }
 template <class T> T __shfl_sync(u32, T value, int lane, int width = 32) {
   return fibers::exchange(value)[threadIdx.x % 32 / width * width + lane % width];
 }
-template <class T> T __shfl_xor_sync(u32, T value, int mask) { return fibers::exchange(value)[threadIdx.x % 32 ^ mask]; }
+template <class T> T __shfl_xor_sync(u32, T value, int mask) {
+  return fibers::exchange(value)[threadIdx.x % 32 ^ mask];
+}
 inline u32 __ballot_sync(u32, bool vote) {
   const bool* votes = fibers::exchange(vote);
   u32 ballot = 0;
@@ -79,7 +90,9 @@ inline u32 __reduce_max_sync(u32, u32 value) {
 
 // ---- Packed f16 pairs (half2) ----
 
-inline float half_to_float(u32 pair, int half = 0) { return __builtin_bit_cast(_Float16, u16(pair >> 16 * half)); }
+inline float half_to_float(u32 pair, int half = 0) {
+  return __builtin_bit_cast(_Float16, u16(pair >> 16 * half));
+}
 inline u32 rounded(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 inline u32 pack_half2(float low, float high) {
   auto finite = [](float x) { return rounded(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };
@@ -91,7 +104,9 @@ inline u32 hfma2(u32 a, u32 b, u32 c) {
 }
 inline u32 hmul2(u32 a, u32 b) { return hfma2(a, b, 0); }
 inline u32 splat(u32 pair, int half) { return u16(pair >> 16 * half) * 0x10001u; }
-inline u32 bit_select(u32 mask, u32 where_set, u32 where_clear) { return (mask & where_set) | (~mask & where_clear); }
+inline u32 bit_select(u32 mask, u32 where_set, u32 where_clear) {
+  return (mask & where_set) | (~mask & where_clear);
+}
 
 // ---- Memory and copies ----
 
@@ -100,7 +115,7 @@ inline void prefetch_l2(const void*) {}
 inline void prefetch_bulk(const void*, u32) {}
 inline void set_flag(u32* flag) { *flag = 1; }
 inline bool is_flag_set(const u32* flag) {
-  if (!*flag) fibers::fail("a block waits for a flag that no later block raised");
+  if (!*flag) fibers::fail("a block waits for a flag that no later block has set");
   return true;
 }
 inline u64 global_timer_ns() { return 0; }
@@ -138,7 +153,8 @@ template <class B> void add_tile(float* acc, const Fragments* lanes, B b) {
   for (int column = 0; column < 2; column++)
     for (int k = 0; k < 16; k++) {
       const float factor = b(2 * t + column, k);
-      for (int r = 0; r < 2; r++) acc[2 * r + column] += lanes[4 * g + k % 8 / 2].a[r + k / 8 * 2][k % 2] * factor;
+      for (int r = 0; r < 2; r++)
+        acc[2 * r + column] += lanes[4 * g + k % 8 / 2].a[r + k / 8 * 2][k % 2] * factor;
     }
 }
 inline void mma(float* acc, const u32* a, u32 b0, u32 b1) {
@@ -175,7 +191,8 @@ template <int PANEL_BYTES = 0, int ACC_SIZE> void wgmma_rs(float (&acc)[ACC_SIZE
   for (int tile = 0; tile < ACC_SIZE / 4; tile++)
     add_tile(acc + 4 * tile, lanes, [&](int column, int k) {
       const int n = 8 * tile + column;
-      return half_to_float(*(PANEL_BYTES ? swizzled(b16 + n / 64 * PANEL_BYTES / 16, k, n % 64) : swizzled(b16, n, k)));
+      return half_to_float(
+          *(PANEL_BYTES ? swizzled(b16 + n / 64 * PANEL_BYTES / 16, k, n % 64) : swizzled(b16, n, k)));
     });
 }
 template <int ACC_SIZE> void wgmma_ss(float (&acc)[ACC_SIZE], u32 a16, u32 b16, bool accumulate) {
@@ -194,18 +211,24 @@ struct Mbarrier {
   u32 parity;
   u16 arrivals, pending;
 };
-inline void mbarrier_init(u32 barrier, u16 arrivals) { *(Mbarrier*)shared_pointer(barrier) = {0, arrivals, arrivals}; }
+inline void mbarrier_init(u32 barrier, u16 arrivals) {
+  *(Mbarrier*)shared_pointer(barrier) = {0, arrivals, arrivals};
+}
 inline void mbarrier_arrive(u32 barrier) {
   Mbarrier& state = *(Mbarrier*)shared_pointer(barrier);
   if (!--state.pending) state.pending = state.arrivals, state.parity ^= 1;
 }
 inline void cp_async_mbarrier_arrive(u32 barrier) { mbarrier_arrive(barrier); }
-inline void mbarrier_wait(u32 barrier, u32 parity) { fibers::wait_while(&((Mbarrier*)shared_pointer(barrier))->parity, parity); }
+inline void mbarrier_wait(u32 barrier, u32 parity) {
+  fibers::wait_while(&((Mbarrier*)shared_pointer(barrier))->parity, parity);
+}
 inline bool mbarrier_test(u32 barrier, u32 parity) { return mbarrier_wait(barrier, parity), true; }
 constexpr u32 COPY_ARRIVALS = 32;
-template <int PIECES, bool EVICT_FIRST, class Source> void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
+template <int PIECES, bool EVICT_FIRST, class Source>
+void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
   for (int piece = 0; piece < PIECES; piece++)
-    for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512) cp_async_16(to + piece * bytes + at, source(piece) + at);
+    for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)
+      cp_async_16(to + piece * bytes + at, source(piece) + at);
   mbarrier_arrive(barrier);
 }
 #endif

@@ -6,7 +6,9 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-struct Index { u32 x, y, z; };
+struct Index {
+  u32 x, y, z;
+};
 static Index threadIdx, blockIdx, gridDim;
 alignas(1024) static u8 shared_memory[SHARED_BYTES + 1024];  // The extra bytes detect overruns.
 
@@ -25,7 +27,9 @@ struct Lane {
   const u32* watched;  // The lane sleeps while this holds `unchanged`.
   u32 unchanged;
 };
-struct Barrier { u32 arrived, generation; };
+struct Barrier {
+  u32 arrived, generation;
+};
 constexpr int LANES = THREADS + PRODUCER_THREADS;
 static Lane lanes[LANES];
 static Barrier block, consumers, warps[LANES / 32];
@@ -88,7 +92,7 @@ inline void run_block() {
     for (u32 warp = 0; warp < LANES / 32; warp++)
       while (advance_warp(warp)) advanced = true;
   }
-  if (running && !failure) failure = "lanes wait for each other for ever";
+  if (running && !failure) failure = "the threads of a block are deadlocked";
   for (u32 at = SHARED_BYTES; at < sizeof shared_memory; at++)
     if (shared_memory[at] != 0xff) failure = "a write lies outside shared memory";
 }

@@ -8,13 +8,19 @@
 // rows and the up projection in the odd rows, and the result is written as the next GEMM's operand.
 enum Epilogue { Plain, Capped, SiluGated, GeluGated };
 
+// A segment of ROWS weight rows.
 //   K_STEP      the K tiles of a row tile that are loaded together, in one iteration of the main loop
 //   WORK_TILES  the pieces that the rows are partitioned into: blocks in gemv.cu, output tiles in gemm.cu
 //   RANK        the rank of the LoRA adapter that gemm.cu adds in training, or 0
-template <int INDEX_, class Format_, Epilogue EPILOGUE_, int ROWS_, int K_STEP_, int WORK_TILES_, int RANK_> struct Segment {
+template <int INDEX_, class Format_, Epilogue EPILOGUE_, int ROWS_, int K_STEP_, int WORK_TILES_, int RANK_>
+struct Segment {
   using Format = Format_;
   static constexpr Epilogue EPILOGUE = EPILOGUE_;
-  static constexpr int ROWS = ROWS_, ROW_TILES = ceil_div(ROWS, 16), K_STEP = K_STEP_, WORK_TILES = WORK_TILES_, RANK = RANK_;
+  static constexpr int ROWS = ROWS_;
+  static constexpr int ROW_TILES = ceil_div(ROWS, 16);
+  static constexpr int K_STEP = K_STEP_;
+  static constexpr int WORK_TILES = WORK_TILES_;
+  static constexpr int RANK = RANK_;
   static constexpr int INDEX = INDEX_;  // in its SegmentList
   static constexpr int K_STEP_BYTES = K_STEP * Format::K_TILE_BYTES;
 };
@@ -32,7 +38,9 @@ template <class... Segs> struct SegmentList {
 
   // Finds the segment that contains a work tile, and calls visit(segment, its data, the index within it).
   template <class Visit> DEV static void with_work_tile(int work_tile, const SegmentData* data, Visit visit) {
-    (void)((work_tile < Segs::WORK_TILES ? (visit(Segs{}, *data, work_tile), true) : (work_tile -= Segs::WORK_TILES, ++data, false)) || ...);
+    (void)((work_tile < Segs::WORK_TILES ? (visit(Segs{}, *data, work_tile), true)
+                                         : (work_tile -= Segs::WORK_TILES, ++data, false)) ||
+           ...);
   }
 };
 
@@ -49,9 +57,15 @@ template <class Seg, int HEADS> struct TileEpilogue {
   float* values;
 
   // Input rows are counted from `first_row`, which is the start of an input tile.
-  DEV TileEpilogue(const SegmentData& segment, float2 inverse_scales, int head, int row_tile, int first_row, int live_rows)
-      : segment(segment), inverse_scales(inverse_scales), column(16 * row_tile + thread % 32 / 4 * 2), live_rows(live_rows) {
-    if (GATED) operand = segment.out.operand.at<WIDTH>(first_row + thread % 32 / 4, head * (Seg::ROWS / 2) + 8 * row_tile + 2 * (thread % 4));
+  DEV TileEpilogue(const SegmentData& segment, float2 inverse_scales, int head, int row_tile, int first_row,
+                   int live_rows)
+      : segment(segment),
+        inverse_scales(inverse_scales),
+        column(16 * row_tile + thread % 32 / 4 * 2),
+        live_rows(live_rows) {
+    if (GATED)
+      operand = segment.out.operand.at<WIDTH>(first_row + thread % 32 / 4,
+                                              head * (Seg::ROWS / 2) + 8 * row_tile + 2 * (thread % 4));
     else values = segment.out.values + u64(first_row) * WIDTH + head * Seg::ROWS + column;
   }
 
@@ -60,20 +74,25 @@ template <class Seg, int HEADS> struct TileEpilogue {
     const int t = thread % 4;
     if constexpr (GATED) {
       auto gated = [&](int i) {
-        const float gate = acc[i] * (inverse_scales.x * scales[i]), up = acc[i + 2] * (inverse_scales.y * (scales[i] / OPERAND_SCALE));
+        const float gate = acc[i] * (inverse_scales.x * scales[i]);
+        const float up = acc[i + 2] * (inverse_scales.y * (scales[i] / OPERAND_SCALE));
         return (Seg::EPILOGUE == SiluGated ? silu(gate) : gelu(gate)) * up;
       };
       const u32 pair = movmatrix_trans(pack_half2(gated(0), gated(1)));
-      if (first + int(thread % 32 / 4) < live_rows) *(u32*)(operand + segment.out.operand.row_offset<WIDTH>(first)) = pair;
+      if (first + int(thread % 32 / 4) < live_rows)
+        *(u32*)(operand + segment.out.operand.row_offset<WIDTH>(first)) = pair;
     } else {
-      UNROLL for (int i = 0; i < 2; i++)
-        if (first + 2 * t + i < live_rows) store_row(values + u64(2 * t) * WIDTH + u64(first + i) * WIDTH, acc + i, scales[i]);
+      UNROLL
+      for (int i = 0; i < 2; i++)
+        if (first + 2 * t + i < live_rows)
+          store_row(values + u64(2 * t) * WIDTH + u64(first + i) * WIDTH, acc + i, scales[i]);
     }
   }
 
   // Stores to arbitrary output rows instead, which undoes the sort of a MoE layer. Negative rows are skipped.
   DEV void scatter(const float* acc, const int* rows, const float* scales) const {
-    UNROLL for (int i = 0; i < 2; i++)
+    UNROLL
+    for (int i = 0; i < 2; i++)
       if (rows[i] >= 0) store_row(values + u64(u32(rows[i])) * WIDTH, acc + i, scales[i]);
   }
 

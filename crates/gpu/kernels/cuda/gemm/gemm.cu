@@ -27,32 +27,43 @@
 
 constexpr int WARPS = THREADS / 32;
 constexpr int SPLIT_UNITS = K_TILES / SPLIT_GRANULE;  // Stream-K's units of work per output tile
-constexpr int INPUT_TILE_BYTES = TOKENS * 128;  // one K tile of the input
-constexpr int WEIGHTS_OFFSET = INPUT_STAGES * INPUT_STAGE_BYTES, BARRIERS_OFFSET = WEIGHTS_OFFSET + WEIGHT_STAGES * WEIGHT_STAGE_BYTES;
-static_assert(BARRIERS_OFFSET + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BYTES && INPUT_STAGES >= 2 && INPUT_TILE_RATIO >= 1);
+constexpr int INPUT_TILE_BYTES = TOKENS * 128;        // one K tile of the input
+constexpr int WEIGHTS_OFFSET = INPUT_STAGES * INPUT_STAGE_BYTES;
+constexpr int BARRIERS_OFFSET = WEIGHTS_OFFSET + WEIGHT_STAGES * WEIGHT_STAGE_BYTES;
+static_assert(BARRIERS_OFFSET + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BYTES && INPUT_STAGES >= 2 &&
+              INPUT_TILE_RATIO >= 1);
 
 // The K tiles in a stage of the input pipeline: a whole K step if that fits, and otherwise one.
-template <class Seg> constexpr int INPUT_STAGE_K_TILES = Seg::K_STEP * INPUT_TILE_BYTES <= INPUT_STAGE_BYTES ? Seg::K_STEP : 1;
+template <class Seg>
+constexpr int INPUT_STAGE_K_TILES = Seg::K_STEP * INPUT_TILE_BYTES <= INPUT_STAGE_BYTES ? Seg::K_STEP : 1;
 
-// The tile scheduler: a hybrid of Stream-K and data-parallel tiles. If the last wave would be partly empty,
-// its tiles and those of one full wave are split along K into equal ranges of units, one range for each
-// block. The remaining tiles are assigned whole. Producers and consumers each step through their own copy.
+// The tile scheduler: a hybrid of Stream-K and data-parallel tiles. If max_splits > 1 and the last wave would
+// be partly empty, its tiles and those of one full wave are split along K into equal ranges of units, one
+// range for each block. The remaining tiles are assigned whole. Producers and consumers each step through
+// their own copy.
 struct TileScheduler {
   int token_tiles, tiles, split_tiles, split_blocks, unit, end_unit, next_whole_tile;
   int tile, first_k_tile, end_k_tile;
 
-  DEV TileScheduler(int token_tiles, int max_splits) : token_tiles(token_tiles), tiles(token_tiles * HEADS * Segments::WORK_TILES) {
+  DEV TileScheduler(int token_tiles, int max_splits)
+      : token_tiles(token_tiles), tiles(token_tiles * HEADS * Segments::WORK_TILES) {
     const int blocks = gridDim.x, last_wave = tiles % blocks;
     split_tiles = max_splits > 1 && last_wave ? min(tiles, last_wave + blocks) : 0;
     split_blocks = max(1, min(blocks, split_tiles * max_splits));
-    unit = first_unit(blockIdx.x), end_unit = first_unit(blockIdx.x + 1), next_whole_tile = split_tiles + blockIdx.x;
+    unit = first_unit(blockIdx.x);
+    end_unit = first_unit(blockIdx.x + 1);
+    next_whole_tile = split_tiles + blockIdx.x;
   }
-  DEV int first_unit(int block) const { return min(block, split_blocks) * split_tiles * SPLIT_UNITS / split_blocks; }
+  DEV int first_unit(int block) const {
+    return min(block, split_blocks) * split_tiles * SPLIT_UNITS / split_blocks;
+  }
   // Moves to the block's next output tile and K range. Returns false when none is left.
   DEV bool next() {
     if (unit < end_unit) {
       const int first = unit % SPLIT_UNITS, end = min(SPLIT_UNITS, first + end_unit - unit);
-      tile = unit / SPLIT_UNITS, first_k_tile = first * SPLIT_GRANULE, end_k_tile = end * SPLIT_GRANULE, unit += end - first;
+      tile = unit / SPLIT_UNITS;
+      first_k_tile = first * SPLIT_GRANULE, end_k_tile = end * SPLIT_GRANULE;
+      unit += end - first;
     } else {
       tile = next_whole_tile, first_k_tile = 0, end_k_tile = K_TILES, next_whole_tile += gridDim.x;
     }
@@ -70,15 +81,20 @@ struct TileScheduler {
 
 DEV void produce_weights(const Args& args, TileScheduler scheduler, u32 base, Pipeline<WEIGHT_STAGES> pipe) {
   while (scheduler.next())
-    Segments::with_work_tile(scheduler.work_tile(), args.segments, [&](auto segment, const SegmentData& data, int work_tile) {
+    Segments::with_work_tile(scheduler.work_tile(), args.segments,
+                             [&](auto segment, const SegmentData& data, int work_tile) {
       using Seg = decltype(segment);
       constexpr int ROW_TILE_BYTES = K_TILES * Seg::Format::K_TILE_BYTES;
-      const u8* row_tiles = data.tiles + (u64(scheduler.matrix(args)) * Seg::ROW_TILES + work_tile * WARPS) * ROW_TILE_BYTES;
+      const u8* row_tiles =
+          data.tiles + (u64(scheduler.matrix(args)) * Seg::ROW_TILES + work_tile * WARPS) * ROW_TILE_BYTES;
       // Warps past the end of the matrix repeat its last row tile.
       const int last = Seg::ROW_TILES % WARPS ? Seg::ROW_TILES - 1 - work_tile * WARPS : WARPS;
-      NO_UNROLL for (int k_tile = scheduler.first_k_tile; k_tile < scheduler.end_k_tile; k_tile += Seg::K_STEP, pipe.advance()) {
+      NO_UNROLL
+      for (int k_tile = scheduler.first_k_tile; k_tile < scheduler.end_k_tile;
+           k_tile += Seg::K_STEP, pipe.advance()) {
         pipe.wait_empty();
-        copy_bulk<WARPS, TOKENS <= 64>(base + WEIGHTS_OFFSET + pipe.stage * WEIGHT_STAGE_BYTES, Seg::K_STEP_BYTES, pipe.full(), [&](int warp) {
+        copy_bulk<WARPS, TOKENS <= 64>(base + WEIGHTS_OFFSET + pipe.stage * WEIGHT_STAGE_BYTES,
+                                       Seg::K_STEP_BYTES, pipe.full(), [&](int warp) {
           return row_tiles + (min(warp, last) * ROW_TILE_BYTES + k_tile * Seg::Format::K_TILE_BYTES);
         });
         __syncwarp();
@@ -88,24 +104,33 @@ DEV void produce_weights(const Args& args, TileScheduler scheduler, u32 base, Pi
 
 DEV void produce_input(const Args& args, TileScheduler scheduler, u32 base, Pipeline<INPUT_STAGES> pipe) {
   while (scheduler.next())
-    Segments::with_work_tile(scheduler.work_tile(), args.segments, [&](auto segment, const SegmentData&, int) {
+    Segments::with_work_tile(scheduler.work_tile(), args.segments,
+                             [&](auto segment, const SegmentData&, int) {
       using Seg = decltype(segment);
-      constexpr int STAGE_K_TILES = INPUT_STAGE_K_TILES<Seg>, PIECES = INPUT_TILE_RATIO > 1 ? STAGE_K_TILES : 1, PITCH = INPUT_TILE_RATIO * INPUT_TILE_BYTES;
-      const u8* input_tiles = (const u8*)args.input.values + (u64(scheduler.token_tile() / INPUT_TILE_RATIO) * HEADS + scheduler.head()) * (K_TILES * PITCH);
+      constexpr int STAGE_K_TILES = INPUT_STAGE_K_TILES<Seg>;
+      constexpr int PIECES = INPUT_TILE_RATIO > 1 ? STAGE_K_TILES : 1;
+      constexpr int PITCH = INPUT_TILE_RATIO * INPUT_TILE_BYTES;
+      const u8* input_tiles =
+          (const u8*)args.input.values +
+          (u64(scheduler.token_tile() / INPUT_TILE_RATIO) * HEADS + scheduler.head()) * (K_TILES * PITCH);
       input_tiles += scheduler.token_tile() % INPUT_TILE_RATIO * INPUT_TILE_BYTES;
-      NO_UNROLL for (int k_tile = scheduler.first_k_tile; k_tile < scheduler.end_k_tile; k_tile += STAGE_K_TILES, pipe.advance()) {
+      NO_UNROLL
+      for (int k_tile = scheduler.first_k_tile; k_tile < scheduler.end_k_tile;
+           k_tile += STAGE_K_TILES, pipe.advance()) {
         pipe.wait_empty();
-        copy_bulk<PIECES, false>(base + pipe.stage * INPUT_STAGE_BYTES, STAGE_K_TILES / PIECES * INPUT_TILE_BYTES, pipe.full(), [&](int piece) {
-          return input_tiles + (k_tile + piece) * PITCH;
-        });
+        copy_bulk<PIECES, false>(base + pipe.stage * INPUT_STAGE_BYTES,
+                                 STAGE_K_TILES / PIECES * INPUT_TILE_BYTES, pipe.full(),
+                                 [&](int piece) { return input_tiles + (k_tile + piece) * PITCH; });
         __syncwarp();
       }
       if constexpr (Seg::RANK > 0) {
         // Only the block that owns the output tile adds the LoRA update.
         if (scheduler.first_k_tile > 0) return;
-        const u8* lora_input = (const u8*)lora_of<Seg>(args).input.values + u64(scheduler.token_tile()) * INPUT_TILE_BYTES;
+        const u8* lora_input =
+            (const u8*)lora_of<Seg>(args).input.values + u64(scheduler.token_tile()) * INPUT_TILE_BYTES;
         pipe.wait_empty();
-        copy_bulk<1, false>(base + pipe.stage * INPUT_STAGE_BYTES, INPUT_TILE_BYTES, pipe.full(), [&](int) { return lora_input; });
+        copy_bulk<1, false>(base + pipe.stage * INPUT_STAGE_BYTES, INPUT_TILE_BYTES, pipe.full(),
+                            [&](int) { return lora_input; });
         __syncwarp();
         pipe.advance();
       }
@@ -118,29 +143,37 @@ DEV void produce_input(const Args& args, TileScheduler scheduler, u32 base, Pipe
 // this product may still be in flight on return, but the previous one has finished.
 template <int STEPS = 4> DEV void mma_k_tile(float (&acc)[TOKENS / 2], u32* a, u32 input, int lane) {
 #if HAS_WGMMA
-  UNROLL for (int i = 0; i < 4 * STEPS; i++) fence_register(a[i]);
+  UNROLL
+  for (int i = 0; i < 4 * STEPS; i++) fence_register(a[i]);
   wgmma_fence();
-  UNROLL for (int step = 0; step < STEPS; step++) wgmma_rs(acc, a + 4 * step, (input & 0x3ffff) / 16 + 2 * step);
+  UNROLL
+  for (int step = 0; step < STEPS; step++) wgmma_rs(acc, a + 4 * step, (input & 0x3ffff) / 16 + 2 * step);
   wgmma_commit();
   wgmma_wait<1>();
 #elif RDNA
   const int token = lane_column();
-  UNROLL for (int step = 0; step < STEPS; step++) {
+  UNROLL
+  for (int step = 0; step < STEPS; step++) {
     const WmmaFragment weights = fragment_from_mma(a + 4 * step, lane_row());
-    UNROLL for (int first = 0; first < TOKENS; first += 16)
+    UNROLL
+    for (int first = 0; first < TOKENS; first += 16)
       wmma_tile(acc + first / 2, weights, load_fragment([&](int k_half) {
-        return *(const uint4*)(shared_pointer(input + 128 * token + 16 * ((2 * step + k_half) ^ token % 8)) + 128 * first);
+        return *(const uint4*)(shared_pointer(input + 128 * token + 16 * ((2 * step + k_half) ^ token % 8)) +
+                               128 * first);
       }));
     fence_accumulators(acc, TOKENS / 2);
   }
 #else
-  UNROLL for (int half = 0; half < ceil_div(STEPS, 2); half++)
-    UNROLL for (int n_tile = 0; n_tile < TOKENS / 8; n_tile++) {
+  UNROLL
+  for (int half = 0; half < ceil_div(STEPS, 2); half++) {
+    UNROLL
+    for (int n_tile = 0; n_tile < TOKENS / 8; n_tile++) {
       u32 b[4];
       ldmatrix(b, input + 1024 * n_tile + 128 * (lane % 8) + 16 * ((4 * half + lane / 8) ^ lane % 8));
       mma(acc + 4 * n_tile, a + 8 * half, b[0], b[1]);
       mma(acc + 4 * n_tile, a + 8 * half + 4, b[2], b[3]);
     }
+  }
 #endif
 }
 
@@ -155,11 +188,14 @@ DEV void wait_mma() {
 // The Stream-K fix-up. A split tile is owned by the block that has the start of its K range. Later blocks
 // store their partial sums, and the owner adds them in a fixed order. Those blocks compute their part before
 // anything else, so the owner never waits long. Returns whether this block is the owner.
-DEV bool stream_k_fixup(const Args& args, const TileScheduler& scheduler, float (&acc)[TOKENS / 2], int warp, int lane) {
+DEV bool stream_k_fixup(const Args& args, const TileScheduler& scheduler, float (&acc)[TOKENS / 2], int warp,
+                        int lane) {
   const int slot = blockIdx.x * WARPS + warp;
   float4* partials = args.partials + slot * TOKENS * 4 + lane;
   if (scheduler.first_k_tile > 0) {
-    UNROLL for (int i = 0; i < TOKENS / 2; i += 4) __stcg(partials + 8 * i, float4{acc[i], acc[i + 1], acc[i + 2], acc[i + 3]});
+    UNROLL
+    for (int i = 0; i < TOKENS / 2; i += 4)
+      __stcg(partials + 8 * i, float4{acc[i], acc[i + 1], acc[i + 2], acc[i + 3]});
     __syncwarp();
     if (!lane) set_flag(args.flags + slot);
     return false;
@@ -172,7 +208,8 @@ DEV bool stream_k_fixup(const Args& args, const TileScheduler& scheduler, float 
   __syncwarp();
   for (int peers = __popc(__ballot_sync(~0u, is_peer)); peers > 0; peers--) {
     partials += WARPS * TOKENS * 4;
-    UNROLL for (int i = 0; i < TOKENS / 2; i += 4) {
+    UNROLL
+    for (int i = 0; i < TOKENS / 2; i += 4) {
       const float4 partial = __ldcg(partials + 8 * i);
       acc[i] += partial.x, acc[i + 1] += partial.y, acc[i + 2] += partial.z, acc[i + 3] += partial.w;
     }
@@ -180,53 +217,70 @@ DEV bool stream_k_fixup(const Args& args, const TileScheduler& scheduler, float 
   return true;
 }
 
-DEV void consume(const Args& args, TileScheduler scheduler, int live_rows, u32 base, Pipeline<WEIGHT_STAGES> weights, Pipeline<INPUT_STAGES> input, int warp) {
+DEV void consume(const Args& args, TileScheduler scheduler, int live_rows, u32 base,
+                 Pipeline<WEIGHT_STAGES> weights, Pipeline<INPUT_STAGES> input, int warp) {
   // The shuffle keeps the value in a register. Otherwise the compiler rereads the special register in the
   // main loop.
   const int lane = RDNA ? threadIdx.x % 32 : __shfl_sync(~0u, threadIdx.x % 32, threadIdx.x % 32);
   // Without this __syncwarp the compiler treats the loop as divergent, and builds the wgmma descriptors in
   // vector registers.
   for (; scheduler.next(); __syncwarp())
-    Segments::with_work_tile(scheduler.work_tile(), args.segments, [&](auto segment, const SegmentData& data, int work_tile) {
+    Segments::with_work_tile(scheduler.work_tile(), args.segments,
+                             [&](auto segment, const SegmentData& data, int work_tile) {
       using Seg = decltype(segment);
       constexpr int STAGE_K_TILES = INPUT_STAGE_K_TILES<Seg>;
 
       // ---- Load what the epilogue needs, so that the main loop hides the latency ----
 
       const int row_tile = work_tile * WARPS + warp;
-      float2 inverse_scales = ((const float2*)data.inverse_scales)[8 * (u64(scheduler.matrix(args)) * Seg::ROW_TILES + min(row_tile, Seg::ROW_TILES - 1)) + lane / 4];
+      float2 inverse_scales = ((const float2*)data.inverse_scales)
+          [8 * (u64(scheduler.matrix(args)) * Seg::ROW_TILES + min(row_tile, Seg::ROW_TILES - 1)) + lane / 4];
       // The input rows' scales and destinations are spread over the lanes.
       const int first_row = scheduler.token_tile() * TOKENS;
       constexpr bool SCATTERS = ROUTED && !TileEpilogue<Seg, HEADS>::GATED;
       float input_scales[ceil_div(TOKENS, 32)];
       int output_rows[ceil_div(TOKENS, 32)];
-      UNROLL for (int i = 0; i < ceil_div(TOKENS, 32); i++) {
+      UNROLL
+      for (int i = 0; i < ceil_div(TOKENS, 32); i++) {
         if (SCALED) input_scales[i] = args.input.scales[first_row + (32 * i + lane) % TOKENS];
         if (SCATTERS) output_rows[i] = args.scatter[first_row + (32 * i + lane) % TOKENS];
       }
       LoraUpdate<TOKENS> lora;
-      if constexpr (Seg::RANK > 0) lora.fetch(lora_of<Seg>(args), data, min(row_tile, Seg::ROW_TILES - 1), first_row, lane);
+      if constexpr (Seg::RANK > 0)
+        lora.fetch(lora_of<Seg>(args), data, min(row_tile, Seg::ROW_TILES - 1), first_row, lane);
 
       // ---- Main loop ----
 
       float acc[TOKENS / 2];
-      UNROLL for (int i = 0; i < TOKENS / 2; i++) acc[i] = 0, fence_register(acc[i]);
+      UNROLL
+      for (int i = 0; i < TOKENS / 2; i++) acc[i] = 0, fence_register(acc[i]);
 
       u32 pending_release = 0;  // the "empty" mbarrier of the input stage that is still being read
-      NO_UNROLL for (int first = scheduler.first_k_tile; first < scheduler.end_k_tile; first += Seg::K_STEP, weights.advance()) {
+      NO_UNROLL
+      for (int first = scheduler.first_k_tile; first < scheduler.end_k_tile;
+           first += Seg::K_STEP, weights.advance()) {
 #if RDNA
-        const u64 k_tiles_before = (u64(scheduler.matrix(args)) * Seg::ROW_TILES + min(row_tile, Seg::ROW_TILES - 1)) * K_TILES + first;
+        const u64 k_tiles_before =
+            (u64(scheduler.matrix(args)) * Seg::ROW_TILES + min(row_tile, Seg::ROW_TILES - 1)) * K_TILES +
+            first;
         const typename Seg::Format format(data.tiles + k_tiles_before * Seg::Format::K_TILE_BYTES, lane);
 #else
         weights.wait_full();
-        const typename Seg::Format format(shared_pointer(base + WEIGHTS_OFFSET + weights.stage * WEIGHT_STAGE_BYTES + warp * Seg::K_STEP_BYTES), lane);
+        const typename Seg::Format format(
+            shared_pointer(base + WEIGHTS_OFFSET + weights.stage * WEIGHT_STAGE_BYTES +
+                           warp * Seg::K_STEP_BYTES),
+            lane);
 #endif
-        UNROLL for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
+        UNROLL
+        for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
           u32 a[16];
           format.dequantize(a, k_tile);
           if (k_tile % STAGE_K_TILES == 0) input.wait_full();
-          mma_k_tile(acc, a, base + input.stage * INPUT_STAGE_BYTES + k_tile % STAGE_K_TILES * INPUT_TILE_BYTES, lane);
-          if (k_tile % STAGE_K_TILES == 0 && (k_tile > 0 || first > scheduler.first_k_tile) && !lane) mbarrier_arrive(pending_release);
+          mma_k_tile(acc, a,
+                     base + input.stage * INPUT_STAGE_BYTES + k_tile % STAGE_K_TILES * INPUT_TILE_BYTES,
+                     lane);
+          if (k_tile % STAGE_K_TILES == 0 && (k_tile > 0 || first > scheduler.first_k_tile) && !lane)
+            mbarrier_arrive(pending_release);
           if ((k_tile + 1) % STAGE_K_TILES == 0) pending_release = input.empty(), input.advance();
         }
         // After an odd number of K tiles, the next iteration would overwrite registers that wgmma still
@@ -235,7 +289,8 @@ DEV void consume(const Args& args, TileScheduler scheduler, int live_rows, u32 b
         if (!RDNA) weights.release();
       }
       wait_mma();
-      UNROLL for (int i = 0; i < TOKENS / 2; i++) fence_register(acc[i]);
+      UNROLL
+      for (int i = 0; i < TOKENS / 2; i++) fence_register(acc[i]);
       if (!lane) mbarrier_arrive(pending_release);
 
       // ---- Stream-K fix-up, then the LoRA update as one more K tile ----
@@ -243,11 +298,13 @@ DEV void consume(const Args& args, TileScheduler scheduler, int live_rows, u32 b
       if (!ROUTED && !stream_k_fixup(args, scheduler, acc, warp, no_hoist(lane))) return;
       if constexpr (Seg::RANK > 0) {
         lora.template rescale<SCALED>(acc, inverse_scales, input_scales);
-        UNROLL for (int i = 0; i < TOKENS / 2; i++) fence_register(acc[i]);
+        UNROLL
+        for (int i = 0; i < TOKENS / 2; i++) fence_register(acc[i]);
         input.wait_full();
         mma_k_tile<ceil_div(Seg::RANK, 16)>(acc, lora.weights, base + input.stage * INPUT_STAGE_BYTES, lane);
         wait_mma();
-        UNROLL for (int i = 0; i < TOKENS / 2; i++) fence_register(acc[i]);
+        UNROLL
+        for (int i = 0; i < TOKENS / 2; i++) fence_register(acc[i]);
         input.release();
         input.advance();
       }
@@ -256,14 +313,18 @@ DEV void consume(const Args& args, TileScheduler scheduler, int live_rows, u32 b
 
       if (row_tile >= Seg::ROW_TILES) return;
 #if RDNA
-      UNROLL for (int i = 0; i < TOKENS / 2; i += 8) to_mma_layout(acc + i);
+      UNROLL
+      for (int i = 0; i < TOKENS / 2; i += 8) to_mma_layout(acc + i);
 #endif
-      const TileEpilogue<Seg, HEADS> output(data, inverse_scales, scheduler.head(), row_tile, SCATTERS ? 0 : first_row, live_rows - first_row);
+      const TileEpilogue<Seg, HEADS> output(data, inverse_scales, scheduler.head(), row_tile,
+                                            SCATTERS ? 0 : first_row, live_rows - first_row);
       const int epilogue_lane = no_hoist(lane);
-      UNROLL for (int row = 0; row < TOKENS; row += 8) {
+      UNROLL
+      for (int row = 0; row < TOKENS; row += 8) {
         float scales[2];
         int rows[2];
-        UNROLL for (int i = 0; i < 2; i++) {
+        UNROLL
+        for (int i = 0; i < 2; i++) {
           const int source = row % 32 + 2 * (epilogue_lane % 4) + i;
           scales[i] = SCALED || Seg::RANK ? __shfl_sync(~0u, input_scales[row / 32], source) : OPERAND_SCALE;
           if (SCATTERS) rows[i] = __shfl_sync(~0u, output_rows[row / 32], source);

@@ -46,47 +46,65 @@ template <class Seg> struct WeightStream {
   static constexpr int STEPS_PER_STAGE = WARPS * Seg::K_STEP_BYTES <= MAX_STAGE_BYTES ? WARPS : WARPS / 2;
   // A round is one K step for each warp. The pipeline holds whole rounds, so that a warp always returns to
   // the same stages and cannot mistake an earlier phase of an mbarrier for the one that it waits for.
-  static constexpr int STAGES_PER_ROUND = WARPS / STEPS_PER_STAGE, STAGES = const_min(PIPELINE_BYTES / (STEPS_PER_STAGE * Seg::K_STEP_BYTES), MAX_STAGES) / STAGES_PER_ROUND * STAGES_PER_ROUND;
+  static constexpr int STAGES_PER_ROUND = WARPS / STEPS_PER_STAGE;
+  static constexpr int STAGES =
+      const_min(PIPELINE_BYTES / (STEPS_PER_STAGE * Seg::K_STEP_BYTES), MAX_STAGES) / STAGES_PER_ROUND *
+      STAGES_PER_ROUND;
   static_assert(WARPS % STEPS_PER_STAGE == 0 && (RDNA || STAGES > 0));
 
   int first_row_tile, row_tiles;
-  DEV explicit WeightStream(int work_tile) : first_row_tile(work_tile * Seg::ROW_TILES / Seg::WORK_TILES), row_tiles((work_tile + 1) * Seg::ROW_TILES / Seg::WORK_TILES - first_row_tile) {}
+  DEV explicit WeightStream(int work_tile)
+      : first_row_tile(work_tile * Seg::ROW_TILES / Seg::WORK_TILES),
+        row_tiles((work_tile + 1) * Seg::ROW_TILES / Seg::WORK_TILES - first_row_tile) {}
   DEV u64 first_in_matrix(int matrix) const { return u64(matrix) * Seg::ROW_TILES + first_row_tile; }
 };
 
 // The index of the weight matrix: an expert or a head.
 DEV int matrix_index(const Args& args) {
-  return ROUTED ? int(__ldcg(args.experts.row(args.grid.block_z()) + args.grid.block_y())) : args.grid.block_y();
+  return ROUTED ? int(__ldcg(args.experts.row(args.grid.block_z()) + args.grid.block_y()))
+                : args.grid.block_y();
 }
 
 #if RDNA
 // Computes, for each token, a row tile's partial sums over every WARPS-th K step from `start` on. It uses dot
 // products, because so few tokens would leave most of a WMMA tile empty.
-template <class Seg> DEV void dot_steps(const u8* row_tile, u32 start, u32 input, float2 (&partials)[TOKENS][8]) {
+template <class Seg>
+DEV void dot_steps(const u8* row_tile, u32 start, u32 input, float2 (&partials)[TOKENS][8]) {
   const int lane = threadIdx.x % 32;
   float acc[TOKENS][2] = {};
-  NO_UNROLL for (u32 step = start; step < K_TILES / Seg::K_STEP; step += WARPS) {
+  NO_UNROLL
+  for (u32 step = start; step < K_TILES / Seg::K_STEP; step += WARPS) {
     const typename Seg::Format format(row_tile + step * Seg::K_STEP_BYTES, lane);
     const u32* pairs = (const u32*)shared_pointer(input + step * Seg::K_STEP * (TOKENS * 128)) + lane % 4;
-    UNROLL for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
+    UNROLL
+    for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
       u32 a[16];
       format.dequantize(a, k_tile);
-      UNROLL for (int token = 0; token < TOKENS; token++)
-        UNROLL for (int i = 0; i < 16; i++) acc[token][i % 2] = dot2(a[i], pairs[32 * (k_tile * TOKENS + token) + 4 * (i / 2 ^ token)], acc[token][i % 2]);
+      UNROLL
+      for (int token = 0; token < TOKENS; token++) {
+        UNROLL
+        for (int i = 0; i < 16; i++)
+          acc[token][i % 2] =
+              dot2(a[i], pairs[32 * (k_tile * TOKENS + token) + 4 * (i / 2 ^ token)], acc[token][i % 2]);
+      }
     }
   }
-  UNROLL for (int token = 0; token < TOKENS; token++) {
+  UNROLL
+  for (int token = 0; token < TOKENS; token++) {
     const float2 total = {warp_reduce<Add, 1, 4>(acc[token][0]), warp_reduce<Add, 1, 4>(acc[token][1])};
     if (lane % 4 == 0) partials[token][lane / 4] = total;
   }
 }
 #else
 // The producer warp.
-template <class Seg> DEV void produce(const Args& args, const SegmentData& segment, WeightStream<Seg> stream, Shared& shared) {
+template <class Seg>
+DEV void produce(const Args& args, const SegmentData& segment, WeightStream<Seg> stream, Shared& shared) {
   using S = WeightStream<Seg>;
   constexpr int STAGE_BYTES = S::STEPS_PER_STAGE * Seg::K_STEP_BYTES;
   const int bytes = stream.row_tiles * S::ROW_TILE_BYTES;
-  auto weights_of = [&](int matrix) { return segment.tiles + stream.first_in_matrix(matrix) * S::ROW_TILE_BYTES; };
+  auto weights_of = [&](int matrix) {
+    return segment.tiles + stream.first_in_matrix(matrix) * S::ROW_TILE_BYTES;
+  };
   const u32 input_ready = shared_address(&shared.input_ready);
   args.prefetch_token.acquire(input_ready);
   if constexpr (ROUTED) {
@@ -94,7 +112,8 @@ template <class Seg> DEV void produce(const Args& args, const SegmentData& segme
     // prediction, so it is used only to prefetch into L2.
     if (HAS_PDL && !HAS_PROLOGUE) {
       const u8* predicted = weights_of(min(max(matrix_index(args), 0), EXPERTS - 1));
-      for (int offset = 0; offset < min(bytes, PIPELINE_BYTES); offset += STAGE_BYTES) prefetch_bulk(predicted + offset, min(STAGE_BYTES, bytes - offset));
+      for (int offset = 0; offset < min(bytes, PIPELINE_BYTES); offset += STAGE_BYTES)
+        prefetch_bulk(predicted + offset, min(STAGE_BYTES, bytes - offset));
     }
     if (HAS_PROLOGUE) mbarrier_wait(input_ready, 0);
     else grid_dependency_sync();
@@ -105,10 +124,12 @@ template <class Seg> DEV void produce(const Args& args, const SegmentData& segme
   // are waiting for.
   const int stages_in_flight = min(max((args.bytes_in_flight + STAGE_BYTES / 2) / STAGE_BYTES, 2), S::STAGES);
   Pipeline<S::STAGES> pipe{shared_address(shared.barriers)}, oldest = pipe;
-  NO_UNROLL for (int offset = 0; offset < bytes; offset += STAGE_BYTES, pipe.advance()) {
+  NO_UNROLL
+  for (int offset = 0; offset < bytes; offset += STAGE_BYTES, pipe.advance()) {
     if (offset >= stages_in_flight * STAGE_BYTES) oldest.wait_full(), oldest.advance();
     pipe.wait_empty();
-    copy_bulk<1, true>(shared_address(shared.stages) + pipe.stage * STAGE_BYTES, min(STAGE_BYTES, bytes - offset), pipe.full(), [&](int) { return weights + offset; });
+    copy_bulk<1, true>(shared_address(shared.stages) + pipe.stage * STAGE_BYTES,
+                       min(STAGE_BYTES, bytes - offset), pipe.full(), [&](int) { return weights + offset; });
     __syncwarp();
   }
   args.prefetch_token.release();
@@ -118,11 +139,14 @@ template <class Seg> DEV void produce(const Args& args, const SegmentData& segme
 
 // Loads the block's input rows into shared memory, or computes them there. Returns the address of its head.
 DEV u32 load_input(const Args& args, Shared& shared) {
-  const int tile = args.grid.block_z(), first_row = tile * TOKENS, head = INPUT_HEADS == 1 ? 0 : args.grid.block_y();
+  const int tile = args.grid.block_z();
+  const int first_row = tile * TOKENS;
+  const int head = INPUT_HEADS == 1 ? 0 : args.grid.block_y();
   if constexpr (HAS_PROLOGUE) {
     const Operand staged{(u16*)shared.input, shared.scales, TOKENS / 2};
     const bool leader = !args.grid.block_x() && !args.grid.block_y();
-    NO_UNROLL for (int row = 0; row < TOKENS; row++) {
+    NO_UNROLL
+    for (int row = 0; row < TOKENS; row++) {
       if (row && args.rows[first_row + row].position < 0) break;
       row_program(args, first_row + row, leader, shared.scratch, staged, row);
       sync_consumers();
@@ -131,7 +155,8 @@ DEV u32 load_input(const Args& args, Shared& shared) {
   } else {
     const u8* from = (const u8*)args.input.values + (u64(tile) * INPUT_HEADS + head) * INPUT_BYTES;
     pdl_wait(args.timestamp);
-    for (int offset = 16 * threadIdx.x; offset < INPUT_BYTES; offset += 16 * THREADS) cp_async_16(shared_address(shared.input) + offset, from + offset);
+    for (int offset = 16 * threadIdx.x; offset < INPUT_BYTES; offset += 16 * THREADS)
+      cp_async_16(shared_address(shared.input) + offset, from + offset);
     if (threadIdx.x < TOKENS) shared.scales[threadIdx.x] = args.input.scale(first_row + threadIdx.x);
     cp_async_wait_all();
     sync_consumers();
@@ -140,10 +165,13 @@ DEV u32 load_input(const Args& args, Shared& shared) {
 }
 
 // A consumer warp.
-template <class Seg> DEV void consume(const Args& args, const SegmentData& segment, WeightStream<Seg> stream, Shared& shared) {
+template <class Seg>
+DEV void consume(const Args& args, const SegmentData& segment, WeightStream<Seg> stream, Shared& shared) {
   using S = WeightStream<Seg>;
   const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
-  const int head = args.grid.block_y(), first_row = args.grid.block_z() * TOKENS, live_rows = min(TOKENS, *args.live_rows - first_row);
+  const int head = args.grid.block_y();
+  const int first_row = args.grid.block_z() * TOKENS;
+  const int live_rows = min(TOKENS, *args.live_rows - first_row);
 
   // ---- Load the input and the first inverse scales ----
 
@@ -153,12 +181,14 @@ template <class Seg> DEV void consume(const Args& args, const SegmentData& segme
     if (!RDNA && !threadIdx.x) mbarrier_arrive(shared_address(&shared.input_ready));
   };
   if (ROUTED) fetch();
-  const float2* all_inverse_scales = (const float2*)segment.inverse_scales + 8 * stream.first_in_matrix(matrix_index(args)) + g;
+  const float2* all_inverse_scales =
+      (const float2*)segment.inverse_scales + 8 * stream.first_in_matrix(matrix_index(args)) + g;
   float2 inverse_scales = all_inverse_scales[8 * min(warp, stream.row_tiles - 1)];
   if (!ROUTED) fetch();
 
 #if RDNA
-  const u8* weights = segment.tiles + stream.first_in_matrix(__shfl_sync(~0u, matrix_index(args), 0)) * S::ROW_TILE_BYTES;
+  const u8* weights =
+      segment.tiles + stream.first_in_matrix(__shfl_sync(~0u, matrix_index(args), 0)) * S::ROW_TILE_BYTES;
 #else
   // The mma's columns past TOKENS repeat the first ones, which makes their loads broadcasts.
   const int token = lane % TOKENS;
@@ -169,27 +199,35 @@ template <class Seg> DEV void consume(const Args& args, const SegmentData& segme
   // ---- Main loop, over groups of REDUCE_TILES row tiles ----
 
   u32 step = warp;
-  NO_UNROLL for (int first = 0; first < stream.row_tiles; first += REDUCE_TILES) {
+  NO_UNROLL
+  for (int first = 0; first < stream.row_tiles; first += REDUCE_TILES) {
     const int count = min(REDUCE_TILES, stream.row_tiles - first);
     auto& partials = shared.partials[first / REDUCE_TILES % REDUCE_BUFFERS];
     while (step < (first + count) * S::STEPS) {
       const u32 row_tile = step / S::STEPS - first, start = step % S::STEPS;
 #if RDNA
-      dot_steps<Seg>(weights + u64(first + row_tile) * S::ROW_TILE_BYTES, start, input, partials[row_tile][start]);
+      dot_steps<Seg>(weights + u64(first + row_tile) * S::ROW_TILE_BYTES, start, input,
+                     partials[row_tile][start]);
       step += ceil_div(S::STEPS - start, WARPS) * WARPS;
 #else
       // Two accumulators, because a single chain of dependent mma would be bound by their latency.
       float acc[2][4] = {};
-      NO_UNROLL for (u32 k_step = start; k_step < S::STEPS; k_step += WARPS, step += WARPS, pipe.advance(S::STAGES_PER_ROUND)) {
+      NO_UNROLL
+      for (u32 k_step = start; k_step < S::STEPS;
+           k_step += WARPS, step += WARPS, pipe.advance(S::STAGES_PER_ROUND)) {
         pipe.wait_full();
-        const typename Seg::Format format(shared.stages + (pipe.stage * S::STEPS_PER_STAGE + warp % S::STEPS_PER_STAGE) * Seg::K_STEP_BYTES, lane);
-        UNROLL for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
+        const typename Seg::Format format(
+            shared.stages + (pipe.stage * S::STEPS_PER_STAGE + warp % S::STEPS_PER_STAGE) * Seg::K_STEP_BYTES,
+            lane);
+        UNROLL
+        for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
           u32 a[16], b[8];
           const u32 columns = input + (k_step * Seg::K_STEP + k_tile) * (TOKENS * 128);
           ldmatrix(b, columns);
           ldmatrix(b + 4, columns ^ 64);
           format.dequantize(a, k_tile);
-          UNROLL for (int i = 0; i < 4; i++) mma(acc[i % 2], a + 4 * i, b[2 * i], b[2 * i + 1]);
+          UNROLL
+          for (int i = 0; i < 4; i++) mma(acc[i % 2], a + 4 * i, b[2 * i], b[2 * i + 1]);
         }
         // The stage may be released only after its loads have completed. Depending on the mma results ensures
         // that.
@@ -197,8 +235,10 @@ template <class Seg> DEV void consume(const Args& args, const SegmentData& segme
         __syncwarp();
         pipe.release();
       }
-      UNROLL for (int i = 0; i < const_min(2, TOKENS); i++)
-        if (2 * t + i < TOKENS) partials[row_tile][start][2 * t + i][g] = {acc[0][i] + acc[1][i], acc[0][i + 2] + acc[1][i + 2]};
+      UNROLL
+      for (int i = 0; i < const_min(2, TOKENS); i++)
+        if (2 * t + i < TOKENS)
+          partials[row_tile][start][2 * t + i][g] = {acc[0][i] + acc[1][i], acc[0][i + 2] + acc[1][i + 2]};
 #endif
     }
 
@@ -206,15 +246,20 @@ template <class Seg> DEV void consume(const Args& args, const SegmentData& segme
     sync_consumers();
     if (warp >= count) continue;
     float totals[4] = {}, scales[2];
-    UNROLL for (int i = 0; i < 2; i++) {
+    UNROLL
+    for (int i = 0; i < 2; i++) {
       scales[i] = shared.scales[(2 * t + i) % TOKENS];
-      UNROLL for (int start = 0; start < const_min(WARPS, S::STEPS); start++) {
+      UNROLL
+      for (int start = 0; start < const_min(WARPS, S::STEPS); start++) {
         const float2 sum = partials[warp][start][(2 * t + i) % TOKENS][g];
         totals[i] += sum.x, totals[i + 2] += sum.y;
       }
     }
-    TileEpilogue<Seg, HEADS>(segment, inverse_scales, head, stream.first_row_tile + first + warp, first_row, live_rows).store(totals, 0, scales);
-    if (first + REDUCE_TILES < stream.row_tiles) inverse_scales = all_inverse_scales[8 * min(first + REDUCE_TILES + warp, stream.row_tiles - 1)];
+    TileEpilogue<Seg, HEADS>(segment, inverse_scales, head, stream.first_row_tile + first + warp, first_row,
+                             live_rows)
+        .store(totals, 0, scales);
+    if (first + REDUCE_TILES < stream.row_tiles)
+      inverse_scales = all_inverse_scales[8 * min(first + REDUCE_TILES + warp, stream.row_tiles - 1)];
   }
 }
 
@@ -228,7 +273,8 @@ KERNEL(gemv, 2) {
     return args.prefetch_token.release();
   }
   Shared& shared = *(Shared*)shared_memory;
-  Segments::with_work_tile(args.grid.block_x(), args.segments, [&](auto segment, const SegmentData& data, int work_tile) {
+  Segments::with_work_tile(args.grid.block_x(), args.segments,
+                           [&](auto segment, const SegmentData& data, int work_tile) {
     using S = WeightStream<decltype(segment)>;
 #if RDNA
     consume(args, data, S(work_tile), shared);

@@ -11,7 +11,9 @@ struct Lora {
 };
 
 // This is a template because `Args` has the member only in launches with an adapter.
-template <class Seg, class Arguments> DEV const Lora& lora_of(const Arguments& args) { return args.loras[Seg::INDEX]; }
+template <class Seg, class Arguments> DEV const Lora& lora_of(const Arguments& args) {
+  return args.loras[Seg::INDEX];
+}
 
 // A warp's LoRA data for one output tile. It is loaded before the main loop, which hides the latency.
 template <int TOKENS> struct LoraUpdate {
@@ -22,20 +24,31 @@ template <int TOKENS> struct LoraUpdate {
   DEV void fetch(const Lora& lora, const SegmentData& data, int row_tile, int first_row, int lane) {
     F16(lora.tiles + row_tile * F16::K_TILE_BYTES, lane).dequantize(weights, 0);
     // The accumulator's rows 0-7 are the row tile's even rows, and its rows 8-15 are the odd ones.
-    UNROLL for (int r = 0; r < AccLayout::ROWS; r++) scale_ratios[r] = data.inverse_scales[16 * row_tile + AccLayout::row(r) % 8 * 2 + AccLayout::row(r) / 8] * F16_ROW_SCALE;
-    UNROLL for (int i = 0; i < SCALES; i++) scales[i] = lora.input.scales[first_row + (32 * i + lane) % TOKENS];
+    UNROLL
+    for (int r = 0; r < AccLayout::ROWS; r++)
+      scale_ratios[r] =
+          data.inverse_scales[16 * row_tile + AccLayout::row(r) % 8 * 2 + AccLayout::row(r) / 8] *
+          F16_ROW_SCALE;
+    UNROLL
+    for (int i = 0; i < SCALES; i++) scales[i] = lora.input.scales[first_row + (32 * i + lane) % TOKENS];
   }
 
   // Converts the accumulators from the base GEMM's weight and input scales to the adapter's, and replaces
   // those scales. In f32 this loses nothing, whatever their magnitudes.
   template <bool SCALED> DEV void rescale(float* acc, float2& inverse_scales, float* input_scales) const {
-    UNROLL for (int i = 0; i < SCALES; i++) input_scales[i] = __fdividef(SCALED ? input_scales[i] : OPERAND_SCALE, scales[i]);
-    UNROLL for (int n = 0; n < TOKENS / 2 / AccLayout::ROWS; n++) {
+    UNROLL
+    for (int i = 0; i < SCALES; i++)
+      input_scales[i] = __fdividef(SCALED ? input_scales[i] : OPERAND_SCALE, scales[i]);
+    UNROLL
+    for (int n = 0; n < TOKENS / 2 / AccLayout::ROWS; n++) {
       const int column = AccLayout::column(AccLayout::index(0, n));
-      const float ratio = __shfl_sync(~0u, input_scales[column / 32], column % 32 + AccLayout::first_column());
-      UNROLL for (int r = 0; r < AccLayout::ROWS; r++) acc[AccLayout::index(r, n)] *= ratio * scale_ratios[r];
+      const float ratio =
+          __shfl_sync(~0u, input_scales[column / 32], column % 32 + AccLayout::first_column());
+      UNROLL
+      for (int r = 0; r < AccLayout::ROWS; r++) acc[AccLayout::index(r, n)] *= ratio * scale_ratios[r];
     }
-    UNROLL for (int i = 0; i < SCALES; i++) input_scales[i] = scales[i];
+    UNROLL
+    for (int i = 0; i < SCALES; i++) input_scales[i] = scales[i];
     inverse_scales = {1 / F16_ROW_SCALE, 1 / F16_ROW_SCALE};
   }
 };

@@ -16,9 +16,14 @@ KERNEL(moe_gather, 1) {
   if (pair < 0) return;
   const int row = pair / TOP_K, first = INPUT_HEADS == 1 ? 0 : pair % TOP_K * COLUMNS;
   uint4 vectors[ceil_div(COLUMNS, 256)];
-  UNROLL for (int column = 0; column < COLUMNS; column += 256)
-    if (column + 8 * lane < COLUMNS) vectors[column / 256] = *(const uint4*)args.input.at<INPUT_HEADS * COLUMNS>(row, first + column + 8 * lane);
-  UNROLL for (int column = 0; column < COLUMNS; column += 256)
-    if (column + 8 * lane < COLUMNS) *(uint4*)args.sorted.at<COLUMNS>(slot, column + 8 * lane) = vectors[column / 256];
+  UNROLL
+  for (int column = 0; column < COLUMNS; column += 256)
+    if (column + 8 * lane < COLUMNS)
+      vectors[column / 256] =
+          *(const uint4*)args.input.at<INPUT_HEADS * COLUMNS>(row, first + column + 8 * lane);
+  UNROLL
+  for (int column = 0; column < COLUMNS; column += 256)
+    if (column + 8 * lane < COLUMNS)
+      *(uint4*)args.sorted.at<COLUMNS>(slot, column + 8 * lane) = vectors[column / 256];
   if (args.sorted.scales && !lane) args.sorted.scales[slot] = args.input.scales[row];
 }

@@ -35,5 +35,6 @@ KERNEL(moe_sort, 1) {
   __syncthreads();
 
   // Scatter the pairs.
-  for (int pair = threadIdx.x; pair < pairs; pair += THREADS) args.slot_pairs[atomicAdd(starts + expert_of(pair), 1)] = pair;
+  for (int pair = threadIdx.x; pair < pairs; pair += THREADS)
+    args.slot_pairs[atomicAdd(starts + expert_of(pair), 1)] = pair;
 }

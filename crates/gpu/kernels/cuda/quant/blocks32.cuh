@@ -39,7 +39,9 @@ template <int BITS, bool HAS_MIN> struct Block32 {
     const u8* from = tiles + k_tile * K_TILE_BYTES;
     const uint2* scales = (const uint2*)(from + Quants::BYTES) + lane / 4;
     const uint2 d = scales[0];
-    const uint2 m = HAS_MIN ? scales[8] : uint2{hmul2(d.x, minus_subnormal(MIDDLE)), hmul2(d.y, minus_subnormal(16 * MIDDLE))};
+    const uint2 m =
+        HAS_MIN ? scales[8]
+                : uint2{hmul2(d.x, minus_subnormal(MIDDLE)), hmul2(d.y, minus_subnormal(16 * MIDDLE))};
     const u32 slopes[2] = {d.x, d.y}, offsets[2] = {m.x, m.y};
     Quants::dequantize(a, from, lane, slopes, offsets);
   }
@@ -60,15 +62,20 @@ struct Q8_0 {
   DEV static u32 quant(const FileRows& rows, int r, int column) {
     return rows.byte(r, column / 32 * BLOCK_BYTES + 2 + column % 32) ^ 128;
   }
-  DEV static float max_magnitude(const FileRows& rows, int r, int column) { return fabsf(rows.half(r, column / 32 * BLOCK_BYTES)); }
+  DEV static float max_magnitude(const FileRows& rows, int r, int column) {
+    return fabsf(rows.half(r, column / 32 * BLOCK_BYTES));
+  }
   DEV static void pack(u8* tile, const FileRows& rows, int column) {
     const int lane = threadIdx.x % 32, block = column / 32 * BLOCK_BYTES;
     Tile& to = *(Tile*)tile;
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       auto word = [&](int step) { return lane_quants<Q8_0>(rows, r, column + 16 * step); };
       to.quants[r][lane] = {word(0), word(1), word(2), word(3)};
     }
-    auto both = [&](int r) { return pack_half2(rows.scaled_half(r, block), rows.scaled_half(r, block + BLOCK_BYTES)); };
+    auto both = [&](int r) {
+      return pack_half2(rows.scaled_half(r, block), rows.scaled_half(r, block + BLOCK_BYTES));
+    };
     if (lane % 4 == 0) to.d[lane / 4] = {both(0), both(1)};
   }
 
@@ -77,15 +84,19 @@ struct Q8_0 {
   DEV Q8_0(const u8* tiles, int lane) : packed((const Tile*)tiles), lane(lane) {}
   DEV void dequantize(u32* a, int k_tile) const {
     const uint2 d = packed[k_tile].d[lane / 4];
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       const uint4 loaded = packed[k_tile].quants[r][lane];
       const u32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
       const u32 slopes = r ? d.y : d.x, offsets = hmul2(slopes, minus_subnormal(128));
-      UNROLL for (int step = 0; step < 4; step++)
-        UNROLL for (int upper = 0; upper < 2; upper++) {
+      UNROLL
+      for (int step = 0; step < 4; step++) {
+        UNROLL
+        for (int upper = 0; upper < 2; upper++) {
           const u32 quants = __byte_perm(words[step], 0, upper ? 0x4341 : 0x4240);
           a[4 * step + 2 * upper + r] = hfma2(quants, splat(slopes, step / 2), splat(offsets, step / 2));
         }
+      }
     }
   }
 };

@@ -18,7 +18,8 @@ template <int FILE_BYTES, bool IS_BF16> struct Floats {
   }
   DEV static void pack(u8* tile, const FileRows& rows, int column) {
     const int lane = threadIdx.x % 32;
-    UNROLL for (int step = 0; step < 4; step++) {
+    UNROLL
+    for (int step = 0; step < 4; step++) {
       auto pair = [&](int r, int offset) {
         const int at = column + 16 * step + 2 * (lane % 4) + offset;
         return pack_half2(value(rows, r, at) * rows.row_scale[r], value(rows, r, at + 1) * rows.row_scale[r]);
@@ -30,7 +31,8 @@ template <int FILE_BYTES, bool IS_BF16> struct Floats {
   const uint4* lane_data;
   DEV Floats(const u8* tiles, int lane) : lane_data((const uint4*)tiles + lane) {}
   DEV void dequantize(u32* a, int k_tile) const {
-    UNROLL for (int step = 0; step < 4; step++, a += 4) {
+    UNROLL
+    for (int step = 0; step < 4; step++, a += 4) {
       const uint4 loaded = lane_data[128 * k_tile + 32 * step];
       a[0] = loaded.x, a[1] = loaded.y, a[2] = loaded.z, a[3] = loaded.w;
     }

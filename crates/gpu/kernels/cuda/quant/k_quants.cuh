@@ -8,7 +8,10 @@
 DEV u32 shuffle_scale(u32 value, int k_tile) { return __shfl_sync(~0u, value, k_tile, 4); }
 
 // Converts the low six bits n of each half to the f16 value (n - 32) / 2^shift.
-DEV u32 six_bit_scales(u32 bits, int shift = 0) { return hfma2(bit_select(half2_of(63), bits, PLUS_1024), ONE - half2_of(shift << 10), half2_of(0xe420 - (shift << 10))); }
+DEV u32 six_bit_scales(u32 bits, int shift = 0) {
+  return hfma2(bit_select(half2_of(63), bits, PLUS_1024), ONE - half2_of(shift << 10),
+               half2_of(0xe420 - (shift << 10)));
+}
 
 // Q4_K and Q5_K.
 template <int BITS> struct KQuantWithMins {
@@ -38,12 +41,17 @@ template <int BITS> struct KQuantWithMins {
   DEV static void pack(u8* tile, const FileRows& rows, int column) {
     const int lane = threadIdx.x % 32, block = column / 256 * BLOCK_BYTES;
     Tile& to = *(Tile*)tile;
-    NO_UNROLL for (int k_tile = 0; k_tile < 4; k_tile++) Quants::template pack<KQuantWithMins>(to.quants[k_tile], rows, column + 64 * k_tile);
+    NO_UNROLL
+    for (int k_tile = 0; k_tile < 4; k_tile++)
+      Quants::template pack<KQuantWithMins>(to.quants[k_tile], rows, column + 64 * k_tile);
     u32 scales = 0, mins = 0;
-    UNROLL for (int i = 0; i < 2; i++) {
+    UNROLL
+    for (int i = 0; i < 2; i++) {
       const int sub = 2 * (lane % 4) + i;
       auto byte = [&](int r, int at) { return rows.byte(r, block + at + sub); };
-      auto scale = [&](int r) { return sub < 4 ? byte(r, 4) & 63 : (byte(r, 8) & 15) | byte(r, 0) >> 6 << 4; };
+      auto scale = [&](int r) {
+        return sub < 4 ? byte(r, 4) & 63 : (byte(r, 8) & 15) | byte(r, 0) >> 6 << 4;
+      };
       auto min = [&](int r) { return sub < 4 ? byte(r, 8) & 63 : byte(r, 8) >> 4 | byte(r, 4) >> 6 << 4; };
       scales |= (scale(0) | scale(1) << 6 | (min(1) & 15) << 12) << 16 * i;
       mins |= (min(0) | min(1) >> 4 << 6) << 8 * i;
@@ -58,11 +66,15 @@ template <int BITS> struct KQuantWithMins {
   int lane;
   u32 slopes[2], offsets[2];
   DEV KQuantWithMins(const u8* tiles, int lane) : tile(*(const Tile*)tiles), lane(lane) {
-    constexpr u32 SIX_BITS = half2_of(63), MINUS_1024 = half2_of(0xe400), SIXTEENTH = half2_of(0x2c00), MINUS_64 = half2_of(0xd400);
+    constexpr u32 SIX_BITS = half2_of(63);
+    constexpr u32 MINUS_1024 = half2_of(0xe400);
+    constexpr u32 SIXTEENTH = half2_of(0x2c00);
+    constexpr u32 MINUS_64 = half2_of(0xd400);
     const u32 scales = tile.scales[lane], mins = __byte_perm(tile.mins[lane], 0, 0x4140);
     const uint2 d = tile.d[lane / 4];
     slopes[0] = hmul2(hfma2(bit_select(SIX_BITS, scales, PLUS_1024), ONE, MINUS_1024), splat(d.x, 0));
-    slopes[1] = hmul2(hfma2(bit_select(SIX_BITS, scales >> 6, PLUS_1024), SIXTEENTH, MINUS_64), splat(d.y, 0));
+    slopes[1] =
+        hmul2(hfma2(bit_select(SIX_BITS, scales >> 6, PLUS_1024), SIXTEENTH, MINUS_64), splat(d.y, 0));
     offsets[0] = hmul2(mins & SIX_BITS, splat(d.x, 1));
     offsets[1] = hmul2(bit_select(half2_of(15), scales >> 12, mins >> 2) & SIX_BITS, splat(d.y, 1));
   }
@@ -76,7 +88,11 @@ using Q4K = KQuantWithMins<4>;
 using Q5K = KQuantWithMins<5>;
 
 struct Q6K {
-  static constexpr int BLOCK_BYTES = 210, SCALES = 192, D = 208, PACKED_K_TILES = 4, K_TILE_BYTES = 4 * BLOCK_BYTES;
+  static constexpr int BLOCK_BYTES = 210;
+  static constexpr int SCALES = 192;
+  static constexpr int D = 208;
+  static constexpr int PACKED_K_TILES = 4;
+  static constexpr int K_TILE_BYTES = 4 * BLOCK_BYTES;
   static constexpr float UNIT = 0x1p24f;
   struct Tile {
     // [k_tile][lane]. A word for each row and each of MMA steps 0 to 2. The quants of step 3 are spread over
@@ -84,7 +100,7 @@ struct Q6K {
     uint4 steps01[4][32];
     uint2 step2[4][32];
     uint2 scales[32];  // [lane]. For each row, a byte per MMA step: its scale plus 128.
-    u32 d[8];  // [g]. Both rows' d, times the row scale.
+    u32 d[8];          // [g]. Both rows' d, times the row scale.
   };
   static_assert(sizeof(Tile) == PACKED_K_TILES * K_TILE_BYTES);
 
@@ -93,12 +109,17 @@ struct Q6K {
     const u32 low = rows.byte(r, block + k / 128 * 64 + k % 64) >> k / 64 % 2 * 4 & 15;
     return low | (rows.byte(r, block + 128 + k / 128 * 32 + k % 32) >> k / 32 % 4 * 2 & 3) << 4;
   }
-  DEV static float max_magnitude(const FileRows& rows, int r, int column) { return 128 * fabsf(rows.half(r, column / 256 * BLOCK_BYTES + D)); }
+  DEV static float max_magnitude(const FileRows& rows, int r, int column) {
+    return 128 * fabsf(rows.half(r, column / 256 * BLOCK_BYTES + D));
+  }
   DEV static void pack(u8* tile, const FileRows& rows, int column) {
     const int lane = threadIdx.x % 32, block = column / 256 * BLOCK_BYTES;
     Tile& to = *(Tile*)tile;
-    NO_UNROLL for (int k_tile = 0; k_tile < 4; k_tile++) {
-      auto of_step = [&](int r, int step) { return lane_quants<Q6K>(rows, r, column + 64 * k_tile + 16 * step); };
+    NO_UNROLL
+    for (int k_tile = 0; k_tile < 4; k_tile++) {
+      auto of_step = [&](int r, int step) {
+        return lane_quants<Q6K>(rows, r, column + 64 * k_tile + 16 * step);
+      };
       const u32 last[2] = {of_step(0, 3), of_step(1, 3)};
       auto word = [&](int r, int step) { return of_step(r, step) | (last[r] >> 2 * step & 0x03030303) << 6; };
       to.steps01[k_tile][lane] = {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
@@ -109,7 +130,8 @@ struct Q6K {
       return (rows.word16(r, at) | rows.word16(r, at + 2) << 16) ^ 0x80808080;
     };
     to.scales[lane] = {scales(0), scales(1)};
-    if (lane % 4 == 0) to.d[lane / 4] = pack_half2(rows.scaled_half(0, block + D), rows.scaled_half(1, block + D));
+    if (lane % 4 == 0)
+      to.d[lane / 4] = pack_half2(rows.scaled_half(0, block + D), rows.scaled_half(1, block + D));
   }
 
   const Tile& tile;
@@ -119,26 +141,35 @@ struct Q6K {
     constexpr u32 MINUS_1152 = half2_of(0xe480);
     const uint2 scales = tile.scales[lane];
     const u32 d = tile.d[lane / 4];
-    UNROLL for (int r = 0; r < 2; r++)
-      UNROLL for (int i = 0; i < 2; i++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+      UNROLL
+      for (int i = 0; i < 2; i++) {
         const u32 plus_1152 = __byte_perm(r ? scales.y : scales.x, PLUS_1024, i ? 0x5352 : 0x5150);
         slopes[r][i] = hmul2(hfma2(plus_1152, ONE, MINUS_1152), splat(d, r));
       }
+    }
   }
   DEV void dequantize(u32* a, int k_tile) const {
     const uint4 first_two = tile.steps01[k_tile][lane];
     const uint2 third = tile.step2[k_tile][lane];
     u32 words[2][4] = {{first_two.x, first_two.z, third.x}, {first_two.y, first_two.w, third.y}};
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       u32* word = words[r];
       word[3] = bit_select(0x03030303, word[0] >> 6, bit_select(0x0c0c0c0c, word[1] >> 4, word[2] >> 2));
-      UNROLL for (int pair = 0; pair < 2; pair++) {
+      UNROLL
+      for (int pair = 0; pair < 2; pair++) {
         const u32 slope = shuffle_scale(slopes[r][pair], k_tile), offset = hmul2(slope, minus_subnormal(32));
-        UNROLL for (int odd = 0; odd < 2; odd++)
-          UNROLL for (int upper = 0; upper < 2; upper++) {
+        UNROLL
+        for (int odd = 0; odd < 2; odd++) {
+          UNROLL
+          for (int upper = 0; upper < 2; upper++) {
             const int step = 2 * pair + odd;
-            a[4 * step + 2 * upper + r] = hfma2(word[step] >> 8 * upper & half2_of(63), splat(slope, odd), splat(offset, odd));
+            a[4 * step + 2 * upper + r] =
+                hfma2(word[step] >> 8 * upper & half2_of(63), splat(slope, odd), splat(offset, odd));
           }
+        }
       }
     }
   }

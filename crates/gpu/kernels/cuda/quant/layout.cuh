@@ -1,14 +1,14 @@
 // The resident layout of weight matrices, which all kernels and batch sizes use.
 //
 // A matrix is divided into row tiles of 16 rows, and a row tile into K tiles of 64 columns. K tiles are
-// contiguous, and take as many bytes as in the file. They are stored in the tensor cores' fragment order: a K
-// tile is four MMA steps of 16 columns, and lane 4g + t of a warp reads exactly its A fragment of each. That
-// is columns 2t + {0, 8, 1, 9} of the step, in rows 2g and 2g + 1, which the code calls r = 0 and 1. A packed
-// tile is the K tiles that are packed together: four if the format's blocks span 256 columns, and otherwise
-// one.
+// contiguous, and take as many bytes as in the file (F32 takes half). They are stored in the tensor cores'
+// fragment order: a K tile is four MMA steps of 16 columns, and lane 4g + t of a warp reads exactly its A
+// fragment of each. That is columns 2t + {0, 8, 1, 9} of the step, in rows 2g and 2g + 1, which the code
+// calls r = 0 and 1. A packed tile is the K tiles that are packed together: four if the format's blocks span
+// 256 columns, and otherwise one.
 //
-// Dequantization computes slope * quant + offset in half2. A masked quant q, read as f16, is the subnormal q
-// * 2^-24, so one AND and one FMA dequantize two weights. To keep the results normal numbers, a row's block
+// Dequantization computes slope * quant + offset in half2. Read as f16, a masked quant q is the subnormal
+// q * 2^-24, so one AND and one FMA dequantize two weights. To keep the results normal numbers, a row's block
 // scales are stored times its row scale: the largest power of two that overflows none of them. The epilogue
 // multiplies by the row's entry of `inverse_scales` to undo this.
 //
@@ -58,10 +58,14 @@ template <int BITS> struct Nibbles {
   template <class Format> DEV static void pack(u8* to, const FileRows& rows, int column) {
     const int lane = threadIdx.x % 32;
     u32 fifth_bits = 0;
-    UNROLL for (int step = 0; step < 4; step++) {
-      const u32 row_quants[2] = {lane_quants<Format>(rows, 0, column + 16 * step), lane_quants<Format>(rows, 1, column + 16 * step)};
+    UNROLL
+    for (int step = 0; step < 4; step++) {
+      const u32 row_quants[2] = {lane_quants<Format>(rows, 0, column + 16 * step),
+                                 lane_quants<Format>(rows, 1, column + 16 * step)};
       ((u32*)to)[4 * lane + step] = (row_quants[0] & 0x0f0f0f0f) | (row_quants[1] & 0x0f0f0f0f) << 4;
-      UNROLL for (int i = 0; i < 4; i++) fifth_bits |= (row_quants[i % 2] >> (i / 2 * 8 + 4) & half2_of(1)) << fifth_bit(step, i);
+      UNROLL
+      for (int i = 0; i < 4; i++)
+        fifth_bits |= (row_quants[i % 2] >> (i / 2 * 8 + 4) & half2_of(1)) << fifth_bit(step, i);
     }
     if (BITS == 5) ((u32*)(to + 512))[lane] = fifth_bits;
   }
@@ -71,12 +75,15 @@ template <int BITS> struct Nibbles {
     const uint4 loaded = ((const uint4*)from)[lane];
     const u32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
     const u32 fifth_bits = BITS == 5 ? ((const u32*)(from + 512))[lane] : 0;
-    UNROLL for (int step = 0; step < 4; step++)
-      UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL
+    for (int step = 0; step < 4; step++) {
+      UNROLL
+      for (int i = 0; i < 4; i++) {
         const int r = i % 2, shift = fifth_bit(step, i) - (4 + 4 * r);
         const u32 fifth = (shift < 0 ? fifth_bits << -shift : fifth_bits >> shift) & half2_of(0x10 << 4 * r);
         const u32 quants = (words[step] >> i / 2 * 8 & half2_of(0x0f << 4 * r)) | fifth;
         a[4 * step + i] = hfma2(quants, splat(slopes[r], step / 2), splat(offsets[r], step / 2));
       }
+    }
   }
 };

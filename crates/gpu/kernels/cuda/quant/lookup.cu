@@ -8,7 +8,8 @@
 #include "launch.h"
 
 KERNEL(lookup, 1) {
-  constexpr int TILE_BYTES = Format::PACKED_K_TILES * Format::K_TILE_BYTES, TILES = ceil_div(COLUMNS, 64 * Format::PACKED_K_TILES);
+  constexpr int TILE_BYTES = Format::PACKED_K_TILES * Format::K_TILE_BYTES;
+  constexpr int TILES = ceil_div(COLUMNS, 64 * Format::PACKED_K_TILES);
   pdl_launch_dependents();
   const RowInfo info = args.rows[blockIdx.x];
   const int lane = threadIdx.x % 32, tile = blockIdx.y * (THREADS / 32) + warp_index();
@@ -17,13 +18,19 @@ KERNEL(lookup, 1) {
   const Format format(args.tiles + (u64(info.token / 16) * TILES + tile) * TILE_BYTES, lane);
   const float inverse_scale = args.inverse_scales[info.token];
   u32 a[Format::PACKED_K_TILES * 16];
-  UNROLL for (int k_tile = 0; k_tile < Format::PACKED_K_TILES; k_tile++) format.dequantize(a + 16 * k_tile, k_tile);
+  UNROLL
+  for (int k_tile = 0; k_tile < Format::PACKED_K_TILES; k_tile++) format.dequantize(a + 16 * k_tile, k_tile);
 
   pdl_wait(args.timestamp);
   if (lane / 4 != info.token % 16 / 2) return;
-  UNROLL for (int i = 0; i < Format::PACKED_K_TILES * 8; i++)
-    UNROLL for (int half = 0; half < 2; half++) {
+  UNROLL
+  for (int i = 0; i < Format::PACKED_K_TILES * 8; i++) {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
       const int column = 64 * Format::PACKED_K_TILES * tile + 8 * i + 2 * (lane % 4) + half;
-      if (column < COLUMNS) args.out.row(blockIdx.x)[column] = half_to_float(info.token % 2 ? a[2 * i + 1] : a[2 * i], half) * inverse_scale;
+      if (column < COLUMNS)
+        args.out.row(blockIdx.x)[column] =
+            half_to_float(info.token % 2 ? a[2 * i + 1] : a[2 * i], half) * inverse_scale;
     }
+  }
 }

@@ -4,7 +4,9 @@
 #include "quant/k_quants.cuh"
 
 // A column's quant, from the 16 bytes at offset `nibbles` that hold its block of 32.
-DEV u32 nibble(const FileRows& rows, int r, int nibbles, int column) { return rows.byte(r, nibbles + column % 16) >> column / 16 % 2 * 4 & 15; }
+DEV u32 nibble(const FileRows& rows, int r, int nibbles, int column) {
+  return rows.byte(r, nibbles + column % 16) >> column / 16 % 2 * 4 & 15;
+}
 
 // The quants of IQ4_NL and IQ4_XS. A word has row 0's four quants in its low half and row 1's in its high
 // half, so that each half is a selector for __byte_perm, which does the table lookup.
@@ -12,9 +14,12 @@ struct Nonlinear {
   static constexpr int BYTES = 512;
 
   template <class Format> DEV static void pack(u8* to, const FileRows& rows, int column) {
-    NO_UNROLL for (int step = 0; step < 4; step++) {
-      const u32 row_quants[2] = {lane_quants<Format>(rows, 0, column + 16 * step), lane_quants<Format>(rows, 1, column + 16 * step)};
-      ((u32*)to)[4 * (threadIdx.x % 32) + step] = __byte_perm(row_quants[0] | row_quants[0] >> 4, row_quants[1] | row_quants[1] >> 4, 0x6420);
+    NO_UNROLL
+    for (int step = 0; step < 4; step++) {
+      const u32 row_quants[2] = {lane_quants<Format>(rows, 0, column + 16 * step),
+                                 lane_quants<Format>(rows, 1, column + 16 * step)};
+      ((u32*)to)[4 * (threadIdx.x % 32) + step] =
+          __byte_perm(row_quants[0] | row_quants[0] >> 4, row_quants[1] | row_quants[1] >> 4, 0x6420);
     }
   }
 
@@ -25,13 +30,19 @@ struct Nonlinear {
     const uint4 loaded = ((const uint4*)from)[lane];
     const u32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
     const u32 offsets[2] = {hmul2(slopes[0], minus_subnormal(128)), hmul2(slopes[1], minus_subnormal(128))};
-    UNROLL for (int step = 0; step < 4; step++) {
-      const u32 indices = words[step] & 0x77777777, table_halves = (words[step] >> 1 & 0x44444444) | 0x32103210;
-      UNROLL for (int r = 0; r < 2; r++) {
-        const u32 low = __byte_perm(PLUS_128[0], PLUS_128[1], indices >> 16 * r), high = __byte_perm(PLUS_128[2], PLUS_128[3], indices >> 16 * r);
+    UNROLL
+    for (int step = 0; step < 4; step++) {
+      const u32 indices = words[step] & 0x77777777;
+      const u32 table_halves = (words[step] >> 1 & 0x44444444) | 0x32103210;
+      UNROLL
+      for (int r = 0; r < 2; r++) {
+        const u32 low = __byte_perm(PLUS_128[0], PLUS_128[1], indices >> 16 * r);
+        const u32 high = __byte_perm(PLUS_128[2], PLUS_128[3], indices >> 16 * r);
         const u32 values = __byte_perm(low, high, table_halves >> 16 * r);
-        UNROLL for (int upper = 0; upper < 2; upper++)
-          a[4 * step + 2 * upper + r] = hfma2(__byte_perm(values, 0, upper ? 0x4341 : 0x4240), splat(slopes[r], step / 2), splat(offsets[r], step / 2));
+        UNROLL
+        for (int upper = 0; upper < 2; upper++)
+          a[4 * step + 2 * upper + r] = hfma2(__byte_perm(values, 0, upper ? 0x4341 : 0x4240),
+                                              splat(slopes[r], step / 2), splat(offsets[r], step / 2));
       }
     }
   }
@@ -42,12 +53,18 @@ struct IQ4NL {
   static constexpr int BLOCK_BYTES = 18, PACKED_K_TILES = 1, K_TILE_BYTES = 32 * BLOCK_BYTES;
   static constexpr float UNIT = 0x1p24f;
 
-  DEV static u32 quant(const FileRows& rows, int r, int column) { return nibble(rows, r, column / 32 * BLOCK_BYTES + 2, column); }
-  DEV static float max_magnitude(const FileRows& rows, int r, int column) { return fabsf(rows.half(r, column / 32 * BLOCK_BYTES)); }
+  DEV static u32 quant(const FileRows& rows, int r, int column) {
+    return nibble(rows, r, column / 32 * BLOCK_BYTES + 2, column);
+  }
+  DEV static float max_magnitude(const FileRows& rows, int r, int column) {
+    return fabsf(rows.half(r, column / 32 * BLOCK_BYTES));
+  }
   DEV static void pack(u8* tile, const FileRows& rows, int column) {
     Nonlinear::pack<IQ4NL>(tile, rows, column);
     const int block = column / 32 * BLOCK_BYTES;
-    auto both = [&](int r) { return pack_half2(rows.scaled_half(r, block), rows.scaled_half(r, block + BLOCK_BYTES)); };
+    auto both = [&](int r) {
+      return pack_half2(rows.scaled_half(r, block), rows.scaled_half(r, block + BLOCK_BYTES));
+    };
     if (threadIdx.x % 4 == 0) ((uint2*)(tile + Nonlinear::BYTES))[threadIdx.x % 32 / 4] = {both(0), both(1)};
   }
 
@@ -76,14 +93,22 @@ struct IQ4XS {
   };
   static_assert(sizeof(Tile) == PACKED_K_TILES * K_TILE_BYTES);
 
-  DEV static u32 quant(const FileRows& rows, int r, int column) { return nibble(rows, r, column / 256 * BLOCK_BYTES + 8 + column % 256 / 32 * 16, column); }
-  DEV static float max_magnitude(const FileRows& rows, int r, int column) { return 32 * fabsf(rows.half(r, column / 256 * BLOCK_BYTES)); }
+  DEV static u32 quant(const FileRows& rows, int r, int column) {
+    return nibble(rows, r, column / 256 * BLOCK_BYTES + 8 + column % 256 / 32 * 16, column);
+  }
+  DEV static float max_magnitude(const FileRows& rows, int r, int column) {
+    return 32 * fabsf(rows.half(r, column / 256 * BLOCK_BYTES));
+  }
   DEV static void pack(u8* tile, const FileRows& rows, int column) {
     const int lane = threadIdx.x % 32, block = column / 256 * BLOCK_BYTES;
     Tile& to = *(Tile*)tile;
-    NO_UNROLL for (int k_tile = 0; k_tile < 4; k_tile++) Nonlinear::pack<IQ4XS>(to.quants[k_tile], rows, column + 64 * k_tile);
+    NO_UNROLL
+    for (int k_tile = 0; k_tile < 4; k_tile++)
+      Nonlinear::pack<IQ4XS>(to.quants[k_tile], rows, column + 64 * k_tile);
     auto high = [&](int r, int i) { return rows.word16(r, block + 2) >> (4 * (lane % 4) + 2 * i) & 3; };
-    auto byte = [&](int i) { return (rows.byte(0, block + 4 + lane % 4) >> 4 * i & 15) | high(0, i) << 4 | high(1, i) << 6; };
+    auto byte = [&](int i) {
+      return (rows.byte(0, block + 4 + lane % 4) >> 4 * i & 15) | high(0, i) << 4 | high(1, i) << 6;
+    };
     to.scales[lane] = byte(0) | byte(1) << 8;
     to.low_scales[lane] = rows.byte(1, block + 4 + lane % 4);
     if (lane % 4 == 0) to.d[lane / 4] = pack_half2(rows.scaled_half(0, block), rows.scaled_half(1, block));
@@ -95,7 +120,8 @@ struct IQ4XS {
   DEV IQ4XS(const u8* tiles, int lane) : tile(*(const Tile*)tiles), lane(lane) {
     const u32 scales = __byte_perm(tile.scales[lane], 0, 0x4140), d = tile.d[lane / 4];
     slopes[0] = hmul2(six_bit_scales(scales), splat(d, 0));
-    slopes[1] = hmul2(six_bit_scales(bit_select(half2_of(15), tile.low_scales[lane] * 0x1001, scales >> 2)), splat(d, 1));
+    slopes[1] = hmul2(six_bit_scales(bit_select(half2_of(15), tile.low_scales[lane] * 0x1001, scales >> 2)),
+                      splat(d, 1));
   }
   DEV void dequantize(u32* a, int k_tile) const {
     const u32 k_tile_slopes[2] = {shuffle_scale(slopes[0], k_tile), shuffle_scale(slopes[1], k_tile)};
@@ -118,17 +144,27 @@ struct MXFP4 {
     u32 scales[8];
   };
 
-  DEV static u32 quant(const FileRows& rows, int r, int column) { return nibble(rows, r, column / 32 * BLOCK_BYTES + 1, column); }
-  DEV static float max_magnitude(const FileRows& rows, int r, int column) { return __uint_as_float(rows.byte(r, column / 32 * BLOCK_BYTES) << 23); }
+  DEV static u32 quant(const FileRows& rows, int r, int column) {
+    return nibble(rows, r, column / 32 * BLOCK_BYTES + 1, column);
+  }
+  DEV static float max_magnitude(const FileRows& rows, int r, int column) {
+    return __uint_as_float(rows.byte(r, column / 32 * BLOCK_BYTES) << 23);
+  }
   DEV static void pack(u8* tile, const FileRows& rows, int column) {
     const int lane = threadIdx.x % 32;
     Tile& to = *(Tile*)tile;
-    NO_UNROLL for (int step = 0; step < 4; step++) {
-      const u32 row_quants[2] = {lane_quants<MXFP4>(rows, 0, column + 16 * step), lane_quants<MXFP4>(rows, 1, column + 16 * step)};
-      ((u32*)&to.quants[lane])[step] =
-          (row_quants[0] << 4 & SIGNS) | (row_quants[0] << 1 & MAGNITUDES) | (row_quants[1] >> 3 & SIGNS >> 7) | (row_quants[1] << 4 & MAGNITUDES << 3);
+    NO_UNROLL
+    for (int step = 0; step < 4; step++) {
+      const u32 row_quants[2] = {lane_quants<MXFP4>(rows, 0, column + 16 * step),
+                                 lane_quants<MXFP4>(rows, 1, column + 16 * step)};
+      ((u32*)&to.quants[lane])[step] = (row_quants[0] << 4 & SIGNS) | (row_quants[0] << 1 & MAGNITUDES) |
+                                       (row_quants[1] >> 3 & SIGNS >> 7) |
+                                       (row_quants[1] << 4 & MAGNITUDES << 3);
     }
-    auto both = [&](int r) { return pack_half2(max_magnitude(rows, r, column) * rows.row_scale[r], max_magnitude(rows, r, column + 32) * rows.row_scale[r]); };
+    auto both = [&](int r) {
+      return pack_half2(max_magnitude(rows, r, column) * rows.row_scale[r],
+                        max_magnitude(rows, r, column + 32) * rows.row_scale[r]);
+    };
     if (lane % 4 == 0) to.scales[lane / 4] = __byte_perm(both(0), both(1), 0x7351);
   }
 
@@ -138,12 +174,16 @@ struct MXFP4 {
   DEV void dequantize(u32* a, int k_tile) const {
     const uint4 loaded = packed[k_tile].quants[lane];
     const u32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w}, scales = packed[k_tile].scales[lane / 4];
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       const u32 slopes = __byte_perm(scales, 0, r ? 0x3414 : 0x2404);
-      UNROLL for (int step = 0; step < 4; step++) {
+      UNROLL
+      for (int step = 0; step < 4; step++) {
         const u32 bytes = r ? bit_select(SIGNS, words[step] << 7, words[step] >> 3) : words[step];
-        UNROLL for (int upper = 0; upper < 2; upper++)
-          a[4 * step + 2 * upper + r] = hmul2(bytes << (8 - 8 * upper) & half2_of(0x8e00), splat(slopes, step / 2));
+        UNROLL
+        for (int upper = 0; upper < 2; upper++)
+          a[4 * step + 2 * upper + r] =
+              hmul2(bytes << (8 - 8 * upper) & half2_of(0x8e00), splat(slopes, step / 2));
       }
     }
   }

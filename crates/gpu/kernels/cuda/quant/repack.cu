@@ -17,7 +17,8 @@ KERNEL(repack, 1) {
 
   // Find each row's largest magnitude, and from it the row scale.
   float (*warp_amax)[16] = (float (*)[16])shared_memory;
-  UNROLL for (int r = 0; r < 2; r++) {
+  UNROLL
+  for (int r = 0; r < 2; r++) {
     float amax = 0x1p-60f;
     for (int column = 32 * (4 * warp + lane % 4); column < 64 * args.k_tiles; column += 128 * WARPS)
       amax = fmaxf(amax, Format::max_magnitude(rows, r, column));
@@ -25,7 +26,8 @@ KERNEL(repack, 1) {
     if (lane % 4 == 0) warp_amax[warp][lane / 4 * 2 + r] = amax;
   }
   __syncthreads();
-  UNROLL for (int r = 0; r < 2; r++) {
+  UNROLL
+  for (int r = 0; r < 2; r++) {
     float amax = 0;
     for (int other = 0; other < WARPS; other++) amax = fmaxf(amax, warp_amax[other][lane / 4 * 2 + r]);
     rows.row_scale[r] = __uint_as_float(__float_as_uint(60000 / amax) & 0x7f800000);
@@ -35,5 +37,6 @@ KERNEL(repack, 1) {
   // Pack.
   const int tiles = args.k_tiles / Format::PACKED_K_TILES;
   for (int tile = warp; tile < tiles; tile += WARPS)
-    Format::pack(args.tiles + (u64(blockIdx.x) * tiles + tile) * TILE_BYTES, rows, 64 * Format::PACKED_K_TILES * tile);
+    Format::pack(args.tiles + (u64(blockIdx.x) * tiles + tile) * TILE_BYTES, rows,
+                 64 * Format::PACKED_K_TILES * tile);
 }

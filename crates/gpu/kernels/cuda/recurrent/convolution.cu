@@ -17,26 +17,36 @@ DEV void convolve_tile(const Args& args, int row, int channel) {
   const int offset = row - span.first_row, count = min(TILE_ROWS, span.rows - offset);
   if (offset % TILE_ROWS) return;
 
-  auto state = [&](int slot, int i) -> float& { return args.state[(u64(slot) * HISTORY + i) * CHANNELS + channel]; };
+  auto state = [&](int slot, int i) -> float& {
+    return args.state[(u64(slot) * HISTORY + i) * CHANNELS + channel];
+  };
   auto input = [&](int index) { return args.input.row(span.first_row + index)[channel]; };
   float taps[TAPS], window[HISTORY + TILE_ROWS];
-  UNROLL for (int i = 0; i < TAPS; i++) taps[i] = args.taps[channel * TAPS + i];
-  UNROLL for (int i = 0; i < HISTORY; i++) window[i] = !offset && span.state_from >= 0 ? state(span.state_from, i) : 0;
+  UNROLL
+  for (int i = 0; i < TAPS; i++) taps[i] = args.taps[channel * TAPS + i];
+  UNROLL
+  for (int i = 0; i < HISTORY; i++)
+    window[i] = !offset && span.state_from >= 0 ? state(span.state_from, i) : 0;
   pdl_wait(row ? nullptr : args.timestamp);
-  UNROLL for (int i = 0; i < HISTORY + TILE_ROWS; i++)
+  UNROLL
+  for (int i = 0; i < HISTORY + TILE_ROWS; i++)
     if (offset + i >= HISTORY) window[i] = i < HISTORY + count ? input(offset + i - HISTORY) : 0;
 
-  UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+  UNROLL
+  for (int i = 0; i < TILE_ROWS; i++) {
     float total = 0;
-    UNROLL for (int tap = 0; tap < TAPS; tap++) total += window[i + tap] * taps[tap];
+    UNROLL
+    for (int tap = 0; tap < TAPS; tap++) total += window[i + tap] * taps[tap];
     if (i < count) args.out.row(row + i)[channel] = total;
   }
 
   // The span's first tile stores the new state.
   if (offset) return;
-  UNROLL for (int i = 0; i < HISTORY; i++) {
+  UNROLL
+  for (int i = 0; i < HISTORY; i++) {
     float value = span.rows > TILE_ROWS ? input(span.rows - HISTORY + i) : 0;
-    UNROLL for (int rows = 1; rows <= TILE_ROWS; rows++)
+    UNROLL
+    for (int rows = 1; rows <= TILE_ROWS; rows++)
       if (rows == span.rows) value = window[rows + i];
     state(span.state_to, i) = value;
   }
@@ -44,6 +54,10 @@ DEV void convolve_tile(const Args& args, int row, int channel) {
 
 KERNEL(convolution, 1) {
   pdl_launch_dependents();
-  const int channel = blockIdx.x * THREADS + threadIdx.x, end = min((blockIdx.y + 1) * ROWS_PER_THREAD, *args.live_rows);
-  if (channel < CHANNELS) NO_UNROLL for (int row = blockIdx.y * ROWS_PER_THREAD; row < end; row++) convolve_tile(args, row, channel);
+  const int channel = blockIdx.x * THREADS + threadIdx.x;
+  const int end = min((blockIdx.y + 1) * ROWS_PER_THREAD, *args.live_rows);
+  if (channel < CHANNELS) {
+    NO_UNROLL
+    for (int row = blockIdx.y * ROWS_PER_THREAD; row < end; row++) convolve_tile(args, row, channel);
+  }
 }

@@ -19,7 +19,9 @@ struct Tile {
 DEV void load_tile(u32* to, const Tile& tile) { ldmatrix(to, shared_address(&tile) + threadIdx.x % 32 * 16); }
 
 // acc[16 x 16] += a * tile^T, for a fragment from load_tile.
-DEV void mma_transposed(float* acc, const u32* a, const u32* tile) { mma_16x16(acc, a, tile[0], tile[1], tile[2], tile[3]); }
+DEV void mma_transposed(float* acc, const u32* a, const u32* tile) {
+  mma_16x16(acc, a, tile[0], tile[1], tile[2], tile[3]);
+}
 
 // Q and K in f16, for one chunk and key head.
 struct QkTiles {
@@ -33,8 +35,8 @@ constexpr int triangle(int i, int j) { return i * (i + 1) / 2 + j; }
 
 // For one chunk and value head.
 struct ChunkMatrices {
-  Tile t_matrix[triangle(CHUNK_TILES, 0)];  // T, with each tile transposed
-  Tile qk[triangle(CHUNK_TILES, 0)];  // Q K^T o D
+  Tile t_matrix[triangle(CHUNK_TILES, 0)];             // T, with each tile transposed
+  Tile qk[triangle(CHUNK_TILES, 0)];                   // Q K^T o D
   float decay_from_start[CHUNK], decay_to_end[CHUNK];  // exp(c) and exp(c[last] - c)
 };
 

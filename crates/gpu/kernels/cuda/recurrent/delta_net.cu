@@ -4,7 +4,7 @@
 //
 // Grid:  a LinearGrid of (blocks of value columns, value heads, spans).
 // Block: eight lanes hold one value column of S in registers. Inputs are double-buffered in shared memory.
-// Constants: KEY_HEADS, KEY_DIM, VALUE_DIM, STAGE_TOKENS (tokens per buffer).
+// From DeltaNetConfig: KEY_HEADS, KEY_DIM, VALUE_DIM, STAGE_TOKENS (tokens per buffer).
 //
 // A slot of state is [head][column][key].
 #include "common/pdl.cuh"
@@ -25,7 +25,8 @@ DEV void load_stage(const Args& args, Token* stage, int first_row, int count) {
     const int row = first_row + item / TOKEN_VECS, offset = item % TOKEN_VECS * 4;
     const float* from = offset < KEY_DIM       ? args.queries.row(row) + key_offset + offset
                         : offset < 2 * KEY_DIM ? args.keys.row(row) + key_offset + (offset - KEY_DIM)
-                                           : args.values.row(row) + head * VALUE_DIM + args.grid.block_x() * COLUMNS + (offset - 2 * KEY_DIM);
+                                               : args.values.row(row) + head * VALUE_DIM +
+                                                     args.grid.block_x() * COLUMNS + (offset - 2 * KEY_DIM);
     cp_async_16(shared_address(stage + item / TOKEN_VECS) + 4 * offset, from);
   }
 }
@@ -40,10 +41,17 @@ KERNEL(delta_net, 2) {
 
   // ---- Load the state ----
 
-  const int head = args.grid.block_y(), local_column = threadIdx.x / 8, column = args.grid.block_x() * COLUMNS + local_column, part = threadIdx.x % 8;
-  auto state_in = [&](int slot) { return (float4*)(args.state + ((u64(slot) * args.grid.y + head) * VALUE_DIM + column) * KEY_DIM) + part; };
+  const int head = args.grid.block_y();
+  const int local_column = threadIdx.x / 8;
+  const int column = args.grid.block_x() * COLUMNS + local_column;
+  const int part = threadIdx.x % 8;
+  auto state_in = [&](int slot) {
+    return (float4*)(args.state + ((u64(slot) * args.grid.y + head) * VALUE_DIM + column) * KEY_DIM) + part;
+  };
   float4 state[VECS];
-  UNROLL for (int i = 0; i < VECS; i++) state[i] = span.state_from < 0 ? float4{} : __ldcg(state_in(span.state_from) + 8 * i);
+  UNROLL
+  for (int i = 0; i < VECS; i++)
+    state[i] = span.state_from < 0 ? float4{} : __ldcg(state_in(span.state_from) + 8 * i);
   pdl_wait(args.timestamp);
 
   // ---- Main loop, over stages of tokens ----
@@ -52,13 +60,16 @@ KERNEL(delta_net, 2) {
   auto fetch = [&](int start, int buffer) {
     const int count = min(STAGE_TOKENS, span.rows - start), row = span.first_row + start;
     load_stage(args, (Token*)shared_memory + buffer * STAGE_TOKENS, row, count);
-    if (int(threadIdx.x) < count) gates = {args.log_decay.row(row + threadIdx.x)[head], args.beta.row(row + threadIdx.x)[head]};
+    if (int(threadIdx.x) < count)
+      gates = {args.log_decay.row(row + threadIdx.x)[head], args.beta.row(row + threadIdx.x)[head]};
   };
   fetch(0, 0);
-  NO_UNROLL for (int start = 0, buffer = 0; start < span.rows; start += STAGE_TOKENS, buffer ^= 1) {
+  NO_UNROLL
+  for (int start = 0, buffer = 0; start < span.rows; start += STAGE_TOKENS, buffer ^= 1) {
     Token* stage = (Token*)shared_memory + buffer * STAGE_TOKENS;
     const int count = min(STAGE_TOKENS, span.rows - start);
-    if (int(threadIdx.x) < count) stage[threadIdx.x].decay = __expf(gates.x), stage[threadIdx.x].beta = gates.y;
+    if (int(threadIdx.x) < count)
+      stage[threadIdx.x].decay = __expf(gates.x), stage[threadIdx.x].beta = gates.y;
     cp_async_wait_all();
     __syncthreads();
     if (start + STAGE_TOKENS < span.rows) fetch(start + STAGE_TOKENS, buffer ^ 1);
@@ -67,11 +78,17 @@ KERNEL(delta_net, 2) {
       const Token& token = stage[i];
       float4 key[VECS];
       float retrieved = 0, output = 0;
-      UNROLL for (int q = 0; q < VECS; q++) retrieved += dot(key[q] = ((const float4*)token.key)[8 * q + part], state[q]);
-      const float decay = token.decay, delta = token.beta * (token.value[local_column] - decay * warp_reduce<Add, 1, 8>(retrieved));
-      UNROLL for (int q = 0; q < VECS; q++) {
+      UNROLL
+      for (int q = 0; q < VECS; q++)
+        retrieved += dot(key[q] = ((const float4*)token.key)[8 * q + part], state[q]);
+      const float decay = token.decay;
+      const float delta =
+          token.beta * (token.value[local_column] - decay * warp_reduce<Add, 1, 8>(retrieved));
+      UNROLL
+      for (int q = 0; q < VECS; q++) {
         float4& s = state[q];
-        s = {s.x * decay + key[q].x * delta, s.y * decay + key[q].y * delta, s.z * decay + key[q].z * delta, s.w * decay + key[q].w * delta};
+        s = {s.x * decay + key[q].x * delta, s.y * decay + key[q].y * delta, s.z * decay + key[q].z * delta,
+             s.w * decay + key[q].w * delta};
         output += dot(((const float4*)token.query)[8 * q + part], s);
       }
       output = warp_reduce<Add, 1, 8>(output);
@@ -81,5 +98,6 @@ KERNEL(delta_net, 2) {
 
   // ---- Store the state ----
 
-  UNROLL for (int i = 0; i < VECS; i++) state_in(span.state_to)[8 * i] = state[i];
+  UNROLL
+  for (int i = 0; i < VECS; i++) state_in(span.state_to)[8 * i] = state[i];
 }

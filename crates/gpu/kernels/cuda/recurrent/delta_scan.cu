@@ -4,7 +4,7 @@
 // Grid:  (blocks of value columns, value heads, spans).
 // Warps: one producer streams delta_prepare.cu's results into a shared-memory pipeline. Each consumer holds
 //        16 value columns of the state in registers.
-// Constants: KEY_HEADS, KEY_DIM, VALUE_DIM, STAGES.
+// From DeltaNetConfig: KEY_HEADS, KEY_DIM, VALUE_DIM, STAGES.
 //
 // All products are transposed, so that a warp's value columns are their rows. Each accumulator is then
 // already in the A-fragment layout of the next product, and consumers never wait for each other. A lane's
@@ -54,7 +54,8 @@ DEV float get_columns(const float* acc) { return acc[0]; }
 struct FragmentA {
   u32 a[4];
   DEV explicit FragmentA(const float* acc) {
-    UNROLL for (int i = 0; i < 4; i++) a[i] = pack_half2(acc[2 * i], acc[2 * i + 1]);
+    UNROLL
+    for (int i = 0; i < 4; i++) a[i] = pack_half2(acc[2 * i], acc[2 * i + 1]);
   }
   DEV void multiply_transposed(float* acc, const Tile& tile) const {
     u32 b[4];
@@ -62,7 +63,8 @@ struct FragmentA {
   }
   DEV void multiply(float* acc, const Tile& tile) const {
     u32 b[4];
-    ldmatrix_trans(b, shared_address(&tile) + threadIdx.x % 32 * 16), mma_16x16(acc, a, b[0], b[2], b[1], b[3]);
+    ldmatrix_trans(b, shared_address(&tile) + threadIdx.x % 32 * 16);
+    mma_16x16(acc, a, b[0], b[2], b[1], b[3]);
   }
 };
 using Columns = float2;
@@ -73,19 +75,24 @@ DEV float2 get_columns(const float* acc) { return {acc[0], acc[2]}; }
 // Calls visit(tile, i, token) for each token that the lane holds. i is the accumulator of its first column.
 template <class Visit> DEV void for_each_token(Visit visit) {
   const u32 first = no_hoist(AccLayout::first_column());
-  UNROLL for (int tile = 0; tile < CHUNK_TILES; tile++)
-    UNROLL for (int n = 0; n < 8 / LANE_COLUMNS; n++) {
+  UNROLL
+  for (int tile = 0; tile < CHUNK_TILES; tile++) {
+    UNROLL
+    for (int n = 0; n < 8 / LANE_COLUMNS; n++) {
       const int i = AccLayout::index(0, n);
       visit(tile, i, 16 * tile + AccLayout::column(i) + first);
     }
+  }
 }
 
 // The producer warp.
 DEV void produce(const Args& args, Shared& shared, Pipeline<STAGES> pipe, const SpanInfo& span) {
   const int first = first_chunk(span, blockIdx.z), head = blockIdx.y;
-  NO_UNROLL for (int chunk = first; chunk < first + ceil_div(span.rows, CHUNK); chunk++, pipe.advance()) {
+  NO_UNROLL
+  for (int chunk = first; chunk < first + ceil_div(span.rows, CHUNK); chunk++, pipe.advance()) {
     auto copy = [&](auto& to, const u8* from, int index) {
-      copy_bulk<1, false>(shared_address(&to), sizeof to, pipe.full(), [&](int) { return from + index * sizeof to; });
+      copy_bulk<1, false>(shared_address(&to), sizeof to, pipe.full(),
+                          [&](int) { return from + index * sizeof to; });
     };
     pipe.wait_empty();
     copy(shared.stages[pipe.stage].qk_tiles, args.qk_tiles, chunk * KEY_HEADS + head % KEY_HEADS);
@@ -108,12 +115,19 @@ KERNEL(delta_scan, 1) {
 
   // ---- Load the state ----
 
-  const int column = blockIdx.y * VALUE_DIM + 16 * (blockIdx.x * WARPS + warp) + AccLayout::row(0) * LANE_COLUMNS;
+  const int column =
+      blockIdx.y * VALUE_DIM + 16 * (blockIdx.x * WARPS + warp) + AccLayout::row(0) * LANE_COLUMNS;
   // A slot of state is [head][column][key], as in delta_net.cu.
   auto for_each_state = [&](int slot, auto visit) {
-    float* lane_state = args.state + (u64(slot) * gridDim.y * VALUE_DIM + column) * KEY_DIM + AccLayout::first_column();
-    UNROLL for (int k = 0; k < KEY_TILES; k++)
-      UNROLL for (int i = 0; i < 4; i++) visit(k, 2 * i, (float2*)(lane_state + AccLayout::r_of(2 * i) * KEY_DIM + 16 * k + AccLayout::column(2 * i)));
+    float* lane_state =
+        args.state + (u64(slot) * gridDim.y * VALUE_DIM + column) * KEY_DIM + AccLayout::first_column();
+    UNROLL
+    for (int k = 0; k < KEY_TILES; k++) {
+      UNROLL
+      for (int i = 0; i < 4; i++)
+        visit(k, 2 * i,
+              (float2*)(lane_state + AccLayout::r_of(2 * i) * KEY_DIM + 16 * k + AccLayout::column(2 * i)));
+    }
   };
   float state[KEY_TILES][8] = {}, values[CHUNK_TILES][8];
   if (span.state_from >= 0)
@@ -123,7 +137,10 @@ KERNEL(delta_scan, 1) {
     });
   auto fetch_values = [&](int start) {
     for_each_token([&](int tile, int i, int token) {
-      set_columns(values[tile] + i, start + token < span.rows ? __ldcg((const Columns*)(args.values.row(span.first_row + start + token) + column)) : Columns{});
+      set_columns(values[tile] + i,
+                  start + token < span.rows
+                      ? __ldcg((const Columns*)(args.values.row(span.first_row + start + token) + column))
+                      : Columns{});
     });
   };
   pdl_wait(args.timestamp);
@@ -132,16 +149,19 @@ KERNEL(delta_scan, 1) {
 
   // ---- Main loop, over chunks ----
 
-  NO_UNROLL for (int start = 0; start < span.rows; start += CHUNK, pipe.advance()) {
+  NO_UNROLL
+  for (int start = 0; start < span.rows; start += CHUNK, pipe.advance()) {
     pipe.wait_full();
     const QkTiles& qk_tiles = shared.stages[pipe.stage].qk_tiles;
     const ChunkMatrices& matrices = shared.stages[pipe.stage].matrices;
     float delta[CHUNK_TILES][8] = {}, out[CHUNK_TILES][8] = {}, updates[CHUNK_TILES][8] = {};
 
     // delta = V - diag(exp c) K S, and out = diag(exp c) Q S.
-    UNROLL for (int k = 0; k < KEY_TILES; k++) {
+    UNROLL
+    for (int k = 0; k < KEY_TILES; k++) {
       const FragmentA fragment(state[k]);
-      UNROLL for (int tile = 0; tile < CHUNK_TILES; tile++) {
+      UNROLL
+      for (int tile = 0; tile < CHUNK_TILES; tile++) {
         fragment.multiply_transposed(delta[tile], qk_tiles.keys[tile][k]);
         fragment.multiply_transposed(out[tile], qk_tiles.queries[tile][k]);
         fence_accumulators(delta[tile], 8), fence_accumulators(out[tile], 8);
@@ -150,34 +170,49 @@ KERNEL(delta_scan, 1) {
     if (RDNA) fetch_values(start);
     for_each_token([&](int tile, int i, int token) {
       const float decay = matrices.decay_from_start[token];
-      UNROLL for (int j = i; j < i + 2 * LANE_COLUMNS; j += 2) delta[tile][j] = values[tile][j] - decay * delta[tile][j], out[tile][j] *= decay;
+      UNROLL
+      for (int j = i; j < i + 2 * LANE_COLUMNS; j += 2)
+        delta[tile][j] = values[tile][j] - decay * delta[tile][j], out[tile][j] *= decay;
     });
     if (!RDNA) fetch_values(start + CHUNK);
 
     // U = T delta, and out += (Q K^T o D) U.
-    UNROLL for (int earlier = 0; earlier < CHUNK_TILES; earlier++) {
+    UNROLL
+    for (int earlier = 0; earlier < CHUNK_TILES; earlier++) {
       const FragmentA fragment(delta[earlier]);
-      UNROLL for (int tile = earlier; tile < CHUNK_TILES; tile++) fragment.multiply(updates[tile], matrices.t_matrix[triangle(tile, earlier)]);
+      UNROLL
+      for (int tile = earlier; tile < CHUNK_TILES; tile++)
+        fragment.multiply(updates[tile], matrices.t_matrix[triangle(tile, earlier)]);
     }
-    UNROLL for (int earlier = 0; earlier < CHUNK_TILES; earlier++) {
+    UNROLL
+    for (int earlier = 0; earlier < CHUNK_TILES; earlier++) {
       const FragmentA fragment(updates[earlier]);
-      UNROLL for (int tile = earlier; tile < CHUNK_TILES; tile++) fragment.multiply_transposed(out[tile], matrices.qk[triangle(tile, earlier)]);
+      UNROLL
+      for (int tile = earlier; tile < CHUNK_TILES; tile++)
+        fragment.multiply_transposed(out[tile], matrices.qk[triangle(tile, earlier)]);
       fence_accumulators(out[earlier], 8);
     }
 
     // Store out, and compute S = exp(c[last]) S + K^T diag(exp(c[last] - c)) U.
     const float decay = matrices.decay_from_start[CHUNK - 1];
-    UNROLL for (int i = 0; i < 8 * KEY_TILES; i++) state[i / 8][i % 8] *= decay;
+    UNROLL
+    for (int i = 0; i < 8 * KEY_TILES; i++) state[i / 8][i % 8] *= decay;
     for_each_token([&](int tile, int i, int token) {
-      UNROLL for (int j = i; j < i + 2 * LANE_COLUMNS; j += 2) updates[tile][j] *= matrices.decay_to_end[token];
-      if (start + token < span.rows) *(Columns*)(args.out.row(span.first_row + start + token) + column) = get_columns(out[tile] + i);
+      UNROLL
+      for (int j = i; j < i + 2 * LANE_COLUMNS; j += 2) updates[tile][j] *= matrices.decay_to_end[token];
+      if (start + token < span.rows)
+        *(Columns*)(args.out.row(span.first_row + start + token) + column) = get_columns(out[tile] + i);
     });
-    UNROLL for (int tile = 0; tile < CHUNK_TILES; tile++) {
+    UNROLL
+    for (int tile = 0; tile < CHUNK_TILES; tile++) {
       const FragmentA fragment(updates[tile]);
-      UNROLL for (int k = 0; k < KEY_TILES; k++) fragment.multiply(state[k], qk_tiles.keys[tile][k]);
-      UNROLL for (int k = 0; k < KEY_TILES; k++) fragment.multiply(state[k], qk_tiles.key_residuals[tile][k]);
+      UNROLL
+      for (int k = 0; k < KEY_TILES; k++) fragment.multiply(state[k], qk_tiles.keys[tile][k]);
+      UNROLL
+      for (int k = 0; k < KEY_TILES; k++) fragment.multiply(state[k], qk_tiles.key_residuals[tile][k]);
     }
-    UNROLL for (int k = 0; k < KEY_TILES; k++) fence_register(state[k][0]);
+    UNROLL
+    for (int k = 0; k < KEY_TILES; k++) fence_register(state[k][0]);
     __syncwarp();
     pipe.release();
   }

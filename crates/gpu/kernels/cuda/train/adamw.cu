@@ -16,7 +16,8 @@ KERNEL(adamw, 1) {
     const float gradient = args.gradients[i] * gradient_scale, value = args.values[i];
     const float mean = update.betas[0] * args.means[i] + (1 - update.betas[0]) * gradient;
     const float square = update.betas[1] * args.squares[i] + (1 - update.betas[1]) * gradient * gradient;
-    const float direction = mean * update.corrections[0] / (sqrtf(square * update.corrections[1]) + update.epsilon);
+    const float direction =
+        mean * update.corrections[0] / (sqrtf(square * update.corrections[1]) + update.epsilon);
     args.values[i] = value - update.rate * (direction + update.decay * value);
     args.gradients[i] = 0, args.means[i] = mean, args.squares[i] = square;
   }

@@ -9,9 +9,13 @@
 #pragma once
 #include "attention/prefill.cuh"
 
-constexpr int RESIDENT = THREADS / 2, KEY_PANELS = ceil_div(KEY_DIM, 64), VALUE_PANELS = ceil_div(VALUE_DIM, 64);
+constexpr int RESIDENT = THREADS / 2;
+constexpr int KEY_PANELS = ceil_div(KEY_DIM, 64);
+constexpr int VALUE_PANELS = ceil_div(VALUE_DIM, 64);
 constexpr int ROW_BYTES = 128 * (KEY_PANELS + VALUE_PANELS), PANEL_BYTES = 128 * STREAMED;
-constexpr int STAGES_OFFSET = RESIDENT * ROW_BYTES, STAGE_BYTES = STREAMED * ROW_BYTES, STATS_OFFSET = STAGES_OFFSET + 2 * STAGE_BYTES;
+constexpr int STAGES_OFFSET = RESIDENT * ROW_BYTES;
+constexpr int STAGE_BYTES = STREAMED * ROW_BYTES;
+constexpr int STATS_OFFSET = STAGES_OFFSET + 2 * STAGE_BYTES;
 // A row of the result holds dQ, dK and dV.
 constexpr int KEYS_OFFSET = KV_HEADS * GROUP * KEY_DIM, VALUES_OFFSET = KEYS_OFFSET + KV_HEADS * KEY_DIM;
 static_assert(STATS_OFFSET + 2 * 16 * STREAMED <= SHARED_BYTES);
@@ -21,12 +25,14 @@ constexpr float DS_SCALE = 0x1p-6f;
 
 // What the dQ kernel stores about each query for the dK and dV kernel.
 struct alignas(16) SoftmaxStats {
-  float lse;  // the base-2 log-sum-exp of its scores, minus log2 of its dO's scale
+  float lse;    // the base-2 log-sum-exp of its scores, minus log2 of its dO's scale
   float delta;  // dot(O, dO), with dO in its scaled form
-  int end;  // its position plus one, so that zero-filled stats mask every key
+  int end;      // its position plus one, so that zero-filled stats mask every key
 };
 
-DEV SoftmaxStats* stats_of(const Args& args, int kv_head, int row, int group_head) { return (SoftmaxStats*)args.softmax_stats + (u64(kv_head) * args.capacity + row) * GROUP + group_head; }
+DEV SoftmaxStats* stats_of(const Args& args, int kv_head, int row, int group_head) {
+  return (SoftmaxStats*)args.softmax_stats + (u64(kv_head) * args.capacity + row) * GROUP + group_head;
+}
 DEV const u16* d_out_of(const Args& args, int row, int head) {
   return args.d_out.values + u64(row) * (ceil_div(OUT_WIDTH, 64) * 64) + head * VALUE_DIM;
 }
@@ -47,23 +53,28 @@ struct RowPair {
 // Starts to load a tile, given each row's RowPair. Rows that do not exist become zeros.
 template <int ROWS, class Pair> DEV void load_tile(u32 tile, Pair pair_of) {
   const int column = threadIdx.x % 8 * 8;
-  UNROLL for (int first = 0; first < ROWS; first += THREADS / 8) {
+  UNROLL
+  for (int first = 0; first < ROWS; first += THREADS / 8) {
     const int row = first + threadIdx.x / 8;
     const RowPair pair = pair_of(row);
-    UNROLL for (int panel = 0; panel < KEY_PANELS + VALUE_PANELS; panel++) {
+    UNROLL
+    for (int panel = 0; panel < KEY_PANELS + VALUE_PANELS; panel++) {
       const bool is_first = panel < KEY_PANELS;
       const int offset = 64 * (is_first ? panel : panel - KEY_PANELS) + column;
       const bool valid = pair.exists && offset < (is_first ? KEY_DIM : VALUE_DIM);
-      cp_async_16(tile + 128 * (panel * ROWS + row) + (2 * column ^ row % 8 * 16), (is_first ? pair.first : pair.second) + offset, valid);
+      cp_async_16(tile + 128 * (panel * ROWS + row) + (2 * column ^ row % 8 * 16),
+                  (is_first ? pair.first : pair.second) + offset, valid);
     }
   }
 }
 
 // Starts to load the keys and values from position `start` on. Those after `last` become zeros.
-template <int ROWS> DEV void load_kv_tile(const Args& args, u32 tile, const SpanInfo& span, int kv_head, int start, int last) {
+template <int ROWS>
+DEV void load_kv_tile(const Args& args, u32 tile, const SpanInfo& span, int kv_head, int start, int last) {
   load_tile<ROWS>(tile, [&](int row) {
     const int position = min(start + row, last);
-    const u16* entry = kv_page(args, args.pages.page(span.table, position), kv_head) + position % PAGE_TOKENS * ENTRY;
+    const u16* entry =
+        kv_page(args, args.pages.page(span.table, position), kv_head) + position % PAGE_TOKENS * ENTRY;
     return RowPair{entry, entry + VALUE_OFFSET, start + row <= last};
   });
 }
@@ -76,7 +87,8 @@ DEV void wait_stage() {
 }
 
 template <int N, class T> DEV void fence_registers(T (&values)[N]) {
-  UNROLL for (int i = 0; i < N; i++) fence_register(values[i]);
+  UNROLL
+  for (int i = 0; i < N; i++) fence_register(values[i]);
 }
 DEV void begin_mma() {
 #if HAS_WGMMA
@@ -95,16 +107,23 @@ DEV void finish_mma() {
 template <int DIM> DEV void issue_dots(float (&dots)[STREAMED / 2], u32 resident, u32 stage, int panel) {
   resident += 128 * RESIDENT * panel, stage += PANEL_BYTES * panel;
 #if HAS_WGMMA
-  UNROLL for (int k = 0; k < DIM / 16; k++)
-    wgmma_ss(dots, (resident & 0x3ffff) / 16 + k / 4 * 8 * RESIDENT + k % 4 * 2, (stage & 0x3ffff) / 16 + k / 4 * 8 * STREAMED + k % 4 * 2, k > 0);
+  UNROLL
+  for (int k = 0; k < DIM / 16; k++)
+    wgmma_ss(dots, (resident & 0x3ffff) / 16 + k / 4 * 8 * RESIDENT + k % 4 * 2,
+             (stage & 0x3ffff) / 16 + k / 4 * 8 * STREAMED + k % 4 * 2, k > 0);
 #else
   const int lane = threadIdx.x % 32;
-  UNROLL for (int i = 0; i < STREAMED / 2; i++) dots[i] = 0;
-  UNROLL for (int k = 0; k < DIM / 16; k++) {
+  UNROLL
+  for (int i = 0; i < STREAMED / 2; i++) dots[i] = 0;
+  UNROLL
+  for (int k = 0; k < DIM / 16; k++) {
     u32 a[4], b[4];
-    ldmatrix(a, resident + 128 * (k / 4 * RESIDENT + threadIdx.x / 32 * 16 + lane % 16) + 16 * ((k % 4 * 2 + lane / 16) ^ lane % 8));
-    UNROLL for (int row = 0; row < STREAMED; row += 16) {
-      ldmatrix(b, stage + 128 * (k / 4 * STREAMED + row + lane / 16 * 8 + lane % 8) + 16 * ((k % 4 * 2 + lane / 8 % 2) ^ lane % 8));
+    ldmatrix(a, resident + 128 * (k / 4 * RESIDENT + threadIdx.x / 32 * 16 + lane % 16) +
+                    16 * ((k % 4 * 2 + lane / 16) ^ lane % 8));
+    UNROLL
+    for (int row = 0; row < STREAMED; row += 16) {
+      ldmatrix(b, stage + 128 * (k / 4 * STREAMED + row + lane / 16 * 8 + lane % 8) +
+                      16 * ((k % 4 * 2 + lane / 8 % 2) ^ lane % 8));
       mma_16x16(dots + row / 2, a, b[0], b[1], b[2], b[3]);
     }
   }
@@ -112,7 +131,8 @@ template <int DIM> DEV void issue_dots(float (&dots)[STREAMED / 2], u32 resident
 }
 
 // Computes the unscaled scores S and dP.
-DEV void compute_s_and_dp(float (&scores)[STREAMED / 2], float (&d_probs)[STREAMED / 2], u32 resident, u32 stage) {
+DEV void compute_s_and_dp(float (&scores)[STREAMED / 2], float (&d_probs)[STREAMED / 2], u32 resident,
+                          u32 stage) {
   begin_mma();
   issue_dots<KEY_DIM>(scores, resident, stage, 0);
   issue_dots<VALUE_DIM>(d_probs, resident, stage, KEY_PANELS);
@@ -124,7 +144,8 @@ DEV void compute_s_and_dp(float (&scores)[STREAMED / 2], float (&d_probs)[STREAM
 struct HalfFragments {
   u32 pairs[STREAMED / 4];
   DEV explicit HalfFragments(const float (&weights)[STREAMED / 2]) {
-    UNROLL for (int i = 0; i < STREAMED / 4; i++) pairs[i] = pack_half2(weights[2 * i], weights[2 * i + 1]);
+    UNROLL
+    for (int i = 0; i < STREAMED / 4; i++) pairs[i] = pack_half2(weights[2 * i], weights[2 * i + 1]);
     fence_registers(pairs);
   }
 };
@@ -132,14 +153,17 @@ struct HalfFragments {
 // Issues acc += weights * the streamed rows, for the COLUMNS columns from `panel` on.
 DEV void issue_accumulate(float (&acc)[COLUMNS / 2], const HalfFragments& weights, u32 stage, int panel) {
   stage += PANEL_BYTES * panel;
-  UNROLL for (int k = 0; k < STREAMED / 16; k++) {
+  UNROLL
+  for (int k = 0; k < STREAMED / 16; k++) {
 #if HAS_WGMMA
     wgmma_rs<PANEL_BYTES>(acc, weights.pairs + 4 * k, (stage & 0x3ffff) / 16 + 128 * k);
 #else
     const int lane = threadIdx.x % 32;
-    UNROLL for (int column = 0; column < COLUMNS; column += 16) {
+    UNROLL
+    for (int column = 0; column < COLUMNS; column += 16) {
       u32 b[4];
-      ldmatrix_trans(b, stage + 128 * (column / 64 * STREAMED + 16 * k + lane % 16) + 16 * ((column % 64 / 8 + lane / 16) ^ lane % 8));
+      ldmatrix_trans(b, stage + 128 * (column / 64 * STREAMED + 16 * k + lane % 16) +
+                            16 * ((column % 64 / 8 + lane / 16) ^ lane % 8));
       mma_16x16(acc + column / 2, weights.pairs + 4 * k, b[0], b[1], b[2], b[3]);
     }
 #endif
@@ -147,9 +171,12 @@ DEV void issue_accumulate(float (&acc)[COLUMNS / 2], const HalfFragments& weight
 }
 
 // Stores row r of the lane's two rows. `head` points to the start of that row's DIM gradients.
-template <int DIM> DEV void store_gradient(float* head, const float* acc, int r, int first_column, float factor) {
-  UNROLL for (int i = 0; i < COLUMNS / 8; i++) {
+template <int DIM>
+DEV void store_gradient(float* head, const float* acc, int r, int first_column, float factor) {
+  UNROLL
+  for (int i = 0; i < COLUMNS / 8; i++) {
     const int column = first_column + 8 * i + 2 * (threadIdx.x % 4);
-    if (column < DIM) *(float2*)(head + column) = {acc[4 * i + 2 * r] * factor, acc[4 * i + 2 * r + 1] * factor};
+    if (column < DIM)
+      *(float2*)(head + column) = {acc[4 * i + 2 * r] * factor, acc[4 * i + 2 * r + 1] * factor};
   }
 }

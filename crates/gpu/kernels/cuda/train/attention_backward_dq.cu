@@ -4,7 +4,7 @@
 //
 // Grid:  (KV heads x column blocks, query tiles).
 // Warps: each computes 16 queries. All of them load the streamed keys and values.
-// Constants: those of attention.cuh, and STREAMED (keys per stage).
+// From AttentionConfig: those of attention.cuh, and STREAMED (keys per stage).
 #include "common/common.cuh"
 #include "launch.h"
 #include "train/attention_backward.cuh"
@@ -17,18 +17,25 @@ KERNEL(attention_backward_dq, 1) {
 
   // ---- Load Q, dO and the first KV tile ----
 
-  const int kv_head = blockIdx.x % KV_HEADS, first_column = blockIdx.x / KV_HEADS * COLUMNS, t = threadIdx.x % 4;
-  const int last = __shfl_sync(~0u, tile.last_key(), 0), begin = __shfl_sync(~0u, tile.first_key(args) / STREAMED * STREAMED, 0);
+  const int kv_head = blockIdx.x % KV_HEADS;
+  const int first_column = blockIdx.x / KV_HEADS * COLUMNS;
+  const int t = threadIdx.x % 4;
+  const int last = __shfl_sync(~0u, tile.last_key(), 0);
+  const int begin = __shfl_sync(~0u, tile.first_key(args) / STREAMED * STREAMED, 0);
   const u32 resident = __shfl_sync(~0u, shared_address(shared_memory), 0);
   load_tile<RESIDENT>(resident, [&](int within) {
-    return RowPair{tile.query(args, kv_head, within), d_out_of(args, tile.row(within), tile.head(kv_head, within)), true};
+    return RowPair{tile.query(args, kv_head, within),
+                   d_out_of(args, tile.row(within), tile.head(kv_head, within)), true};
   });
   load_kv_tile<STREAMED>(args, resident + STAGES_OFFSET, tile.span, kv_head, begin, last);
 
   auto query = [](int r) { return threadIdx.x / 32 * 16 + 8 * r + threadIdx.x % 32 / 4; };
-  float acc[COLUMNS / 2] = {}, row_maxes[2] = {INITIAL_MAX, INITIAL_MAX}, row_sums[2] = {}, scales[2], deltas[2];
+  float acc[COLUMNS / 2] = {};
+  float row_maxes[2] = {INITIAL_MAX, INITIAL_MAX};
+  float row_sums[2] = {}, scales[2], deltas[2];
   int positions[2];
-  UNROLL for (int r = 0; r < 2; r++) {
+  UNROLL
+  for (int r = 0; r < 2; r++) {
     const int row = tile.row(query(r));
     positions[r] = tile.position(query(r)), scales[r] = args.d_out.scales[row];
     deltas[r] = args.deltas.row(row)[tile.head(kv_head, query(r))] / scales[r];
@@ -36,29 +43,37 @@ KERNEL(attention_backward_dq, 1) {
 
   // ---- Main loop, over KV tiles ----
 
-  NO_UNROLL for (int start = begin, buffer = 0; start <= last; start += STREAMED, buffer ^= 1) {
+  NO_UNROLL
+  for (int start = begin, buffer = 0; start <= last; start += STREAMED, buffer ^= 1) {
     wait_stage();
-    if (start + STREAMED <= last) load_kv_tile<STREAMED>(args, resident + STAGES_OFFSET + (buffer ^ 1) * STAGE_BYTES, tile.span, kv_head, start + STREAMED, last);
+    if (start + STREAMED <= last)
+      load_kv_tile<STREAMED>(args, resident + STAGES_OFFSET + (buffer ^ 1) * STAGE_BYTES, tile.span, kv_head,
+                             start + STREAMED, last);
     const u32 stage = resident + STAGES_OFFSET + buffer * STAGE_BYTES;
     float scores[STREAMED / 2], d_probs[STREAMED / 2];
     compute_s_and_dp(scores, d_probs, resident, stage);
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       auto index = [&](int i) { return i / 2 * 4 + 2 * r + i % 2; };
       float row_max = row_maxes[r], row_sum = 0;
-      UNROLL for (int i = 0; i < STREAMED / 4; i++) {
+      UNROLL
+      for (int i = 0; i < STREAMED / 4; i++) {
         const float score = score_of(args, scores[index(i)]);
         d_probs[index(i)] = (d_probs[index(i)] - deltas[r]) * (cap_derivative(args, score) * DS_SCALE);
         const int distance = positions[r] - start - 2 * t - (i / 2 * 8 + i % 2);
-        row_max = fmaxf(row_max, scores[index(i)] = u32(distance) < u32(args.window) ? score : minus_infinity());
+        row_max =
+            fmaxf(row_max, scores[index(i)] = u32(distance) < u32(args.window) ? score : minus_infinity());
       }
       row_max = warp_reduce<Max, 1, 4>(row_max);
-      UNROLL for (int i = 0; i < STREAMED / 4; i++) {
+      UNROLL
+      for (int i = 0; i < STREAMED / 4; i++) {
         const float prob = fast_exp2(scores[index(i)] - row_max);
         row_sum += prob, d_probs[index(i)] *= prob;
       }
       const float rescale = fast_exp2(row_maxes[r] - row_max);
       row_maxes[r] = row_max, row_sums[r] = fmaf(row_sums[r], rescale, row_sum);
-      UNROLL for (int i = 0; i < COLUMNS / 4; i++) acc[index(i)] *= rescale;
+      UNROLL
+      for (int i = 0; i < COLUMNS / 4; i++) acc[index(i)] *= rescale;
     }
     const HalfFragments d_scores(d_probs);
     fence_registers(acc);
@@ -70,11 +85,15 @@ KERNEL(attention_backward_dq, 1) {
 
   // ---- Epilogue ----
 
-  UNROLL for (int r = 0; r < 2; r++) {
+  UNROLL
+  for (int r = 0; r < 2; r++) {
     const float row_sum = warp_reduce<Add, 1, 4>(row_sums[r]);
     const int row = tile.row(query(r)), head = tile.head(kv_head, query(r));
     if (!tile.has(query(r))) continue;
-    store_gradient<KEY_DIM>(args.gradients.row(row) + head * KEY_DIM, acc, r, first_column, args.scale * scales[r] / (DS_SCALE * row_sum));
-    if (!first_column && !t) *stats_of(args, kv_head, row, head % GROUP) = {row_maxes[r] + log2f(row_sum) - exponent_of(scales[r]), deltas[r], positions[r] + 1};
+    store_gradient<KEY_DIM>(args.gradients.row(row) + head * KEY_DIM, acc, r, first_column,
+                            args.scale * scales[r] / (DS_SCALE * row_sum));
+    if (!first_column && !t)
+      *stats_of(args, kv_head, row, head % GROUP) = {row_maxes[r] + log2f(row_sum) - exponent_of(scales[r]),
+                                                     deltas[r], positions[r] + 1};
   }
 }

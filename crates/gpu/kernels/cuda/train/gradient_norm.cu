@@ -9,7 +9,8 @@ KERNEL(gradient_norm, 1) {
   pdl_wait(args.timestamp);
   if (!args.update->targets) return;
   float total = 0;
-  for (u64 i = blockIdx.x * THREADS + threadIdx.x; i < args.count; i += gridDim.x * THREADS) total = fmaf(args.gradients[i], args.gradients[i], total);
+  for (u64 i = blockIdx.x * THREADS + threadIdx.x; i < args.count; i += gridDim.x * THREADS)
+    total = fmaf(args.gradients[i], args.gradients[i], total);
   total = block_sum(total);
   if (!threadIdx.x) args.partial_norms[blockIdx.x] = total;
 }

@@ -2,7 +2,7 @@
 // negative target gives a loss of 0.
 //
 // Grid:  one block for each row.
-// Constants: VOCABULARY, CAPPED (whether logits are soft-capped).
+// From LossConfig: VOCABULARY, CAPPED (whether logits are soft-capped).
 #include "common/common.cuh"
 #include "launch.h"
 
@@ -18,9 +18,13 @@ KERNEL(loss, 1) {
   float row_max = -1e30f, row_sum = 0;
   for (int first = threadIdx.x; first < VOCABULARY && target >= 0; first += BATCH * THREADS) {
     float batch[BATCH], old_max = row_max;
-    UNROLL for (int i = 0; i < BATCH; i++) row_max = fmaxf(row_max, batch[i] = first + i * THREADS < VOCABULARY ? logit(first + i * THREADS) : minus_infinity());
+    UNROLL
+    for (int i = 0; i < BATCH; i++)
+      row_max = fmaxf(row_max, batch[i] = first + i * THREADS < VOCABULARY ? logit(first + i * THREADS)
+                                                                           : minus_infinity());
     row_sum *= __expf(old_max - row_max);
-    UNROLL for (int i = 0; i < BATCH; i++) row_sum += __expf(batch[i] - row_max);
+    UNROLL
+    for (int i = 0; i < BATCH; i++) row_sum += __expf(batch[i] - row_max);
   }
   auto reduce_warp = [&] {
     const float warp_max = warp_reduce<Max>(row_max);
@@ -31,7 +35,8 @@ KERNEL(loss, 1) {
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = {row_max, row_sum};
   __syncthreads();
   if (threadIdx.x >= 32) return;
-  row_max = warps[threadIdx.x % (THREADS / 32)].x, row_sum = threadIdx.x < THREADS / 32 ? warps[threadIdx.x].y : 0;
+  row_max = warps[threadIdx.x % (THREADS / 32)].x;
+  row_sum = threadIdx.x < THREADS / 32 ? warps[threadIdx.x].y : 0;
   reduce_warp();
   if (!threadIdx.x) args.losses[blockIdx.x] = target < 0 ? 0 : row_max - logit(target) + logf(row_sum);
 }

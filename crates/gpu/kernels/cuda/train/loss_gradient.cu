@@ -2,7 +2,7 @@
 // derivative. Where it can, it writes straight into the f16 operand of the output head's backward GEMM.
 //
 // Grid:  one block for each row.
-// Constants: VOCABULARY, CAPPED (whether logits are soft-capped).
+// From LossConfig: VOCABULARY, CAPPED (whether logits are soft-capped).
 #include "common/common.cuh"
 #include "launch.h"
 
@@ -28,11 +28,15 @@ KERNEL(loss_gradient, 1) {
   if (!out.values && !threadIdx.x) out.operand.scales[row] = SCALE;
   for (int first = 2 * threadIdx.x; first < PADDED; first += 2 * BATCH * THREADS) {
     float pairs[BATCH][2];
-    UNROLL for (int i = 0; i < 2 * BATCH; i++) pairs[i / 2][i % 2] = gradient(first + i / 2 * 2 * THREADS + i % 2);
-    UNROLL for (int i = 0; i < BATCH; i++) {
+    UNROLL
+    for (int i = 0; i < 2 * BATCH; i++) pairs[i / 2][i % 2] = gradient(first + i / 2 * 2 * THREADS + i % 2);
+    UNROLL
+    for (int i = 0; i < BATCH; i++) {
       const int token = first + i * 2 * THREADS;
-      if (!out.values && token < PADDED) *(u32*)out.operand.at<PADDED>(row, token) = pack_half2(pairs[i][0] / SCALE, pairs[i][1] / SCALE);
-      UNROLL for (int j = 0; j < 2; j++)
+      if (!out.values && token < PADDED)
+        *(u32*)out.operand.at<PADDED>(row, token) = pack_half2(pairs[i][0] / SCALE, pairs[i][1] / SCALE);
+      UNROLL
+      for (int j = 0; j < 2; j++)
         if (out.values && token + j < VOCABULARY) out.values[u64(row) * VOCABULARY + token + j] = pairs[i][j];
     }
   }

@@ -17,9 +17,13 @@ KERNEL(pack_parameters, 1) {
   const Copy copy = ((const Copy*)args.copies)[blockIdx.y];
   const int rows = copy.rows, columns = copy.columns, k_tiles = ceil_div(columns, 64);
   auto value = [&](int row, int column) {
-    return row < rows && column < columns ? args.values[copy.first + row * copy.row_stride + column * copy.column_stride] * F16_ROW_SCALE : 0;
+    return row < rows && column < columns
+               ? args.values[copy.first + row * copy.row_stride + column * copy.column_stride] * F16_ROW_SCALE
+               : 0;
   };
-  for (int item = blockIdx.x * (THREADS / 32) + warp_index(); item < ceil_div(rows, 16) * k_tiles; item += gridDim.x * (THREADS / 32))
-    store_k_tile(args.weights + copy.tiles, (float*)(args.weights + copy.inverse_scales), k_tiles, item / k_tiles, item % k_tiles,
-                [&](int row, int column) { return pack_half2(value(row, column), value(row, column + 1)); });
+  for (int item = blockIdx.x * (THREADS / 32) + warp_index(); item < ceil_div(rows, 16) * k_tiles;
+       item += gridDim.x * (THREADS / 32))
+    store_k_tile(args.weights + copy.tiles, (float*)(args.weights + copy.inverse_scales), k_tiles,
+                 item / k_tiles, item % k_tiles,
+                 [&](int row, int column) { return pack_half2(value(row, column), value(row, column + 1)); });
 }
