@@ -109,7 +109,7 @@ impl Writer<'_, '_> {
     /// Names are numbered within the program, so that equal layers get equal text.
     fn name(&mut self, kind: &str) -> String {
         self.names += 1;
-        format!("{kind}{}", self.names)
+        format!("{kind}{}", self.names - 1)
     }
 
     fn bind(&mut self, stage: Stage, expression: &str) -> String {
@@ -119,7 +119,7 @@ impl Writer<'_, '_> {
     }
 
     fn field(&mut self, type_name: &str, words: Vec<Word>) -> String {
-        let name = self.name("field");
+        let name = format!("field{}", self.program.arguments.fields.lines().count());
         self.program.arguments.declare(format_args!("{type_name} {name}"), words);
         format!("args.{name}")
     }

@@ -85,7 +85,10 @@ impl Parameters {
                 .shared(4 * 32)
                 .pointer("const Update* update", self.step)
                 .field("u64 count", [Word::Bits(self.count as u64)])
-                .field("float *values, *gradients, *means, *squares", self.lists.map(Word::Pointer))
+                .pointer("float* values", self.lists[0])
+                .pointer("float* gradients", self.lists[1])
+                .pointer("float* means", self.lists[2])
+                .pointer("float* squares", self.lists[3])
                 .pointer("float* partial_norms", self.norm_shares)
                 .covers(["OPT_STEP_ADAMW"], bytes * self.count)
         };
