@@ -126,7 +126,7 @@ impl Executor for CpuExecutor {
     }
 
     fn counters(&self) -> Counters {
-        Counters { steps: self.steps, plans_built: self.plans.len() as u64, graph_launches: 0 }
+        Counters { steps: self.steps, plans_built: self.plans.len() as u64, ..Counters::default() }
     }
 
     fn claim_memory(&mut self) {

@@ -6,15 +6,17 @@ use std::sync::Arc;
 use dacapo_graph::{Graph, Limits, Result};
 use rayon::prelude::*;
 
-use crate::Target;
-use crate::driver::compiler::{Compiler, Usage};
+use crate::driver::compiler_for;
+use crate::driver::jit::Usage;
 use crate::plan::bucket::Bucket;
 use crate::plan::fusion::Fused;
-use crate::plan::launch::{Launch, Place};
+use crate::plan::launch::Launch;
+use crate::plan::layout::StepLayout;
 use crate::plan::lower::lower;
-use crate::plan::step_data::StepLayout;
-use crate::runtime::draws::Draws;
-use crate::runtime::repack;
+use crate::plan::region::Region;
+use crate::plan::repack;
+use crate::plan::sampling::Sampler;
+use crate::select::Target;
 
 /// What a session takes where no device has a preference.
 const DEFAULT_MICRO_BATCH: usize = 512;
@@ -71,8 +73,8 @@ fn launches_of(
     let fused = Fused::new(graph);
     let pieces = fused.weights.matrices.iter().flat_map(|matrix| repack::pieces(&fused.graph, matrix));
     let mut launches: Vec<Launch> = pieces.map(|piece| piece.launch).collect();
-    let (draws, layout) = (Draws::new(&fused.graph, limits), StepLayout::new(buckets[0], limits));
-    launches.extend((draws.most_rows() > 0).then(|| draws.launch(1, Place::Step.at(0), layout)));
+    let (sampler, layout) = (Sampler::new(&fused.graph, limits), StepLayout::new(buckets[0], limits));
+    launches.extend((sampler.max_rows() > 0).then(|| sampler.launch(1, Region::Step.at(0), layout)));
     for &bucket in buckets {
         launches.extend(lower(&fused, target, limits, bucket)?.launches);
     }
@@ -80,14 +82,14 @@ fn launches_of(
 }
 
 fn compile(launches: &[Launch], target: &Target) -> Result<Vec<KernelReport>> {
-    let compiler = Compiler::open(target.clone())?;
+    let compiler = compiler_for(target)?;
     let mut seen = HashSet::new();
     let distinct: Vec<_> = launches.iter().filter(|launch| seen.insert(&launch.kernel)).collect();
     let report = |launch: &&Launch| {
         Ok(KernelReport {
             detail: launch.detail(),
-            threads: launch.kernel.threads + launch.kernel.producer_threads,
-            shared_bytes: launch.kernel.shared_bytes,
+            threads: launch.kernel.block.all_threads(),
+            shared_bytes: launch.kernel.block.shared_bytes,
             usage: compiler.usage(&launch.kernel)?,
         })
     };
@@ -103,16 +105,18 @@ mod tests {
     use dacapo_models::fixtures::{Fixture, training_graph};
 
     use super::*;
-    use crate::plan::launch::F32Rows;
+    use crate::codegen::cuda::files;
+    use crate::plan::argument::F32Rows;
     use crate::plan::out_prod::{Contraction, OutProdInput};
-    use crate::runtime::training::Blueprint;
+    use crate::plan::training::TrainingPlan;
+    use crate::select::MatrixUnit;
 
     /// The first launch of each kernel file with each set of block types, for a token and for a prompt,
     /// and each tile of `out_prod`.
     fn sample_launches(target: &Target) -> Vec<Launch> {
-        let product_of = |stored: BlockType| {
+        let gemm_of = |stored: BlockType| {
             let is_wanted = |case: &ops::Case| case.params.starts_with(&format!("type_a={stored},m=333,"));
-            ops::tests().into_iter().find(is_wanted).expect("every block type has a product").graph().unwrap()
+            ops::tests().into_iter().find(is_wanted).expect("every block type has a GEMM").graph().unwrap()
         };
         let odd_heads = ops::tests().into_iter().find(|case| case.params.starts_with("hsk=96,hsv=96"));
         let models = ["qwen35moe", "deepseek2", "gemma3n"]
@@ -122,34 +126,34 @@ mod tests {
         let quantized =
             ops::tests().into_iter().find(|case| case.params.starts_with("type_k=q8_0,type_v=q8_0,hsk=128"));
         let attention = [odd_heads, wide_heads, quantized].map(|case| case.unwrap().graph().unwrap());
-        let mut launches = vec![Launch::new("timestamp", 32)];
-        for graph in BlockType::ALL.map(product_of).into_iter().chain(attention).chain(models) {
+        let mut launches = vec![Launch::timestamp()];
+        for graph in BlockType::ALL.map(gemm_of).into_iter().chain(attention).chain(models) {
             let limits = Limits { outputs: 512, ..limits_for(&graph, 512, 1) };
             let buckets =
                 [(1, true), (512, false)].map(|(tokens, decode)| Bucket { tokens, outputs: tokens, decode });
             launches.extend(launches_of(Arc::new(graph), target, &limits, &buckets).unwrap());
         }
         let trained = training_graph(&Fixture::load("gemma2"));
-        launches.extend(Blueprint::new(trained, target, 512).unwrap().lowered.launches);
+        launches.extend(TrainingPlan::new(trained, target, 512).unwrap().plan.launches);
         let mut seen = HashSet::new();
         launches.retain(|launch| {
             let types: Vec<_> =
                 BlockType::ALL.into_iter().filter(|stored| launch.sizes.contains(stored.name())).collect();
-            let ops = if launch.kernel.name == "rowwise" {
+            let ops = if launch.kernel.name() == "rowwise" {
                 &launch.ops[..]
             } else {
                 &launch.ops[launch.ops.len().saturating_sub(1)..]
             };
-            seen.insert((launch.kernel.name, format!("{types:?}{ops:?}")))
+            seen.insert((launch.kernel.name(), format!("{types:?}{ops:?}")))
         });
         launches.extend([[256, 16, 16], [256, 16, 2048], [16_384, 16, 2048], [256, 256, 512]].map(
-            |[m, n, terms]| {
-                let side = |width| {
-                    let source = F32Rows { first: Place::Staging.at(0), stride: width }.into();
+            |[m, n, k]| {
+                let input = |width| {
+                    let source = F32Rows { first: Region::Staging.at(0), stride: width }.into();
                     OutProdInput { source, width, repeats: [1; 2] }
                 };
-                let (a, b, out) = (side(m), side(n), Place::Logits.at(0));
-                Contraction { a, b, terms, live_k: None, entries: [1; 2], out, adds: false }
+                let (a, b, out) = (input(m), input(n), Region::Logits.at(0));
+                Contraction { a, b, k, live_k: None, batch: [1; 2], out, accumulate: false }
                     .launch(target)
                     .unwrap()
             },
@@ -160,13 +164,13 @@ mod tests {
     /// Every kernel file must be among the samples, but for the attention of other targets.
     fn check_samples(target: &Target) -> Vec<KernelReport> {
         let launches = sample_launches(target);
-        let covered: BTreeSet<_> = launches.iter().map(|launch| launch.kernel.name).collect();
+        let covered: BTreeSet<_> = launches.iter().map(|launch| launch.kernel.name()).collect();
         let missing: BTreeSet<_> =
-            crate::codegen::kernel::names().filter(|name| !covered.contains(name)).collect();
-        let foreign = match target {
-            _ if target.is_amd() => &["attention_prefill_mma", "attention_prefill_wgmma"][..],
-            _ if target.hopper => &["attention_prefill_wmma"],
-            _ => &["attention_prefill_wgmma", "attention_prefill_wmma"],
+            files::kernels().map(|(name, _)| name).filter(|name| !covered.contains(name)).collect();
+        let foreign = match target.capabilities.matrix_unit {
+            MatrixUnit::Mma => &["attention_prefill_wgmma", "attention_prefill_wmma"][..],
+            MatrixUnit::Wgmma => &["attention_prefill_wmma"],
+            MatrixUnit::Wmma => &["attention_prefill_mma", "attention_prefill_wgmma"],
         };
         assert_eq!(Vec::from_iter(missing), foreign, "{}", target.architecture);
         compile(&launches, target).unwrap()

@@ -1,10 +1,19 @@
 //! The GPU back end. Internal to dacapo.
 //!
 //! ```text
-//! Graph ─ fusion ─▶ Fused ─ lower, for a Bucket ─▶ launches ─ arena ─▶ plan ─ driver ─▶ one graph
+//! Graph ─ fusion ─▶ Fused ─ lower, for a Bucket ─▶ Plan ─ codegen, driver ─▶ Replay: one CUDA graph
 //! ```
 //!
-//! Everything up to the plan is plain data that needs no device. Only [`driver`] talks to one.
+//! A module may use those listed above it, never those below:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `select` | Turns a descriptor and a device's capabilities into a kernel's typed config |
+//! | `plan` | Fuses a graph, lays out its memory, and lowers it to launches that hold those configs |
+//! | `codegen` | Writes a kernel's source text |
+//! | `driver` | Compiles and loads kernels, and runs calls on CUDA, HIP or the emulator |
+//! | `runtime` | Allocates, binds and replays plans for inference and training |
+//! | `backend`, `ahead_of_time` | What the other crates call |
 
 mod ahead_of_time;
 mod backend;
@@ -15,7 +24,7 @@ mod runtime;
 mod select;
 
 pub use ahead_of_time::{KernelReport, compile_ahead};
-pub use backend::{Gpu, Options};
-pub use driver::compiler::Usage;
-pub use driver::progress::watch_compilation;
-pub use select::target::Target;
+pub use backend::Gpu;
+pub use driver::jit::{Usage, watch_compilation};
+pub use runtime::Options;
+pub use select::Target;

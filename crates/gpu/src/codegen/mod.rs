@@ -1,4 +1,3 @@
-//! Source text.
+//! The only place that writes a kernel's source text. Each language has a folder.
 
-pub mod codebooks;
-pub mod kernel;
+pub mod cuda;

@@ -10,9 +10,11 @@ use std::sync::{Mutex, PoisonError};
 use dacapo_graph::{Device, Error, Result};
 use libloading::Library;
 
-use super::{Call, CommandGraph, Driver, Function, Queue, disk_cache};
-use crate::Target;
-use crate::codegen::kernel::Kernel;
+use super::interface::{Call, CommandGraph, Driver, Function, Queue};
+use super::jit::disk_cache;
+use crate::codegen;
+use crate::plan::launch::Kernel;
+use crate::select::Target;
 
 type Entry = unsafe extern "C" fn(args: *const u64, grid: *const u32) -> *const c_char;
 
@@ -93,9 +95,9 @@ impl Driver for Emulator {
         // Emulators that load the same library share its statics, and so must share its lock.
         static LOADED: Mutex<Vec<(PathBuf, &'static Loaded)>> = Mutex::new(Vec::new());
         let failure = |error: &dyn std::error::Error| {
-            Error::Device(format!("the {} kernel cannot be emulated with g++: {error}", kernel.name))
+            Error::Device(format!("the {} kernel cannot be emulated with g++: {error}", kernel.name()))
         };
-        let source = kernel.source(&self.target, "emulation/emulation.h");
+        let source = codegen::cuda::emulated_source(kernel, &self.target);
         let path = self.cache.join(disk_cache::name_for(&[&source, FLAGS]) + ".so");
         if !path.exists() {
             self.compile(&source, &path).map_err(|error| failure(&*error))?;
@@ -110,7 +112,7 @@ impl Driver for Emulator {
                         .and_then(|library| Ok(*Box::leak(Box::new(library)).get::<Entry>(b"emulate")?))
                 };
                 let loaded: &Loaded = Box::leak(Box::new(Loaded {
-                    name: kernel.name,
+                    name: kernel.name(),
                     entry: Mutex::new(entry.map_err(|error| failure(&error))?),
                 }));
                 all.push((path, loaded));
@@ -125,13 +127,13 @@ impl Driver for Emulator {
     }
 }
 
-/// Does everything at once, but for copies aside. Those spoil their destination as early as a device
-/// could, and read their source as late, so that a missing wait shows.
+/// Does everything at once, except asynchronous copies. Those overwrite their destination as early as a device
+/// could and read their source as late as it could, so that a missing wait shows.
 #[derive(Default)]
 struct HostQueue {
-    recordings: Vec<Vec<Call>>,
+    graphs: Vec<Vec<Call>>,
     /// To, from and bytes.
-    aside: Vec<(u64, u64, usize)>,
+    copies: Vec<(u64, u64, usize)>,
 }
 
 fn run(calls: &[Call]) -> Result<()> {
@@ -166,12 +168,12 @@ impl Queue for HostQueue {
     }
 
     fn record(&mut self, calls: &[Call]) -> Result<CommandGraph> {
-        self.recordings.push(calls.to_vec());
-        Ok(CommandGraph(self.recordings.len() - 1))
+        self.graphs.push(calls.to_vec());
+        Ok(CommandGraph(self.graphs.len() - 1))
     }
 
-    fn replay(&mut self, recording: CommandGraph) -> Result<()> {
-        run(&self.recordings[recording.0])
+    fn replay(&mut self, graph: CommandGraph) -> Result<()> {
+        run(&self.graphs[graph.0])
     }
 
     fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]> {
@@ -185,15 +187,15 @@ impl Queue for HostQueue {
         self.download(from, bytes)
     }
 
-    fn copy_aside(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+    fn copy_async(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
         // SAFETY: callers copy within allocations, which no reference points into.
         unsafe { (to as *mut u8).write_bytes(0xff, bytes) };
-        self.aside.push((to, from, bytes));
+        self.copies.push((to, from, bytes));
         Ok(())
     }
 
-    fn join(&mut self) -> Result<()> {
-        for (to, from, bytes) in self.aside.drain(..) {
+    fn join_copies(&mut self) -> Result<()> {
+        for (to, from, bytes) in self.copies.drain(..) {
             // SAFETY: as above, and the two allocations differ.
             unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
         }

@@ -6,10 +6,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use dacapo_graph::Result;
 use rayon::prelude::*;
 
-use super::{Call, CommandGraph, Queue, Sgemm};
+use super::interface::{Call, CommandGraph, Queue};
 
 /// Uploads wait for the device once this much is under way.
-const MOST_STAGED_BYTES: usize = 64 << 20;
+const MAX_STAGED_BYTES: usize = 64 << 20;
 /// What one thread copies. A single one cannot keep up with the bus while it also faults the file in.
 const COPY_BYTES: usize = 256 << 10;
 
@@ -22,7 +22,7 @@ pub struct Stream {
 
 /// A driver's handle of a graph that is ready to be launched.
 #[derive(Clone, Copy)]
-pub struct Executable(pub usize);
+pub struct GraphExec(pub usize);
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -39,27 +39,23 @@ pub trait Streams: Send {
     fn free_pinned(&self, address: u64);
     fn create(&self) -> Result<Stream>;
     /// The stream is idle, and none of these is used again.
-    fn destroy(&self, stream: Stream, graphs: &[Executable]);
+    fn destroy(&self, stream: Stream, graphs: &[GraphExec]);
     fn copy(&self, stream: Stream, direction: Direction, to: u64, from: u64, bytes: usize) -> Result<()>;
     fn launch(&self, stream: Stream, calls: &[Call]) -> Result<()>;
-    fn capture(&self, stream: Stream, calls: &[Call]) -> Result<Executable>;
-    /// As [`Queue::record_gemms`], and always for the same stream.
-    fn capture_gemms(&mut self, _stream: Stream, _gemms: &[Sgemm]) -> Result<Option<Executable>> {
-        Ok(None)
-    }
-    fn replay(&self, stream: Stream, graph: Executable) -> Result<()>;
-    /// The event passes once all that the stream holds now is done.
-    fn mark(&self, stream: Stream, event: usize) -> Result<()>;
-    /// Later work waits for the event's last mark, and ignores marks to come.
-    fn follow(&self, stream: Stream, event: usize) -> Result<()>;
-    fn await_event(&self, event: usize) -> Result<()>;
+    fn capture(&self, stream: Stream, calls: &[Call]) -> Result<GraphExec>;
+    fn replay(&self, stream: Stream, graph: GraphExec) -> Result<()>;
+    /// The event completes once all that the stream holds now is done.
+    fn record_event(&self, stream: Stream, event: usize) -> Result<()>;
+    /// Later work waits for the event as it was last recorded.
+    fn wait_event(&self, stream: Stream, event: usize) -> Result<()>;
+    fn synchronize_event(&self, event: usize) -> Result<()>;
     fn finish(&self, stream: Stream) -> Result<()>;
 }
 
-/// For recording a graph, and for the calls that would spoil another thread's recording by waiting for the device.
-pub fn alone() -> MutexGuard<'static, ()> {
-    static ALONE: Mutex<()> = Mutex::new(());
-    ALONE.lock().unwrap_or_else(PoisonError::into_inner)
+/// Held during stream capture, and during calls that synchronise the device, which would break another thread's capture.
+pub fn capture_lock() -> MutexGuard<'static, ()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Page-locked memory, which the device copies to and from without the host's help.
@@ -88,9 +84,9 @@ pub struct StreamQueue<S: Streams> {
     streams: S,
     /// Its event marks the end of a download that other work follows.
     main: Stream,
-    /// Made for the first copy that runs beside other work. By its event the two wait for each other.
-    aside: Option<Stream>,
-    graphs: Vec<Executable>,
+    /// Made for the first copy that runs beside other work. The two streams wait for each other through its event.
+    copies: Option<Stream>,
+    graphs: Vec<GraphExec>,
     outgoing: Pinned,
     /// The bytes of `outgoing` that the device may still be reading.
     staged: usize,
@@ -102,7 +98,7 @@ impl<S: Streams> StreamQueue<S> {
         Ok(Self {
             main: streams.create()?,
             streams,
-            aside: None,
+            copies: None,
             graphs: Vec::new(),
             outgoing: Pinned::default(),
             staged: 0,
@@ -110,15 +106,10 @@ impl<S: Streams> StreamQueue<S> {
         })
     }
 
-    fn keep(&mut self, graph: Executable) -> CommandGraph {
-        self.graphs.push(graph);
-        CommandGraph(self.graphs.len() - 1)
-    }
-
     /// Makes `follower` wait for what `leader` holds now.
     fn order(&self, leader: Stream, follower: Stream, event: usize) -> Result<()> {
-        self.streams.mark(leader, event)?;
-        self.streams.follow(follower, event)
+        self.streams.record_event(leader, event)?;
+        self.streams.wait_event(follower, event)
     }
 
     fn start_download(&mut self, from: u64, bytes: usize) -> Result<()> {
@@ -140,12 +131,12 @@ impl<S: Streams> StreamQueue<S> {
 
 impl<S: Streams> Queue for StreamQueue<S> {
     fn upload(&mut self, mut to: u64, bytes: &[u8]) -> Result<()> {
-        for piece in bytes.chunks(MOST_STAGED_BYTES / 8) {
+        for piece in bytes.chunks(MAX_STAGED_BYTES / 8) {
             let wanted = self.staged + piece.len();
             if wanted > self.outgoing.len {
                 self.finish()?;
-                if self.outgoing.len < MOST_STAGED_BYTES {
-                    self.outgoing.resize(&self.streams, (4 * wanted).min(MOST_STAGED_BYTES))?;
+                if self.outgoing.len < MAX_STAGED_BYTES {
+                    self.outgoing.resize(&self.streams, (4 * wanted).min(MAX_STAGED_BYTES))?;
                 }
             }
             let from = self.outgoing.address + self.staged as u64;
@@ -170,15 +161,12 @@ impl<S: Streams> Queue for StreamQueue<S> {
     }
 
     fn record(&mut self, calls: &[Call]) -> Result<CommandGraph> {
-        self.streams.capture(self.main, calls).map(|graph| self.keep(graph))
+        self.graphs.push(self.streams.capture(self.main, calls)?);
+        Ok(CommandGraph(self.graphs.len() - 1))
     }
 
-    fn record_gemms(&mut self, gemms: &[Sgemm]) -> Result<Option<CommandGraph>> {
-        Ok(self.streams.capture_gemms(self.main, gemms)?.map(|graph| self.keep(graph)))
-    }
-
-    fn replay(&mut self, recording: CommandGraph) -> Result<()> {
-        self.streams.replay(self.main, self.graphs[recording.0])
+    fn replay(&mut self, graph: CommandGraph) -> Result<()> {
+        self.streams.replay(self.main, self.graphs[graph.0])
     }
 
     fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]> {
@@ -189,25 +177,25 @@ impl<S: Streams> Queue for StreamQueue<S> {
 
     fn download_before(&mut self, from: u64, bytes: usize, next: CommandGraph) -> Result<&[u8]> {
         self.start_download(from, bytes)?;
-        self.streams.mark(self.main, self.main.event)?;
+        self.streams.record_event(self.main, self.main.event)?;
         self.replay(next)?;
-        self.streams.await_event(self.main.event)?;
+        self.streams.synchronize_event(self.main.event)?;
         // All uploads came before it.
         self.staged = 0;
         Ok(self.downloaded(bytes))
     }
 
-    fn copy_aside(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
-        let aside = match self.aside {
-            Some(aside) => aside,
-            None => *self.aside.insert(self.streams.create()?),
+    fn copy_async(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        let copies = match self.copies {
+            Some(copies) => copies,
+            None => *self.copies.insert(self.streams.create()?),
         };
-        self.order(self.main, aside, aside.event)?;
-        self.streams.copy(aside, Direction::Either, to, from, bytes)
+        self.order(self.main, copies, copies.event)?;
+        self.streams.copy(copies, Direction::Either, to, from, bytes)
     }
 
-    fn join(&mut self) -> Result<()> {
-        self.aside.map_or(Ok(()), |aside| self.order(aside, self.main, aside.event))
+    fn join_copies(&mut self) -> Result<()> {
+        self.copies.map_or(Ok(()), |copies| self.order(copies, self.main, copies.event))
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -220,13 +208,13 @@ impl<S: Streams> Queue for StreamQueue<S> {
 impl<S: Streams> Drop for StreamQueue<S> {
     fn drop(&mut self) {
         // After a failure the context is lost, and with it all that would be freed here.
-        if self.join().and_then(|()| self.finish()).is_err() {
+        if self.join_copies().and_then(|()| self.finish()).is_err() {
             return;
         }
         for pinned in [&mut self.outgoing, &mut self.incoming] {
             drop(pinned.resize(&self.streams, 0));
         }
         self.streams.destroy(self.main, &self.graphs);
-        self.aside.inspect(|&aside| self.streams.destroy(aside, &[]));
+        self.copies.inspect(|&copies| self.streams.destroy(copies, &[]));
     }
 }

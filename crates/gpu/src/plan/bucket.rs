@@ -1,3 +1,5 @@
+//! Steps are rounded up to a few sizes, so that a few plans serve them all.
+
 use dacapo_graph::{Limits, Rows, Step, capacities, capacity};
 
 /// All that a plan depends on. It runs any step that fits its capacities.
@@ -18,25 +20,33 @@ impl Bucket {
         }
     }
 
-    /// The prompt and decode buckets that need the most memory.
-    pub fn largest(limits: &Limits) -> [Self; 2] {
-        [(limits.tokens, false), (limits.sequences, true)].map(|(count, decode)| {
+    /// The largest bucket of each kind: prefill, decode, and steps without outputs.
+    pub fn largest(limits: &Limits) -> [Self; 3] {
+        let with_outputs = |count: usize, decode| {
             let tokens = capacity(count).min(limits.tokens);
             Self { tokens, outputs: tokens.min(limits.outputs), decode }
-        })
+        };
+        let prefill = with_outputs(limits.tokens, false);
+        [prefill, with_outputs(limits.sequences, true), Self { outputs: 0, ..prefill }]
     }
 
-    /// Each capacity once as a prompt with one output, and once as a batch of decoding sequences.
+    /// The one of [`Self::largest`] that runs every step of this bucket.
+    pub fn largest_of_kind(self, limits: &Limits) -> Self {
+        let [prefill, decode, without_outputs] = Self::largest(limits);
+        match self {
+            Self { outputs: 0, .. } => without_outputs,
+            Self { decode: true, .. } => decode,
+            Self { decode: false, .. } => prefill,
+        }
+    }
+
+    /// Each capacity once as a prefill with one output, and once as a batch of decoding sequences.
     pub fn usual(limits: &Limits) -> Vec<Self> {
-        let capacities: Vec<_> = capacities(limits.tokens).collect();
-        let prompts = capacities.iter().filter(|&&tokens| tokens > 1).map(|&tokens| Self {
-            tokens,
-            outputs: 1,
-            decode: false,
-        });
-        let batches = capacities.iter().filter(|&&tokens| tokens <= capacity(limits.sequences));
-        prompts
-            .chain(batches.map(|&tokens| Self { tokens, outputs: tokens.min(limits.outputs), decode: true }))
+        let prefill = capacities(limits.tokens).filter(|&tokens| tokens > 1);
+        let decode = capacities(limits.tokens).filter(|&tokens| tokens <= capacity(limits.sequences));
+        prefill
+            .map(|tokens| Self { tokens, outputs: 1, decode: false })
+            .chain(decode.map(|tokens| Self { tokens, outputs: tokens.min(limits.outputs), decode: true }))
             .collect()
     }
 

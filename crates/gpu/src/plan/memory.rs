@@ -1,55 +1,129 @@
-//! The sizes of an executor's allocations, and where each cache lies.
+//! The size of each allocation of an executor. They are fixed when it starts, and no step outgrows them.
 
-use dacapo_graph::{CacheId, Graph, Limits, PAGE_TOKENS, StateId};
+use dacapo_graph::{Limits, Result};
 
-use crate::plan::launch::{Place, Pointer};
+use super::bucket::Bucket;
+use super::fusion::{Fused, FusedGemm};
+use super::layout::{CacheLayout, StepLayout};
+use super::lower::{Plan, lower};
+use super::program::Program;
+use super::region::{FLAG_BYTES, PREFETCH_TOKEN_BYTES, Region};
+use super::sampling::Sampler;
+use crate::select::Target;
+use crate::select::gemm::tiled;
 
-pub const ALIGNMENT: usize = 256;
-/// More than any launch counts or signals with.
-pub const FLAG_BYTES: usize = 64 << 10;
-/// What `Baton` in `pdl.cuh` spreads over.
-pub const PREFETCH_TOKEN_BYTES: usize = 8 << 10;
-
-/// Hands out consecutive aligned pieces of one allocation.
-#[derive(Clone)]
-pub struct Cursor {
-    place: Place,
-    pub bytes: usize,
+pub struct MemorySizes {
+    pub caches: usize,
+    pub arena: usize,
+    pub logits: usize,
+    pub step: usize,
+    pub samples: usize,
+    /// The two slots that streamed weights pass through.
+    pub streaming_slots: usize,
 }
 
-impl Cursor {
-    pub fn new(place: Place) -> Self {
-        Self { place, bytes: 0 }
+impl MemorySizes {
+    pub fn new(program: &Program, target: &Target, limits: &Limits) -> Result<Self> {
+        let graph = &program.plain.graph;
+        let (mut arena, sampler) = (0, Sampler::new(graph, limits));
+        for bucket in Bucket::largest(limits) {
+            arena =
+                arena.max(lower(program.fused(bucket.tokens, limits), target, limits, bucket)?.arena.size);
+        }
+        Ok(Self {
+            caches: CacheLayout::new(graph, limits).bytes,
+            // A smaller bucket may use Stream-K where the largest ones do not.
+            arena: arena + tiled::max_workspace_bytes(target),
+            logits: 4 * limits.outputs * graph.output_width(),
+            step: StepLayout::max_bytes(limits) + sampler.max_step_bytes(),
+            samples: sampler.bytes(),
+            streaming_slots: program
+                .streaming(limits.tokens, limits)
+                .map_or(0, |fused| 2 * slot_bytes(fused)),
+        })
     }
 
-    pub fn take(&mut self, bytes: usize) -> Pointer {
-        let start = self.bytes;
-        self.bytes = (start + bytes).next_multiple_of(ALIGNMENT);
-        self.place.at(start)
+    /// All but the caches.
+    pub fn scratch(&self) -> usize {
+        let fixed = FLAG_BYTES + PREFETCH_TOKEN_BYTES;
+        self.arena + self.logits + self.step + self.samples + self.streaming_slots + fixed
     }
 }
 
-pub struct CacheLayout {
-    caches: Vec<Pointer>,
-    states: Vec<Pointer>,
-    pub bytes: usize,
+/// A plan for the steps of `bucket` that fits the arena of [`MemorySizes`].
+///
+/// Lowering every bucket beforehand would take too long, so the arena is sized for the largest ones. If a smaller
+/// bucket needs more than that, its steps run in the largest bucket of their kind.
+pub fn plan_within(
+    program: &Program,
+    target: &Target,
+    limits: &Limits,
+    bucket: Bucket,
+    arena_bytes: usize,
+) -> Result<Plan> {
+    let plan = |bucket: Bucket| lower(program.fused(bucket.tokens, limits), target, limits, bucket);
+    let own = plan(bucket)?;
+    if own.arena.size <= arena_bytes { Ok(own) } else { plan(bucket.largest_of_kind(limits)) }
 }
 
-impl CacheLayout {
-    pub fn new(graph: &Graph, limits: &Limits) -> Self {
-        let mut cursor = Cursor::new(Place::Caches);
-        let caches =
-            graph.caches.iter().map(|cache| limits.pages[cache.pool] * PAGE_TOKENS * cache.entry_bytes());
-        let caches = caches.map(|bytes| cursor.take(bytes)).collect();
-        let states = graph.states.iter().map(|len| cursor.take(4 * limits.state_slots * len)).collect();
-        Self { caches, states, bytes: cursor.bytes }
+/// The most streamed weights that one launch needs.
+fn slot_bytes(fused: &Fused) -> usize {
+    let streamed = |gemm: &FusedGemm| -> usize {
+        let regions = gemm.segments.iter().map(|segment| fused.weights[segment.matrix].tiles.region);
+        regions.filter_map(Region::streamed).map(|matrix| fused.weights.streamed[matrix]).sum()
+    };
+    fused.gemms.iter().map(streamed).max().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use dacapo_graph::{capacities, capacity};
+    use dacapo_models::fixtures::Fixture;
+
+    use super::*;
+
+    fn every_bucket(limits: &Limits) -> Vec<Bucket> {
+        let mut buckets = Vec::new();
+        for tokens in capacities(limits.tokens) {
+            for outputs in [0].into_iter().chain(capacities(tokens.min(limits.outputs))) {
+                buckets.push(Bucket { tokens, outputs, decode: false });
+                let may_decode = tokens <= capacity(limits.sequences);
+                buckets.extend(may_decode.then_some(Bucket { tokens, outputs, decode: true }));
+            }
+        }
+        buckets
     }
 
-    pub fn cache(&self, id: CacheId) -> Pointer {
-        self.caches[id.0]
-    }
+    #[test]
+    fn no_bucket_outgrows_the_arena() {
+        let graph = dacapo_models::build(&Fixture::load("qwen35moe").file).unwrap().graph;
+        let pages = vec![8; graph.pools.len()];
+        let limits = Limits {
+            tokens: 40,
+            sequences: 5,
+            outputs: 6,
+            context: 64,
+            pages,
+            state_slots: 5,
+            deterministic: false,
+        };
+        let (program, target) = (Program::whole(Arc::new(graph)), Target::named("sm_90a").unwrap());
+        let arena = MemorySizes::new(&program, &target, &limits).unwrap().arena;
+        for bucket in every_bucket(&limits) {
+            let own = plan_within(&program, &target, &limits, bucket, arena).unwrap();
+            assert!(own.bucket == bucket && own.arena.size <= arena, "{bucket:?}");
 
-    pub fn state(&self, id: StateId) -> Pointer {
-        self.states[id.0]
+            // What would run if the bucket's own plan did not fit.
+            let other = plan_within(&program, &target, &limits, bucket, 0).unwrap();
+            let Bucket { tokens, outputs, decode } = other.bucket;
+            assert!(
+                Bucket::largest(&limits).contains(&other.bucket) && other.arena.size <= arena,
+                "{bucket:?}"
+            );
+            assert!(tokens >= bucket.tokens && outputs >= bucket.outputs, "{bucket:?}");
+            assert!((outputs == 0) == (bucket.outputs == 0) && (bucket.decode || !decode), "{bucket:?}");
+        }
     }
 }

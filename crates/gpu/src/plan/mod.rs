@@ -1,13 +1,18 @@
-//! From a graph to launches.
+//! From a graph to a list of typed launches. All of it is plain data: it needs no device and holds no source text.
+//!
+//! [`fusion`] groups a model's nodes once, and [`lower`] turns the groups into the launches of one [`bucket`].
 
-pub mod arena;
+pub mod argument;
 pub mod bucket;
 pub mod fusion;
 pub mod launch;
-pub mod low_rank;
+pub mod layout;
 pub mod lower;
 pub mod memory;
 pub mod out_prod;
 pub mod program;
-pub mod step_data;
-pub mod weights;
+pub mod region;
+pub mod repack;
+pub mod row_ir;
+pub mod sampling;
+pub mod training;

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use dacapo_graph::{Graph, Limits, Split};
 
-use crate::plan::fusion::Fused;
+use super::fusion::Fused;
 
 pub struct Program {
+    /// Multiplies only by resident weights, and offloads the rest to the host.
     pub plain: Fused,
+    /// For long steps, in which the host's weights are streamed to the device instead.
     streaming: Option<(Split, Fused)>,
 }
 
@@ -29,7 +31,7 @@ impl Program {
         self.streaming.as_ref().map_or(&self.plain, |(_, fused)| fused)
     }
 
-    /// The graph that streams, if a plan for this many tokens is to.
+    /// The graph that streams, if a plan for this many tokens uses it.
     pub fn streaming(&self, tokens: usize, limits: &Limits) -> Option<&Fused> {
         self.streaming.as_ref().filter(|(split, _)| split.streams(tokens, limits)).map(|(_, fused)| fused)
     }

@@ -1,242 +1,201 @@
 //! Builds a plan for each bucket on first use, and replays it from then on.
 
 use std::collections::HashMap;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use dacapo_graph::{
-    Counters, Error, Executor, HostExecutor, Limits, Result, SampleParams, Sampled, Step, Task,
+    Counters, Error, Executor, HostExecutor, Limits, Resident, Result, SampleParams, Sampled, Step, Task,
 };
 
-use crate::Target;
-use crate::backend::Loaded;
+use super::model::LoadedModel;
+use super::profile;
+use super::replay::Replay;
+use super::run_ahead::{self, Started};
+use super::streaming::{self, PinnedWeights};
 use crate::driver::{Allocation, Queue};
 use crate::plan::bucket::Bucket;
-use crate::plan::launch::{Launch, Place, Pointer};
-use crate::plan::lower::{Lowered, lower};
-use crate::plan::memory::{CacheLayout, FLAG_BYTES, PREFETCH_TOKEN_BYTES};
-use crate::plan::program::Program;
-use crate::plan::step_data::StepLayout;
-use crate::runtime::draws::{self, Draws};
-use crate::runtime::profile;
-use crate::runtime::replay::Plan;
-use crate::runtime::run_ahead::{self, Started};
-use crate::runtime::streaming::{self, PinnedWeights};
+use crate::plan::launch::Launch;
+use crate::plan::layout::StepLayout;
+use crate::plan::lower::Plan;
+use crate::plan::memory::{MemorySizes, plan_within};
+use crate::plan::region::{FLAG_BYTES, PREFETCH_TOKEN_BYTES, Pointer, Region};
+use crate::plan::sampling::Sampler;
 
-/// The bytes of each allocation.
-pub struct Sizes {
-    pub caches: usize,
-    arena: usize,
-    logits: usize,
-    step: usize,
-    drawn: usize,
-    slots: usize,
-}
-
-impl Sizes {
-    pub fn new(program: &Program, target: &Target, limits: &Limits) -> Result<Self> {
-        let fused = &program.plain;
-        let (mut arena, draws) = (0, Draws::new(&fused.graph, limits));
-        for bucket in Bucket::largest(limits) {
-            arena =
-                arena.max(lower(program.fused(bucket.tokens, limits), target, limits, bucket)?.arena.bytes);
-        }
-        Ok(Self {
-            caches: CacheLayout::new(&fused.graph, limits).bytes,
-            // A smaller bucket may cut a product that the largest one leaves whole.
-            arena: arena + target.multiprocessors * (128 << 10),
-            logits: 4 * limits.outputs * fused.graph.output_width(),
-            step: StepLayout::most_bytes(limits) + draws.most_step_bytes(),
-            drawn: draws.bytes(),
-            slots: program.streaming(limits.tokens, limits).map_or(0, streaming::slot_bytes),
-        })
-    }
-
-    pub fn scratch(&self) -> usize {
-        self.arena + self.logits + self.step + self.drawn + self.slots + FLAG_BYTES + PREFETCH_TOKEN_BYTES
+impl Resident for LoadedModel {
+    fn executor(self: Arc<Self>, limits: Limits) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(GpuExecutor::new(self, limits)?))
     }
 }
 
-pub struct GpuExecutor {
-    // The queue goes first, so that nothing is freed while it still runs.
+struct GpuExecutor {
+    // The queue is dropped first, so that nothing is freed while it still runs.
     queue: Box<dyn Queue>,
-    loaded: Arc<Loaded>,
+    model: Arc<LoadedModel>,
     limits: Limits,
+    sampler: Sampler,
     caches: Allocation,
     arena: Allocation,
     logits: Allocation,
     step: Allocation,
-    drawn: Allocation,
+    samples: Allocation,
+    /// The flags, and then the prefetch tokens.
     flags: Allocation,
     host: Option<HostExecutor>,
     /// The host's weights, and the slots that they pass through.
     streamed: Option<(Arc<PinnedWeights>, Allocation)>,
-    plans: HashMap<Bucket, Plan>,
+    /// Each with the layout in which it expects its step.
+    replays: HashMap<Bucket, (Replay, StepLayout)>,
     step_words: Vec<u32>,
     started: Option<Started>,
     counters: Counters,
 }
 
 impl GpuExecutor {
-    pub fn new(loaded: Arc<Loaded>, limits: Limits) -> Result<Self> {
-        let card = &loaded.card;
-        let sizes = Sizes::new(&loaded.program, card.driver.target(), &limits)?;
-        card.check_room(sizes.caches + sizes.scratch())?;
-        let mut queue = card.driver.queue()?;
+    fn new(model: Arc<LoadedModel>, limits: Limits) -> Result<Self> {
+        let device = &model.device;
+        let sizes = MemorySizes::new(&model.program, device.target(), &limits)?;
+        device.check_room(sizes.caches + sizes.scratch())?;
+        let mut queue = device.driver.queue()?;
         let stream = |fused| -> Result<_> {
-            let slots = card.allocate(sizes.slots)?;
-            let pinned = match &mut *loaded.pinned.lock().unwrap_or_else(PoisonError::into_inner) {
-                Some(pinned) => pinned.clone(),
-                none => none.insert(Arc::new(PinnedWeights::new(card, &mut *queue, fused, &slots)?)).clone(),
-            };
-            Ok((pinned, slots))
+            let slots = device.allocate(sizes.streaming_slots)?;
+            Ok((model.pinned(&mut *queue, fused, &slots)?, slots))
         };
         let mut executor = Self {
-            streamed: loaded.program.streaming(limits.tokens, &limits).map(stream).transpose()?,
-            host: loaded.host.as_ref().map(|host| host.executor(&limits)).transpose()?,
+            streamed: model.program.streaming(limits.tokens, &limits).map(stream).transpose()?,
+            host: model.host.as_ref().map(|host| host.executor(&limits)).transpose()?,
             queue,
-            caches: card.allocate(sizes.caches)?,
-            arena: card.allocate(sizes.arena)?,
-            logits: card.allocate(sizes.logits)?,
-            step: card.allocate(sizes.step)?,
-            drawn: card.allocate(sizes.drawn)?,
-            flags: card.allocate(FLAG_BYTES + PREFETCH_TOKEN_BYTES)?,
-            plans: HashMap::new(),
+            sampler: Sampler::new(model.graph(), &limits),
+            caches: device.allocate(sizes.caches)?,
+            arena: device.allocate(sizes.arena)?,
+            logits: device.allocate(sizes.logits)?,
+            step: device.allocate(sizes.step)?,
+            samples: device.allocate(sizes.samples)?,
+            flags: device.allocate(FLAG_BYTES + PREFETCH_TOKEN_BYTES)?,
+            replays: HashMap::new(),
             step_words: Vec::new(),
             started: None,
             counters: Counters::default(),
-            loaded,
+            model,
             limits,
         };
         executor.queue.upload(executor.flags.address, &vec![0; executor.flags.bytes])?;
         Ok(executor)
     }
 
-    fn lower(&self, bucket: Bucket) -> Result<Lowered> {
-        let fused = self.loaded.program.fused(bucket.tokens, &self.limits);
-        lower(fused, self.loaded.card.driver.target(), &self.limits, bucket)
+    fn plan(&self, bucket: Bucket) -> Result<Plan> {
+        plan_within(&self.model.program, self.model.device.target(), &self.limits, bucket, self.arena.bytes)
     }
 
-    /// `offsets` are those of the buffers.
-    fn base(&self, place: Place, offsets: &[usize]) -> u64 {
-        match place {
-            Place::Weights => self.loaded.weights.address,
-            Place::Caches => self.caches.address,
-            Place::Step => self.step.address,
-            Place::Logits => self.logits.address,
-            Place::Draws => self.drawn.address,
-            Place::Flags => self.flags.address,
-            Place::PrefetchTokens => self.flags.address + FLAG_BYTES as u64,
-            Place::Buffer(buffer) => self.arena.address + offsets[buffer] as u64,
-            Place::Staging | Place::Parameters | Place::Streamed(_) => {
-                unreachable!("{place:?} has no address here")
+    /// `offsets` are those of a plan's buffers in the arena.
+    fn base(&self, region: Region, offsets: &[usize]) -> u64 {
+        match region {
+            Region::Weights => self.model.weights.address,
+            Region::Caches => self.caches.address,
+            Region::Step => self.step.address,
+            Region::Logits => self.logits.address,
+            Region::Samples => self.samples.address,
+            Region::Flags => self.flags.address,
+            Region::PrefetchTokens => self.flags.address + FLAG_BYTES as u64,
+            Region::Buffer(buffer) => self.arena.address + offsets[buffer] as u64,
+            Region::Staging | Region::Parameters | Region::Streamed(_) => {
+                unreachable!("{region:?} has no address here")
             }
         }
     }
 
-    fn plan(&mut self, Lowered { launches, arena }: &Lowered, stamps: Option<&Allocation>) -> Result<Plan> {
-        if arena.bytes > self.arena.bytes {
-            // The margin in `Sizes` is an estimate. Should it fall short, the earlier plans are built again.
-            self.arena = self.loaded.card.allocate(arena.bytes)?;
-            self.plans.clear();
-        }
+    fn bind(&mut self, plan: &Plan, timestamps: Option<&Allocation>) -> Result<(Replay, StepLayout)> {
+        let Plan { bucket, launches, arena } = plan;
         let fetches =
             self.streamed.as_ref().map_or(Vec::new(), |(pinned, slots)| pinned.fetches(launches, slots));
-        let base = |launch, place| match place {
-            Place::Streamed(matrix) => streaming::address(&fetches, launch, matrix),
-            _ => self.base(place, &arena.offsets),
+        let base = |launch, region| match region {
+            Region::Streamed(matrix) => streaming::address(&fetches, launch, matrix),
+            _ => self.base(region, &arena.offsets),
         };
-        let calls = self.loaded.card.calls(launches, base, stamps)?;
-        let address = |pointer: Pointer| self.base(pointer.place, &arena.offsets) + pointer.offset as u64;
-        let plan = Plan::new(launches, calls, &fetches, address, stamps.is_some());
-        if self.loaded.options.graphs { plan.record(&mut *self.queue) } else { Ok(plan) }
+        let calls = self.model.device.calls(launches, base, timestamps)?;
+        let address = |pointer: Pointer| self.base(pointer.region, &arena.offsets) + pointer.offset as u64;
+        let replay = Replay::new(launches, calls, &fetches, address, timestamps.is_some());
+        Ok((replay.record(&mut *self.queue, self.model.options)?, StepLayout::new(*bucket, &self.limits)))
     }
 
-    fn upload(&mut self, step: Step<'_>, bucket: Bucket) -> Result<()> {
-        StepLayout::new(bucket, &self.limits).encode(step, &mut self.step_words);
+    fn upload(&mut self, step: Step<'_>, layout: StepLayout) -> Result<()> {
+        layout.encode(step, &mut self.step_words);
         self.queue.upload(self.step.address, bytemuck::cast_slice(&self.step_words))
     }
 
-    /// Sets a step going, unless it was guessed and has been.
+    /// Queues a step, unless run-ahead has done so already.
     fn start(&mut self, step: Step<'_>) -> Result<Bucket> {
         let is_started = self.started.take().is_some_and(|started| started.is(step));
-        step.validate(&self.loaded.program.plain.graph, &self.limits)?;
+        step.validate(self.model.graph(), &self.limits)?;
         let bucket = Bucket::of(step, &self.limits);
-        if !self.plans.contains_key(&bucket) {
-            let plan = self.plan(&self.lower(bucket)?, None)?;
-            self.plans.insert(bucket, plan);
+        if !self.replays.contains_key(&bucket) {
+            let bound = self.bind(&self.plan(bucket)?, None)?;
+            self.replays.insert(bucket, bound);
             self.counters.plans_built += 1;
         }
         if !is_started {
-            self.upload(step, bucket)?;
-            self.plans[&bucket].start(&mut *self.queue, self.host.as_mut().map(|host| (host, step)))?;
+            self.upload(step, self.replays[&bucket].1)?;
+            self.replays[&bucket].0.start(&mut *self.queue, self.host.as_mut().map(|host| (host, step)))?;
         }
         self.counters.steps += 1;
-        self.counters.graph_launches += self.plans[&bucket].graphs() as u64;
+        self.counters.steps_run_ahead += u64::from(is_started);
+        self.counters.graph_launches += self.replays[&bucket].0.graphs() as u64;
         Ok(bucket)
-    }
-
-    fn draws(&self) -> Draws {
-        Draws::new(&self.loaded.program.plain.graph, &self.limits)
     }
 }
 
 impl Executor for GpuExecutor {
     fn run(&mut self, step: Step<'_>) -> Result<&[f32]> {
         self.start(step)?;
-        let bytes = 4 * step.outputs() * self.loaded.program.plain.graph.output_width();
+        let bytes = 4 * step.outputs() * self.model.graph().output_width();
         Ok(bytemuck::cast_slice(self.queue.download(self.logits.address, bytes)?))
     }
 
     fn max_sampled_rows(&self) -> usize {
-        self.draws().most_rows()
+        self.sampler.max_rows()
     }
 
-    fn sample(&mut self, step: Step<'_>, draws: &[SampleParams]) -> Result<Vec<Sampled>> {
-        if draws.is_empty() || draws.len() != step.outputs() {
-            return Err(Error::Step(format!("{} outputs have {} draws", step.outputs(), draws.len())));
+    fn sample(&mut self, step: Step<'_>, params: &[SampleParams]) -> Result<Vec<Sampled>> {
+        if params.is_empty() || params.len() != step.outputs() {
+            let (outputs, count) = (step.outputs(), params.len());
+            return Err(Error::Step(format!("{outputs} outputs have {count} sets of sampling parameters")));
         }
         let bucket = self.start(step)?;
-        let next = self.plans[&bucket].recording().and_then(|recording| {
-            run_ahead::guess(step, &self.loaded.program.plain.graph, &self.limits).zip(Some(recording))
-        });
-        // The draws travel behind the next step, or else behind this one again.
-        let layout = StepLayout::new(bucket, &self.limits);
-        layout.encode(
-            next.as_ref().map_or(step, |(span, _)| Step { spans: std::slice::from_ref(span) }),
-            &mut self.step_words,
-        );
-        let at = self.draws().encode(draws, &mut self.step_words)?;
+        let (ref replay, layout) = self.replays[&bucket];
+        let next = run_ahead::guess(step, self.model.graph(), &self.limits).zip(replay.only_graph());
+        // One upload carries the next step, or else this one again, and behind it the sampling parameters.
+        let uploaded = next.as_ref().map_or(step, |(span, _)| Step { spans: std::slice::from_ref(span) });
+        layout.encode(uploaded, &mut self.step_words);
+        let params_at = self.sampler.encode(params, &mut self.step_words)?;
         self.queue.upload(self.step.address, bytemuck::cast_slice(&self.step_words))?;
-        let launch = self.draws().launch(draws.len(), at, layout);
-        let calls = self.loaded.card.calls(&[launch], |_, place| self.base(place, &[]), None)?;
+        let launch = self.sampler.launch(params.len(), params_at, layout);
+        let calls = self.model.device.calls(&[launch], |_, region| self.base(region, &[]), None)?;
         self.queue.launch(&calls)?;
 
-        let (from, bytes) = (self.drawn.address, 4 * draws.len());
+        let (from, bytes) = (self.samples.address, 4 * params.len());
         let words = match next {
-            Some((_, recording)) => self.queue.download_before(from, bytes, recording)?,
+            Some((_, graph)) => self.queue.download_before(from, bytes, graph)?,
             None => self.queue.download(from, bytes)?,
         };
-        let drawn: Vec<_> = bytemuck::cast_slice(words).iter().map(|&word| draws::decode(word)).collect();
-        if let (Some((span, _)), Sampled::Token(token)) = (next, drawn[0]) {
+        let sampled: Vec<_> = bytemuck::cast_slice(words).iter().map(|&word| Sampler::decode(word)).collect();
+        if let (Some((span, _)), Sampled::Token(token)) = (next, sampled[0]) {
             self.started = Some(Started::new(span, token));
         }
-        Ok(drawn)
+        Ok(sampled)
     }
 
     fn profile(&mut self, step: Step<'_>, repeats: usize) -> Result<Vec<Task>> {
         self.started = None;
-        step.validate(&self.loaded.program.plain.graph, &self.limits)?;
-        let bucket = Bucket::of(step, &self.limits);
-        let mut lowered = self.lower(bucket)?;
+        step.validate(self.model.graph(), &self.limits)?;
+        let mut plan = self.plan(Bucket::of(step, &self.limits))?;
         if repeats == 0 {
-            return Ok(lowered.launches.iter().map(profile::task).collect());
+            return Ok(plan.launches.iter().map(Launch::task).collect());
         }
-        lowered.launches.push(Launch::new("timestamp", 32));
-        let stamps = self.loaded.card.allocate(8 * lowered.launches.len())?;
-        let plan = self.plan(&lowered, Some(&stamps))?;
-        self.upload(step, bucket)?;
-        let start = |queue: &mut dyn Queue| plan.start(queue, self.host.as_mut().map(|host| (host, step)));
-        profile::time(&mut *self.queue, start, &lowered.launches, &stamps, repeats)
+        plan.launches.push(Launch::timestamp());
+        let timestamps = self.model.device.allocate(8 * plan.launches.len())?;
+        let (replay, layout) = self.bind(&plan, Some(&timestamps))?;
+        self.upload(step, layout)?;
+        let start = |queue: &mut dyn Queue| replay.start(queue, self.host.as_mut().map(|host| (host, step)));
+        profile::time(&mut *self.queue, start, &plan.launches, &timestamps, repeats)
     }
 
     fn counters(&self) -> Counters {

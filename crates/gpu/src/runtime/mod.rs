@@ -1,11 +1,16 @@
-//! Runs plans on a device.
+//! Runs plans on a device: it allocates their regions, binds their launches, and replays them for each step.
 
-pub mod draws;
-pub mod executor;
-pub mod lone_product;
-pub mod profile;
-pub mod repack;
-pub mod replay;
-pub mod run_ahead;
-pub mod streaming;
-pub mod training;
+mod executor;
+mod model;
+mod out_prod;
+mod profile;
+mod replay;
+mod run_ahead;
+mod streaming;
+mod trainer;
+mod upload;
+
+pub use model::LoadedModel;
+pub use out_prod::StandaloneOutProd;
+pub use replay::Options;
+pub use trainer::GpuTrainer;

@@ -1,74 +1,81 @@
-//! A bucket's launches, ready to run. A model that is whole on the device has a single segment.
+//! A plan with its addresses bound, ready to run. A model that is whole on the device is one command graph.
 
 use dacapo_graph::{HostExecutor, Result, Rows, Step};
 
+use super::streaming::{Fetch, Transfer};
 use crate::driver::{Call, CommandGraph, Queue};
-use crate::plan::launch::{Handover, Launch, Pointer};
-use crate::runtime::streaming::{Fetch, Transfer};
+use crate::plan::launch::{HostOffload, Launch};
+use crate::plan::region::Pointer;
 
-enum Stage {
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Replay each plan as one command graph. Otherwise the same launches are issued one by one.
+    pub graphs: bool,
+}
+
+enum Command {
     Graph(CommandGraph),
     Direct(Vec<Call>),
     /// With the addresses of its input and output.
-    Host(Handover, [u64; 2]),
-    /// Waits for the weights under way, and sends for these.
+    Offload(HostOffload, [u64; 2]),
+    /// Waits for the weights that are on their way, and starts to copy these.
     Fetch(Vec<Transfer>),
 }
 
-pub struct Plan(Vec<Stage>);
+pub struct Replay(Vec<Command>);
 
-impl Plan {
-    /// Cuts the launches' calls wherever the host or the bus has to act.
+impl Replay {
+    /// Breaks the launches' calls into segments wherever the host or a copy has to act.
     pub fn new(
         launches: &[Launch],
         calls: Vec<Call>,
         fetches: &[Fetch],
         address: impl Fn(Pointer) -> u64,
-        timed: bool,
+        is_profiled: bool,
     ) -> Self {
-        let mut stages = Vec::new();
-        let push = |stages: &mut Vec<Stage>, call| match stages.last_mut() {
-            Some(Stage::Direct(calls)) => calls.push(call),
-            _ => stages.push(Stage::Direct(vec![call])),
-        };
         // Each fetch runs beside the segment before the one that needs it.
-        let transfers = |turn: usize| fetches.get(turn).map_or(Vec::new(), |fetch| fetch.transfers.clone());
-        stages.extend(fetches.first().map(|_| Stage::Fetch(transfers(0))));
+        let fetch = |index: usize| {
+            Command::Fetch(fetches.get(index).map_or(Vec::new(), |fetch| fetch.transfers.clone()))
+        };
+        let mut commands = Vec::from_iter(fetches.first().map(|_| fetch(0)));
         for (index, (launch, call)) in launches.iter().zip(calls).enumerate() {
-            if let Some(turn) = fetches.iter().position(|fetch| fetch.launch == index) {
-                stages.push(Stage::Fetch(transfers(turn + 1)));
+            if let Some(needed) = fetches.iter().position(|fetch| fetch.launch == index) {
+                commands.push(fetch(needed + 1));
             }
-            if launch.handover.is_none() || timed {
-                push(&mut stages, call);
+            if launch.offload.is_none() || is_profiled {
+                match commands.last_mut() {
+                    Some(Command::Direct(calls)) => calls.push(call),
+                    _ => commands.push(Command::Direct(vec![call])),
+                }
             }
-            if let Some(handover) = launch.handover {
-                let input = handover.input.map_or(0, |input| address(input.first));
-                stages.push(Stage::Host(handover, [input, address(handover.output)]));
+            if let Some(offload) = launch.offload {
+                let input = offload.input.map_or(0, |input| address(input.first));
+                commands.push(Command::Offload(offload, [input, address(offload.output)]));
             }
         }
-        Self(stages)
+        Self(commands)
     }
 
-    pub fn whole(calls: Vec<Call>) -> Self {
-        Self(vec![Stage::Direct(calls)])
+    pub fn one_segment(calls: Vec<Call>) -> Self {
+        Self(vec![Command::Direct(calls)])
     }
 
-    /// Makes each segment one graph.
-    pub fn record(self, queue: &mut dyn Queue) -> Result<Self> {
-        let record = |stage| match stage {
-            Stage::Direct(calls) => queue.record(&calls).map(Stage::Graph),
-            stage => Ok(stage),
+    /// Makes each segment a command graph, if the options ask for that.
+    pub fn record(self, queue: &mut dyn Queue, options: Options) -> Result<Self> {
+        let record = |command| match command {
+            Command::Direct(calls) if options.graphs => queue.record(&calls).map(Command::Graph),
+            command => Ok(command),
         };
         self.0.into_iter().map(record).collect::<Result<_>>().map(Self)
     }
 
-    /// The one graph that is all of the plan, if there is such.
-    pub fn recording(&self) -> Option<CommandGraph> {
-        if let [Stage::Graph(recording)] = self.0[..] { Some(recording) } else { None }
+    /// Its command graph, if it has exactly one and nothing else.
+    pub fn only_graph(&self) -> Option<CommandGraph> {
+        if let [Command::Graph(graph)] = self.0[..] { Some(graph) } else { None }
     }
 
     pub fn graphs(&self) -> usize {
-        self.0.iter().filter(|stage| matches!(stage, Stage::Graph(_))).count()
+        self.0.iter().filter(|command| matches!(command, Command::Graph(_))).count()
     }
 
     /// Returns once the last segment is queued. The step must have been uploaded.
@@ -77,40 +84,40 @@ impl Plan {
         queue: &mut dyn Queue,
         mut host: Option<(&mut HostExecutor, Step<'_>)>,
     ) -> Result<()> {
-        self.0.iter().try_for_each(|stage| match stage {
-            Stage::Graph(recording) => queue.replay(*recording),
-            Stage::Direct(calls) => queue.launch(calls),
-            Stage::Host(handover, addresses) => {
-                let (host, step) = host.as_mut().expect("only a split model hands anything over");
-                hand_over(queue, host, *step, handover, *addresses)
+        self.0.iter().try_for_each(|command| match command {
+            Command::Graph(graph) => queue.replay(*graph),
+            Command::Direct(calls) => queue.launch(calls),
+            Command::Offload(offload, addresses) => {
+                let (host, step) = host.as_mut().expect("only a split model offloads anything");
+                run_on_host(queue, host, *step, offload, *addresses)
             }
-            Stage::Fetch(transfers) => {
-                queue.join()?;
-                transfers.iter().try_for_each(|copy| queue.copy_aside(copy.to, copy.from, copy.bytes))
+            Command::Fetch(transfers) => {
+                queue.join_copies()?;
+                transfers.iter().try_for_each(|copy| queue.copy_async(copy.to, copy.from, copy.bytes))
             }
         })
     }
 }
 
-fn hand_over(
+fn run_on_host(
     queue: &mut dyn Queue,
     host: &mut HostExecutor,
     step: Step<'_>,
-    &Handover { part, rows, input, width, .. }: &Handover,
+    &HostOffload { subgraph, rows, input, width, .. }: &HostOffload,
     [from, to]: [u64; 2],
 ) -> Result<()> {
     let count = if rows == Rows::Tokens { step.tokens() } else { step.outputs() };
     let output = match input {
-        None => host.run(part, step, &[])?,
+        None => host.run(subgraph, step, &[])?,
         Some(input) => {
             let bytes = 4 * ((count - 1) * input.stride + width);
             let values: &[f32] = bytemuck::cast_slice(queue.download(from, bytes)?);
             if values.len() == count * width {
-                host.run(part, step, values)?
+                host.run(subgraph, step, values)?
             } else {
                 let packed: Vec<_> =
                     values.chunks(input.stride).flat_map(|row| &row[..width]).copied().collect();
-                host.run(part, step, &packed)?
+                host.run(subgraph, step, &packed)?
             }
         }
     };

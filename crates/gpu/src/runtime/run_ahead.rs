@@ -1,7 +1,7 @@
-//! A lone sequence's next step starts before the host has read its token, so that the GPU never waits.
+//! Overlaps the host with the GPU: a lone sequence's next decode step starts before the host has read its token.
 //!
-//! Should another step come instead, the guess has only written a cache entry that nobody has claimed.
-//! Recurrent state could not be taken back like that, and a new page is the scheduler's to give.
+//! If another step comes instead, the guess has only written an entry of the KV cache that nobody owns. Recurrent
+//! state could not be taken back like that, and only the scheduler can give a new page.
 
 use dacapo_graph::{Graph, Limits, NO_PAGE, PAGE_TOKENS, Span, Step};
 
@@ -25,7 +25,7 @@ impl Started {
         Self { token, position: guess.position, pages: guess.pages.to_vec() }
     }
 
-    /// Pages that have fallen behind a window since then were not read.
+    /// Whether `step` is the one that was started. Pages that have since left a sliding window were not read.
     pub fn is(&self, step: Step<'_>) -> bool {
         let [span] = step.spans else { return false };
         let same_pages = |(now, then): (&Vec<u32>, &Vec<u32>)| {

@@ -1,16 +1,18 @@
-//! Weights that live on the host pass through two slots on the device: one fills while a product reads
-//! the other. They wait in pinned memory, already in the resident layout.
+//! Double-buffered weight streaming. The host's weights wait in pinned memory, already in the device's layout,
+//! and pass through two slots on the device: one fills while a GEMM reads the other.
 
 use dacapo_graph::{Error, Result};
 
-use crate::driver::{Allocation, Card, PinnedAllocation, Queue};
-use crate::plan::fusion::{Fused, FusedGemm};
-use crate::plan::launch::{Launch, Place};
-use crate::runtime::repack;
+use super::upload::repack;
+use crate::driver::{Allocation, Device, PinnedAllocation, Queue};
+use crate::plan::fusion::Fused;
+use crate::plan::launch::Launch;
+use crate::plan::region::Region;
+use crate::plan::repack::pieces;
 
 #[derive(Clone, Copy)]
 pub struct Transfer {
-    /// As in [`Place::Streamed`].
+    /// As in [`Region::Streamed`].
     matrix: usize,
     pub to: u64,
     pub from: u64,
@@ -29,22 +31,13 @@ pub fn address(fetches: &[Fetch], launch: usize, matrix: usize) -> u64 {
     own.find(|copy| copy.matrix == matrix).expect("every streamed matrix is fetched").to
 }
 
-/// The room of both slots.
-pub fn slot_bytes(fused: &Fused) -> usize {
-    let streamed = |product: &FusedGemm| -> usize {
-        let places = product.segments.iter().map(|part| fused.weights[part.matrix].tiles.place);
-        places.filter_map(Place::streamed).map(|matrix| fused.weights.streamed[matrix]).sum()
-    };
-    2 * fused.products.iter().map(streamed).max().unwrap_or(0)
-}
-
 /// Each streamed matrix, with its size.
 pub struct PinnedWeights(Vec<(PinnedAllocation, usize)>);
 
 impl PinnedWeights {
     /// The device packs them, in `slots`.
-    pub fn new(card: &Card, queue: &mut dyn Queue, fused: &Fused, slots: &Allocation) -> Result<Self> {
-        let pin = |&bytes: &usize| Ok((card.allocate_pinned(bytes)?, bytes));
+    pub fn new(device: &Device, queue: &mut dyn Queue, fused: &Fused, slots: &Allocation) -> Result<Self> {
+        let pin = |&bytes: &usize| Ok((device.allocate_pinned(bytes)?, bytes));
         let pinned = fused.weights.streamed.iter().map(pin).collect::<Result<Vec<_>>>().map_err(|_| {
             Error::Device(format!(
                 "cannot pin {} MiB of host memory for long prompts; free some, or use -ub 16, which streams nothing",
@@ -52,12 +45,12 @@ impl PinnedWeights {
             ))
         })?;
         for matrix in &fused.weights.matrices {
-            let Some((to, bytes)) = matrix.tiles.place.streamed().map(|index| &pinned[index]) else {
+            let Some((to, bytes)) = matrix.tiles.region.streamed().map(|index| &pinned[index]) else {
                 continue;
             };
-            repack::pack(card, queue, &repack::pieces(&fused.graph, matrix), slots.address)?;
-            queue.copy_aside(to.address, slots.address, *bytes)?;
-            queue.join()?;
+            repack(device, queue, &pieces(&fused.graph, matrix), slots.address)?;
+            queue.copy_async(to.address, slots.address, *bytes)?;
+            queue.join_copies()?;
             queue.finish()?;
             for weight in matrix.contents.weights().into_iter().map(|id| &fused.graph[id]) {
                 (0..weight.groups).for_each(|group| weight.release(group, 0..weight.rows));
@@ -66,11 +59,11 @@ impl PinnedWeights {
         Ok(Self(pinned))
     }
 
-    /// The launches that need any take the slots in turn.
+    /// The launches that need streamed weights use the two slots alternately.
     pub fn fetches(&self, launches: &[Launch], slots: &Allocation) -> Vec<Fetch> {
         let mut fetches = Vec::new();
         for (index, launch) in launches.iter().enumerate() {
-            let mut matrices: Vec<_> = launch.places().filter_map(Place::streamed).collect();
+            let mut matrices: Vec<_> = launch.regions().filter_map(Region::streamed).collect();
             matrices.sort_unstable();
             matrices.dedup();
             let mut end = slots.address + (fetches.len() % 2 * slots.bytes / 2) as u64;

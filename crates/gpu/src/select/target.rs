@@ -1,92 +1,141 @@
-use dacapo_graph::{Error, Profile, Result};
+//! What selection knows about a GPU: its size, its capabilities, and the tuning of its generation.
 
-/// What lowering has to know about a GPU.
+use dacapo_graph::Profile;
+
+/// What a driver reports about a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Hardware<'a> {
+    /// Such as `sm_90` or `gfx1151`.
+    pub architecture: &'a str,
+    /// NVIDIA's SMs, or AMD's compute units.
+    pub multiprocessors: usize,
+    /// The most shared memory that one block may have.
+    pub shared_bytes: usize,
+}
+
+/// A GPU to compile and tune for. Each file in `generations` builds the targets of one generation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     /// As the compiler spells it, such as `sm_90a` or `gfx1151`.
     pub(crate) architecture: String,
-    /// Or AMD's compute units.
     pub(crate) multiprocessors: usize,
-    /// The most shared memory that one block may have.
     pub(crate) shared_bytes: usize,
-    /// Whether kernels use warpgroup products, bulk copies and dependent launch.
-    pub(crate) hopper: bool,
-    /// The generation of an AMD GPU's matrix instructions: 3, which RDNA 3.5 has too, or 4.
-    pub(crate) rdna: Option<u8>,
+    pub(crate) isa: Isa,
+    pub(crate) capabilities: Capabilities,
+    pub(crate) tuning: Tuning,
 }
 
-/// What the smallest supported NVIDIA GPUs give a block.
-const LEAST_SHARED_BYTES: usize = 99 << 10;
-const RDNA_SHARED_BYTES: usize = 64 << 10;
+/// Decides the compiler and the header of instructions. Selection does not look at it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isa {
+    Ptx,
+    /// `rdna` is the version of the WMMA register layout: 3, which RDNA 3.5 has too, or 4.
+    Amdgcn {
+        rdna: u8,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    pub matrix_unit: MatrixUnit,
+    /// Copies from global to shared memory can run in the background, as with `cp.async`. Without that,
+    /// weights go straight to registers instead of through a pipeline.
+    pub async_copy: bool,
+    /// One thread can start a bulk copy that completes on an mbarrier.
+    pub tma: bool,
+    /// Programmatic dependent launch: a kernel may start while its predecessor still runs.
+    pub pdl: bool,
+}
+
+/// The best tensor-core instruction that the kernels use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MatrixUnit {
+    /// A warp's `mma.sync`, 16 x 8 x 16.
+    Mma,
+    /// A warpgroup's asynchronous `wgmma`. Such a device has `mma.sync` too.
+    Wgmma,
+    /// A wave's `v_wmma`, 16 x 16 x 16.
+    Wmma,
+}
+
+impl MatrixUnit {
+    /// The fewest tokens that one instruction multiplies.
+    pub fn min_tokens(self) -> usize {
+        match self {
+            Self::Mma | Self::Wgmma => 8,
+            Self::Wmma => 16,
+        }
+    }
+}
+
+/// The numbers that come from measurements or from the size of the register file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// The most tokens in a GEMM's tile.
+    pub max_gemm_tokens: usize,
+    pub gemm_costs: GemmCosts,
+    /// The weights that an SM must have requested and not yet received to saturate the memory bus.
+    pub gemv_bytes_in_flight: usize,
+    /// The most shared memory of a decoding kernel's block. It leaves room on the SM for a block of the next.
+    pub decode_shared_bytes: usize,
+    /// The least shared memory of such a block under PDL. Three blocks of this size must not fit an SM.
+    pub pdl_shared_bytes: usize,
+    /// The most rows in a streamed tile of attention's backward pass.
+    pub max_attention_backward_rows: usize,
+    pub micro_batch: Option<MicroBatch>,
+}
+
+/// The model that ranks a GEMM's tilings, in clock cycles of one block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GemmCosts {
+    /// Dequantizing and multiplying one K tile.
+    pub k_tile: Cycles,
+    /// The latency of one K tile, however few its tokens.
+    pub min_k_tile: usize,
+    /// An SM's share of the memory bandwidth.
+    pub bytes_per_cycle: usize,
+    pub epilogue: Cycles,
+    /// Stream-K's fixup of a tile, and what each of the tile's splits adds to that.
+    pub fixup: Cycles,
+    pub fixup_per_split: Cycles,
+}
+
+/// A cost that grows with a tile's tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cycles {
+    pub fixed: usize,
+    pub per_token: usize,
+}
+
+impl Cycles {
+    pub fn at(self, tokens: usize) -> usize {
+        self.fixed + self.per_token * tokens
+    }
+}
+
+/// The tokens in a prefill step that run fastest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MicroBatch {
+    pub moe: usize,
+    /// Pairs of a largest model width and its tokens, by rising width.
+    pub dense: &'static [(usize, usize)],
+}
 
 impl Target {
-    /// A typical card of each architecture, for compiling without one: A100, RTX 4090, H100, RTX 5090,
-    /// RX 7900 XTX, Radeon 890M, Radeon 8060S, RX 9070 XT.
-    pub const NAMES: [&str; 8] =
-        ["sm_80", "sm_89", "sm_90a", "sm_120", "gfx1100", "gfx1150", "gfx1151", "gfx1201"];
-
-    pub fn named(name: &str) -> Result<Self> {
-        let target = match name {
-            "sm_80" => Some(Self::new(80, 108, 163 << 10)),
-            "sm_89" => Some(Self::new(89, 128, LEAST_SHARED_BYTES)),
-            "sm_90a" => Some(Self::new(90, 132, 227 << 10)),
-            "sm_120" => Some(Self::new(120, 170, LEAST_SHARED_BYTES)),
-            "gfx1100" => Self::amd(name, 96),
-            "gfx1150" => Self::amd(name, 16),
-            "gfx1151" => Self::amd(name, 40),
-            "gfx1201" => Self::amd(name, 64),
-            _ => None,
-        };
-        target.ok_or_else(|| {
-            Error::Unsupported(format!("unknown target {name}; use one of {}", Self::NAMES.join(", ")))
-        })
-    }
-
-    pub(crate) fn new(capability: usize, multiprocessors: usize, shared_bytes: usize) -> Self {
-        let hopper = capability == 90;
-        let architecture = format!("sm_{capability}{}", if hopper { "a" } else { "" });
-        Self { architecture, multiprocessors, shared_bytes, hopper, rdna: None }
-    }
-
-    /// None unless it is of RDNA 3, 3.5 or 4.
-    pub(crate) fn amd(architecture: &str, multiprocessors: usize) -> Option<Self> {
-        let rdna = match architecture.get(..architecture.len().checked_sub(1)?)? {
-            "gfx110" | "gfx115" => Some(3),
-            "gfx120" => Some(4),
-            _ => return None,
-        };
-        let architecture = architecture.into();
-        Some(Self { architecture, multiprocessors, shared_bytes: RDNA_SHARED_BYTES, hopper: false, rdna })
-    }
-
     pub fn is_amd(&self) -> bool {
-        self.rdna.is_some()
+        matches!(self.isa, Isa::Amdgcn { .. })
     }
 
     /// The micro-batch that such a model runs best at, where that is known.
     pub fn preferred_micro_batch(&self, profile: Profile) -> Option<usize> {
-        if self.is_amd() {
-            // As measured with llama.cpp on gfx1151, where 512 starves the experts' products.
-            return self.architecture.starts_with("gfx115").then_some(2048);
+        let MicroBatch { moe, dense } = self.tuning.micro_batch?;
+        if profile.experts {
+            return Some(moe);
         }
-        // As measured on an H100. An expert sees only its share of the tokens, so it takes many to fill a tile.
-        // Dense models are fastest with the most tokens whose rows still pass from kernel to kernel through L2.
-        Some(match profile.width {
-            _ if profile.experts => 8192,
-            ..=1536 => 4096,
-            1537..=3072 => 2048,
-            3073..=4096 => 1024,
-            _ => 512,
-        })
+        dense.iter().find(|&&(max_width, _)| profile.width <= max_width).map(|&(_, tokens)| tokens)
     }
 
-    /// The same card, held to the instructions and shared memory that every supported card has.
-    pub fn portable(self) -> Self {
-        Self { shared_bytes: self.shared_bytes.min(LEAST_SHARED_BYTES), hopper: false, ..self }
-    }
-
-    /// The shared memory of a block that leaves room for one of the next kernel beside it.
-    pub(crate) fn half_shared_bytes(&self) -> usize {
-        self.shared_bytes.min(113 << 10)
+    pub(crate) fn decode_shared_bytes(&self) -> usize {
+        self.shared_bytes.min(self.tuning.decode_shared_bytes)
     }
 }

@@ -8,7 +8,7 @@ use dacapo_gpu::{Gpu, Options};
 use dacapo_graph::{Backend, Offload, Span, SplitBackend, StateSlots, Step};
 use dacapo_models::fixtures::{self, Fixture};
 
-use crate::{all_pages, draws, limits, span};
+use crate::{all_pages, limits, sampling, span};
 
 fn card(graphs: bool) -> Gpu {
     Gpu::cuda(Options { graphs }).unwrap()
@@ -32,7 +32,7 @@ fn fixtures_match_on_the_card() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn deterministic_results_ignore_their_company_on_the_card() {
+fn deterministic_results_do_not_depend_on_the_batch_on_the_card() {
     let gpu = card(true);
     each_fixture(|name| crate::check_deterministic(&gpu, name, usize::MAX));
 }
@@ -53,12 +53,12 @@ fn replay_equals_direct_launches_on_the_card() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn draws_follow_their_definition_and_run_ahead_on_the_card() {
+fn sampling_follows_its_definition_and_runs_ahead_on_the_card() {
     let gpu = card(true);
     for vocabulary in [50, 3001, 151_936, 262_144] {
-        draws::check_against_the_definition(&gpu, vocabulary, 40);
+        sampling::check_against_the_definition(&gpu, vocabulary, 40);
     }
-    each_fixture(|name| draws::check_running_ahead(&gpu, name, 200));
+    each_fixture(|name| sampling::check_run_ahead(&gpu, name, 200));
 }
 
 /// Races need kernels of real sizes, so `DACAPO_TEST_MODELS` may list further files, as `PATH` lists folders.
@@ -108,7 +108,7 @@ fn fixtures_match_under_every_kind_of_split_on_the_card() {
     });
 }
 
-/// A copy that outruns a product, or the reverse, needs real sizes: see `DACAPO_TEST_MODELS` above.
+/// A copy that outruns a GEMM, or the reverse, needs real sizes: see `DACAPO_TEST_MODELS` above.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn streamed_weights_give_the_bits_of_resident_ones_on_the_card() {

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use dacapo_conformance::ops::{self, Check};
 use dacapo_cpu::Cpu;
+use dacapo_gguf::BlockType;
 use dacapo_gpu::{Gpu, Target};
 use dacapo_graph::{Backend, Offload, SplitBackend};
 use dacapo_models::fixtures::{self, Fixture, LIMIT};
 
-/// So few that small cases need several waves and cut tiles.
+/// So few that small cases need several waves and Stream-K splits.
 const MULTIPROCESSORS: usize = 5;
 
 pub fn emulated(target: &str) -> Gpu {
@@ -57,28 +58,25 @@ fn a_model_of_every_kind_of_layer_runs_on_hopper_kernels() {
 
 #[test]
 #[ignore = "needs g++, and a minute"]
-fn latent_attention_and_experts_run_on_portable_kernels() {
+fn mla_and_moe_run_on_portable_kernels() {
     check_fixture("sm_89", "deepseek2", &["whole", "token by token"]);
 }
 
 #[test]
 #[ignore = "needs g++, and minutes"]
 fn every_block_type_multiplies() {
-    use dacapo_gguf::BlockType::{self, F16, F32, IQ1M, IQ2XXS, IQ3S, IQ4NL, Q4_1, Q5_0};
-    for block_type in BlockType::ALL {
-        // All targets share the code that unpacks a type, so each type runs on one of them.
-        let is_portable = matches!(block_type, Q4_1 | Q5_0 | F16 | F32 | IQ4NL | IQ1M | IQ2XXS | IQ3S);
-        let case = format!("MUL_MAT(type_a={block_type},m=43,k=");
-        check_cases(if is_portable { "sm_89" } else { "sm_90a" }, &[&case]);
+    // A format's code is the same for all targets, so each type runs on one.
+    for (block_type, target) in BlockType::ALL.into_iter().zip(["sm_90a", "sm_89"].into_iter().cycle()) {
+        let k = if block_type.block_len() == 256 { 768 } else { 352 };
+        check_cases(target, &[&format!("type_a={block_type},m=43,k={k},n=")]);
     }
 }
 
-/// A lookup packs and unpacks as a product does, and shows the error of each weight.
+/// A lookup packs and unpacks as a GEMM does, and shows the error of each weight.
 #[test]
 #[ignore = "needs g++, and a minute"]
 fn the_narrowest_types_unpack() {
     check_cases("sm_90a", &["(type=q2_K", "(type=q3_K", "(type=iq", "(type=mxfp4"]);
-    check_cases("sm_89", &["iq1_m,m=43,k=768,n=", "mxfp4,m=43,k=352,n="]);
 }
 
 #[test]
@@ -103,24 +101,24 @@ fn quantized_caches_run_on_portable_kernels() {
 
 #[test]
 #[ignore = "needs g++, and a minute"]
-fn deterministic_results_ignore_their_company() {
+fn deterministic_results_do_not_depend_on_the_batch() {
     crate::check_deterministic(&emulated("sm_90a"), "llama", 24);
 }
 
 #[test]
 #[ignore = "needs g++, and a minute"]
-fn draws_follow_their_definition_and_run_ahead() {
+fn sampling_follows_its_definition_and_runs_ahead() {
     let gpu = emulated("sm_90a");
     for vocabulary in [50, 3001] {
-        crate::draws::check_against_the_definition(&gpu, vocabulary, 12);
+        crate::sampling::check_against_the_definition(&gpu, vocabulary, 12);
     }
-    crate::draws::check_running_ahead(&gpu, "llama", 20);
+    crate::sampling::check_run_ahead(&gpu, "llama", 20);
 }
 
-/// The whole prompt streams, and single tokens are handed over.
+/// The whole prompt streams, and single tokens are offloaded to the host.
 #[test]
 #[ignore = "needs g++, and a minute"]
-fn a_model_that_is_split_with_the_cpu_streams_and_hands_over() {
+fn a_model_that_is_split_with_the_cpu_streams_and_offloads() {
     let (device, host) = (&emulated("sm_90a"), &Cpu::new(Some(1)).unwrap());
     let offload = Offload { layers: 1, expert_layers: 4, streams: true };
     check_on(&SplitBackend { device, host, offload }, "qwen35moe", &["whole", "token by token"]);
@@ -128,7 +126,7 @@ fn a_model_that_is_split_with_the_cpu_streams_and_hands_over() {
 
 #[test]
 #[ignore = "needs g++, and a minute"]
-fn out_prod_reads_every_kind_of_side() {
+fn out_prod_reads_every_kind_of_input() {
     let marks = [
         "m=37,n=5,",
         "m=132,n=20,",

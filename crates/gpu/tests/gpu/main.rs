@@ -3,9 +3,9 @@
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod amd;
 mod card;
-mod draws;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod emulated;
+mod sampling;
 
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ fn span<'a>(tokens: &'a [u32], position: usize, pages: &'a [Vec<u32>]) -> Span<'
     }
 }
 
-/// Under `Limits::deterministic`, a sequence's logits have the same bits whole, in pieces and in company.
+/// Under `Limits::deterministic`, a sequence's logits have the same bits whole, in pieces and in a batch.
 fn check_deterministic(gpu: &dyn Backend, name: &str, len: usize) {
     let fixture = Fixture::load(name);
     let graph = Arc::new(dacapo_models::build(&fixture.file).unwrap().graph);
@@ -54,7 +54,7 @@ fn check_deterministic(gpu: &dyn Backend, name: &str, len: usize) {
     let stranger = tokens.iter().rev().take(tokens.len() / 2).copied().collect();
     assert!(
         whole == bits_of_first(Script::interleaved(vec![tokens.to_vec(), stranger])),
-        "{name} in company"
+        "{name} in a batch"
     );
     assert!(whole == bits_of_first(Script::token_by_token(tokens)), "{name} token by token");
 }

@@ -14,6 +14,8 @@ pub struct Counters {
     pub plans_built: u64,
     /// Replays of a device graph. Back ends without such graphs leave it at zero.
     pub graph_launches: u64,
+    /// Steps that the device had begun, on a token that it sampled itself, before they were asked for.
+    pub steps_run_ahead: u64,
 }
 
 /// One entry of a plan: a kernel launch, or a piece of work for the CPU's threads.

@@ -1,105 +1,118 @@
-//! The two products of cuBLAS that OUT_PROD uses where it is installed. Nothing needs it.
+//! cuBLAS's SGEMM, which `dacapo ops` compares OUT_PROD with and uses for its largest cases. No model needs it.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::Arc;
 
+use cudarc::cublas::CudaBlas;
+use cudarc::cublas::result::{self, CublasError};
+use cudarc::cublas::sys::{self, cublasMath_t, cublasOperation_t as Operation};
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::{CudaContext, CudaGraph, CudaStream, DriverError};
 use dacapo_graph::{Error, Result};
-use libloading::Library;
 
-use crate::driver::Sgemm;
+use super::context::{enter_locked, failure};
 
-const FILES: [&str; 4] = ["libcublas.so.13", "libcublas.so.12", "cublas64_13.dll", "cublas64_12.dll"];
-const TF32_TENSOR_OP_MATH: i32 = 3;
-
-type Handle = *mut c_void;
-type Scalar = *const f32;
-#[rustfmt::skip]
-type Single = unsafe extern "C" fn(Handle, i32, i32, i32, i32, i32, Scalar, u64, i32, u64, i32, Scalar, u64, i32) -> i32;
-#[rustfmt::skip]
-type Batched = unsafe extern "C" fn(Handle, i32, i32, i32, i32, i32, Scalar, u64, i32, i64, u64, i32, i64, Scalar, u64, i32, i64, i32) -> i32;
-
-/// A handle that works on one stream. The stream's context must be current for all its methods.
-pub struct Cublas {
-    library: &'static Library,
-    handle: Handle,
+/// A batch of F32 products in BLAS's terms: `out[m, n]` from `a[m, k]` and `b`, with `m` contiguous.
+#[derive(Clone, Copy)]
+pub struct Sgemm {
+    /// Of `a`, `b` and the result.
+    pub addresses: [u64; 3],
+    /// Of the same three, in values from entry to entry.
+    pub strides: [i64; 3],
+    /// `m`, `n` and `k`.
+    pub sizes: [i32; 3],
+    pub b_pitch: i32,
+    /// Otherwise they are of `k`.
+    pub b_has_rows_of_n: bool,
+    pub count: i32,
 }
 
-// SAFETY: a handle may be used from any thread on which its context is current.
-unsafe impl Send for Cublas {}
-
-impl Cublas {
-    /// `None` if the library is not installed.
-    pub fn open(stream: *mut c_void) -> Result<Option<Self>> {
-        static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
-        // SAFETY: loading runs the vendor's initialisers, and the library is never unloaded.
-        let found =
-            LIBRARY.get_or_init(|| FILES.into_iter().find_map(|file| unsafe { Library::new(file) }.ok()));
-        let Some(library) = found else { return Ok(None) };
-        let mut cublas = Self { library, handle: null_mut() };
-        // SAFETY: the types are those of cublas_api.h, and the stream outlives the handle.
-        unsafe {
-            check(cublas.symbol::<unsafe extern "C" fn(*mut Handle) -> i32>("cublasCreate_v2")?(
-                &mut cublas.handle,
-            ))?;
-            check(cublas
-                .symbol::<unsafe extern "C" fn(Handle, *mut c_void) -> i32>("cublasSetStream_v2")?(
-                cublas.handle,
-                stream,
-            ))?;
-            check(cublas.symbol::<unsafe extern "C" fn(Handle, i32) -> i32>("cublasSetMathMode")?(
-                cublas.handle,
-                TF32_TENSOR_OP_MATH,
-            ))?;
-        }
-        Ok(Some(cublas))
-    }
-
-    pub fn multiply(&self, gemm: &Sgemm) -> Result<()> {
-        let Sgemm { addresses: [a, b, out], strides, sizes: [m, n, k], b_pitch, b_has_rows_of_n, count } =
-            *gemm;
-        let (handle, turn_b, one, zero) = (self.handle, i32::from(b_has_rows_of_n), &1.0, &0.0);
-        // SAFETY: the types are those of cublas_api.h, and a `Gemm` describes allocations that outlive the work.
-        check(unsafe {
-            match count {
-                1 => self.symbol::<Single>("cublasSgemm_v2")?(
-                    handle, 0, turn_b, m, n, k, one, a, m, b, b_pitch, zero, out, m,
-                ),
-                _ => self.symbol::<Batched>("cublasSgemmStridedBatched")?(
-                    handle, 0, turn_b, m, n, k, one, a, m, strides[0], b, b_pitch, strides[1], zero, out, m,
-                    strides[2], count,
-                ),
-            }
+impl Sgemm {
+    /// Each entry as a product of its own.
+    pub fn entries(self) -> impl Iterator<Item = Self> {
+        (0..i64::from(self.count)).map(move |entry| {
+            let addresses =
+                [0, 1, 2].map(|side| self.addresses[side] + 4 * (entry * self.strides[side]) as u64);
+            Self { addresses, count: 1, ..self }
         })
     }
-
-    /// # Safety
-    /// `T` must be the function's type.
-    unsafe fn symbol<T: Copy>(&self, name: &str) -> Result<T> {
-        // SAFETY: the caller vouches for the type, and the library stays loaded.
-        let found = unsafe { self.library.get::<T>(name) };
-        found
-            .map(|symbol| *symbol)
-            .map_err(|_| Error::Device(format!("cuBLAS lacks {name}; install it again")))
-    }
 }
 
-impl Drop for Cublas {
-    fn drop(&mut self) {
-        // SAFETY: the type is that of cublas_api.h, and the handle is not used again.
-        let _ = unsafe {
-            self.symbol::<unsafe extern "C" fn(Handle) -> i32>("cublasDestroy_v2")
-                .map(|destroy| destroy(self.handle))
+/// A handle with a stream of its own.
+pub struct Cublas {
+    blas: CudaBlas,
+    stream: Arc<CudaStream>,
+}
+
+/// Products that have been captured as one CUDA graph.
+pub struct Recorded<'a> {
+    cublas: &'a Cublas,
+    graph: CudaGraph,
+}
+
+impl Cublas {
+    pub(super) fn open(context: &Arc<CudaContext>) -> Result<Option<Self>> {
+        // SAFETY: this only opens the library, whose initialisers have no preconditions.
+        if !unsafe { sys::is_culib_present() } {
+            return Ok(None);
+        }
+        let _locked = enter_locked(context)?;
+        let stream = context.new_stream().map_err(driver_failure)?;
+        let blas = CudaBlas::new(stream.clone()).map_err(cublas_failure)?;
+        // SAFETY: the handle is live.
+        let status =
+            unsafe { sys::cublasSetMathMode(*blas.handle(), cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH) };
+        status.result().map_err(cublas_failure)?;
+        Ok(Some(Self { blas, stream }))
+    }
+
+    /// Their allocations must outlive the result.
+    pub fn record(&self, products: &[Sgemm]) -> Result<Recorded<'_>> {
+        let _locked = enter_locked(self.stream.context())?;
+        // cuBLAS allocates on first use, which it cannot do during a capture.
+        self.multiply(&products[0])?;
+        self.stream
+            .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)
+            .map_err(driver_failure)?;
+        let launched = products.iter().try_for_each(|product| self.multiply(product));
+        let graph = self.stream.end_capture(CUgraphInstantiate_flags(0)).map_err(driver_failure);
+        let graph = launched
+            .and(graph)?
+            .ok_or_else(|| Error::Device("CUDA captured no graph of cuBLAS's work".into()))?;
+        Ok(Recorded { cublas: self, graph })
+    }
+
+    fn multiply(&self, product: &Sgemm) -> Result<()> {
+        let Sgemm { addresses: [a, b, out], strides, sizes: [m, n, k], b_pitch, b_has_rows_of_n, count } =
+            *product;
+        let (handle, of_a) = (*self.blas.handle(), Operation::CUBLAS_OP_N);
+        let of_b = if b_has_rows_of_n { Operation::CUBLAS_OP_T } else { Operation::CUBLAS_OP_N };
+        let (a, b, out) = (a as *const f32, b as *const f32, out as *mut f32);
+        // SAFETY: the handle is live, and an `Sgemm` describes allocations that outlive the work.
+        let done = unsafe {
+            match count {
+                1 => result::sgemm(handle, of_a, of_b, m, n, k, &1.0, a, m, b, b_pitch, &0.0, out, m),
+                _ => result::sgemm_strided_batched(
+                    handle, of_a, of_b, m, n, k, &1.0, a, m, strides[0], b, b_pitch, strides[1], &0.0, out,
+                    m, strides[2], count,
+                ),
+            }
         };
+        done.map_err(cublas_failure)
     }
 }
 
-fn check(status: i32) -> Result<()> {
-    match status {
-        0 => Ok(()),
-        _ => Err(Error::Device(format!(
-            "cuBLAS failed with status {status}; check that it matches the driver"
-        ))),
+impl Recorded<'_> {
+    /// Runs the products, and waits for them.
+    pub fn run(&self) -> Result<()> {
+        self.graph.launch().and_then(|()| self.cublas.stream.synchronize()).map_err(driver_failure)
     }
+}
+
+fn driver_failure(error: DriverError) -> Error {
+    failure(error.0)
+}
+
+fn cublas_failure(error: CublasError) -> Error {
+    Error::Device(format!("cuBLAS failed with {:?}; check that it matches the driver", error.0))
 }

@@ -1,24 +1,28 @@
 //! A CUDA device, through the driver library that is found at run time.
 #![allow(unsafe_code)]
 
+mod context;
 mod cublas;
-pub mod nvrtc;
+mod nvrtc;
 mod streams;
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::ptr::null_mut;
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
+use context::{check, enter, enter_locked, failure};
+pub use cublas::{Cublas, Sgemm};
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 use dacapo_graph::{Device, Error, Result};
+pub use nvrtc::Nvrtc;
+use streams::CudaStreams;
 
-use self::streams::CudaStreams;
-use super::compiler::Compiler;
-use super::stream_queue::{StreamQueue, Streams, alone};
-use super::{Driver, Function, Queue, RESERVED_BYTES};
-use crate::Target;
-use crate::codegen::kernel::Kernel;
+use crate::driver::interface::{Driver, Function, Queue, RESERVED_BYTES};
+use crate::driver::jit::Compiler;
+use crate::driver::stream_queue::{StreamQueue, Streams};
+use crate::plan::launch::Kernel;
+use crate::select::{Hardware, Target};
 
 pub struct Cuda {
     context: Arc<CudaContext>,
@@ -29,21 +33,12 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn is_installed() -> bool {
-        // SAFETY: this only opens the driver library, whose initialisers have no preconditions.
-        unsafe { sys::is_culib_present() }
-    }
-
-    /// Such as 12040 for CUDA 12.4.
-    pub fn driver_version() -> Option<i32> {
-        let mut version = 0;
-        // SAFETY: the library is present, and the pointer is to a live integer.
-        (Self::is_installed() && check(unsafe { sys::cuDriverGetVersion(&mut version) }).is_ok())
-            .then_some(version)
+        context::is_installed()
     }
 
     pub fn open(portable: bool) -> Result<Self> {
         let unusable = |cause: &str| Error::Device(format!("{cause}, or use --device cpu"));
-        let version = Self::driver_version()
+        let version = context::driver_version()
             .ok_or_else(|| unusable("no NVIDIA driver (libcuda) was found; install one"))?;
         if version < 12_040 {
             return Err(unusable("the NVIDIA driver is older than CUDA 12.4; update it"));
@@ -59,23 +54,29 @@ impl Cuda {
         let name = context.name().map_err(|error| failure(error.0))?;
         let capability = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        if capability < 80 {
-            return Err(unusable(&format!("{name} is sm_{capability}; take a card from Ampere (sm_80) on")));
-        }
-        let target = Target::new(
-            capability,
-            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        );
+        let architecture = &format!("sm_{capability}");
+        let hardware = Hardware {
+            architecture,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        };
+        let target = Target::detect(hardware).ok_or_else(|| {
+            unusable(&format!("{name} is {architecture}; take a card from Ampere (sm_80) on"))
+        })?;
         let target = if portable { target.portable() } else { target };
-        let compiler = Compiler::open(target.clone())?;
+        let compiler = Compiler::new(target.clone(), Nvrtc::open()?);
         let kernels = if portable { ", portable kernels" } else { "" };
         let description = format!("{name} ({}, {}{kernels})", target.architecture, compiler.version());
         Ok(Self { context, description, target, compiler })
     }
 
+    /// `None` if the library is not installed.
+    pub fn cublas(&self) -> Result<Option<Cublas>> {
+        Cublas::open(&self.context)
+    }
+
     fn streams(&self) -> CudaStreams {
-        CudaStreams::new(self.context.clone(), self.target.hopper)
+        CudaStreams::new(self.context.clone(), self.target.capabilities.pdl)
     }
 }
 
@@ -97,7 +98,7 @@ impl Driver for Cuda {
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
-        let _alone = enter_alone(&self.context)?;
+        let _locked = enter_locked(&self.context)?;
         let mut address = 0;
         // SAFETY: the context is current, and the pointer is to a live integer.
         check(unsafe { sys::cuMemAlloc_v2(&mut address, bytes) })?;
@@ -105,7 +106,7 @@ impl Driver for Cuda {
     }
 
     fn free(&self, address: u64) {
-        if let Ok(_alone) = enter_alone(&self.context) {
+        if let Ok(_locked) = enter_locked(&self.context) {
             // SAFETY: an `Allocation` frees its address once, and the call waits for work that may use it.
             unsafe { sys::cuMemFree_v2(address) };
         }
@@ -121,8 +122,8 @@ impl Driver for Cuda {
 
     fn load(&self, kernel: &Kernel) -> Result<Function> {
         let cubin = self.compiler.compile(kernel)?.code;
-        let name = CString::new(kernel.name).expect("kernel names hold no zero byte");
-        let _alone = enter_alone(&self.context)?;
+        let name = CString::new(kernel.name()).expect("kernel names hold no zero byte");
+        let _locked = enter_locked(&self.context)?;
         let (mut module, mut function) = (null_mut(), null_mut());
         // SAFETY: the context is current and the cubin is whole, as the cache checks. The module
         // stays loaded for as long as the context, so the function does not dangle.
@@ -132,7 +133,7 @@ impl Driver for Cuda {
             check(sys::cuFuncSetAttribute(
                 function,
                 Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                kernel.shared_bytes as i32,
+                kernel.block.shared_bytes as i32,
             ))?;
             // Kernels can only share a multiprocessor if they agree on how it splits its memory.
             check(sys::cuFuncSetAttribute(
@@ -147,36 +148,4 @@ impl Driver for Cuda {
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(StreamQueue::new(self.streams())?))
     }
-}
-
-/// Makes the context current on this thread.
-pub(super) fn enter(context: &CudaContext) -> Result<()> {
-    context.bind_to_thread().map_err(|error| failure(error.0))
-}
-
-pub(super) fn enter_alone(context: &CudaContext) -> Result<MutexGuard<'static, ()>> {
-    enter(context).map(|()| alone())
-}
-
-pub(super) fn check(result: CUresult) -> Result<()> {
-    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(result)) }
-}
-
-fn failure(result: CUresult) -> Error {
-    let mut text = c"unknown error".as_ptr();
-    // SAFETY: on success the driver points `text` at a static string, and on failure at null.
-    let text = unsafe {
-        sys::cuGetErrorString(result, &mut text);
-        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
-    };
-    let remedy = match result {
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-            "free the GPU's memory, or use a smaller context (-c) or micro-batch (-ub)"
-        }
-        CUresult::CUDA_ERROR_INVALID_IMAGE | CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU => {
-            "use an NVRTC that is no newer than the driver"
-        }
-        _ => "`dacapo ops test` checks the card, and --device cpu avoids it",
-    };
-    Error::Device(format!("CUDA failed: {} ({result:?}); {remedy}", text.to_string_lossy()))
 }

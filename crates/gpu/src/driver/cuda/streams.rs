@@ -8,47 +8,25 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, sys};
 use dacapo_graph::Result;
 
-use super::cublas::Cublas;
-use super::{check, enter, enter_alone};
-use crate::driver::stream_queue::{Direction, Executable, Stream, Streams};
-use crate::driver::{Call, Sgemm};
+use super::context::{check, enter, enter_locked};
+use crate::driver::interface::Call;
+use crate::driver::stream_queue::{Direction, GraphExec, Stream, Streams};
 
 pub struct CudaStreams {
-    /// Opened for its first product, and closed before the context.
-    cublas: Option<Cublas>,
     context: Arc<CudaContext>,
-    overlaps: bool,
+    pdl: bool,
 }
 
 impl CudaStreams {
-    /// With `overlaps`, a kernel may start before the one before it has finished.
-    pub fn new(context: Arc<CudaContext>, overlaps: bool) -> Self {
-        Self { cublas: None, context, overlaps }
-    }
-
-    fn capture_work(&self, stream: Stream, work: impl FnOnce() -> Result<()>) -> Result<Executable> {
-        let _alone = enter_alone(&self.context)?;
-        let (mut graph, mut executable) = (null_mut(), null_mut());
-        // SAFETY: the context is current. The capture ends whatever the launches return, and the
-        // graph is destroyed only after its last use.
-        unsafe {
-            check(sys::cuStreamBeginCapture_v2(
-                stream.handle as _,
-                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
-            ))?;
-            let launched = work();
-            launched.and(check(sys::cuStreamEndCapture(stream.handle as _, &mut graph)))?;
-            let instantiated = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
-            sys::cuGraphDestroy(graph);
-            check(instantiated)?;
-        }
-        Ok(Executable(executable as usize))
+    /// With `pdl`, programmatic dependent launch, a kernel may start before the one before it has finished.
+    pub fn new(context: Arc<CudaContext>, pdl: bool) -> Self {
+        Self { context, pdl }
     }
 }
 
 impl Streams for CudaStreams {
     fn allocate_pinned(&self, bytes: usize) -> Result<u64> {
-        let _alone = enter_alone(&self.context)?;
+        let _locked = enter_locked(&self.context)?;
         let mut start = null_mut();
         // SAFETY: the context is current, and the pointer is to a live pointer.
         check(unsafe { sys::cuMemHostAlloc(&mut start, bytes, 0) })?;
@@ -56,7 +34,7 @@ impl Streams for CudaStreams {
     }
 
     fn free_pinned(&self, address: u64) {
-        if let Ok(_alone) = enter_alone(&self.context) {
+        if let Ok(_locked) = enter_locked(&self.context) {
             // SAFETY: its owner frees an address once, after the copies that use it.
             unsafe { sys::cuMemFreeHost(address as _) };
         }
@@ -73,7 +51,7 @@ impl Streams for CudaStreams {
         Ok(Stream { handle: stream as usize, event: event as usize })
     }
 
-    fn destroy(&self, stream: Stream, graphs: &[Executable]) {
+    fn destroy(&self, stream: Stream, graphs: &[GraphExec]) {
         if enter(&self.context).is_ok() {
             // SAFETY: the stream is idle, and no handle is used again.
             unsafe {
@@ -117,7 +95,7 @@ impl Streams for CudaStreams {
                 hStream: stream.handle as _,
                 attrs: &mut overlap,
                 // The first kernel reads the step and the state at once, so it has to wait for all earlier work.
-                numAttrs: u32::from(self.overlaps && index > 0),
+                numAttrs: u32::from(self.pdl && index > 0),
             };
             let mut parameters = [call.words.as_ptr().cast_mut().cast::<c_void>()];
             // SAFETY: the kernel's one parameter is the `Args` that was declared along with these words,
@@ -129,39 +107,44 @@ impl Streams for CudaStreams {
         Ok(())
     }
 
-    fn capture(&self, stream: Stream, calls: &[Call]) -> Result<Executable> {
-        self.capture_work(stream, || self.launch(stream, calls))
-    }
-
-    fn capture_gemms(&mut self, stream: Stream, gemms: &[Sgemm]) -> Result<Option<Executable>> {
-        if self.cublas.is_none() {
-            let _alone = enter_alone(&self.context)?;
-            self.cublas = Cublas::open(stream.handle as _)?;
+    fn capture(&self, stream: Stream, calls: &[Call]) -> Result<GraphExec> {
+        let _locked = enter_locked(&self.context)?;
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: the context is current. The capture ends whatever the launches return, and the
+        // graph is destroyed only after its last use.
+        unsafe {
+            check(sys::cuStreamBeginCapture_v2(
+                stream.handle as _,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+            ))?;
+            let launched = self.launch(stream, calls);
+            launched.and(check(sys::cuStreamEndCapture(stream.handle as _, &mut graph)))?;
+            let instantiated = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
+            sys::cuGraphDestroy(graph);
+            check(instantiated)?;
         }
-        let Some(cublas) = &self.cublas else { return Ok(None) };
-        enter_alone(&self.context).and_then(|_alone| cublas.multiply(&gemms[0]))?;
-        self.capture_work(stream, || gemms.iter().try_for_each(|gemm| cublas.multiply(gemm))).map(Some)
+        Ok(GraphExec(executable as usize))
     }
 
-    fn replay(&self, stream: Stream, graph: Executable) -> Result<()> {
+    fn replay(&self, stream: Stream, graph: GraphExec) -> Result<()> {
         enter(&self.context)?;
         // SAFETY: the graph lives as long as its queue, whose owner keeps the memory that it uses.
         check(unsafe { sys::cuGraphLaunch(graph.0 as _, stream.handle as _) })
     }
 
-    fn mark(&self, stream: Stream, event: usize) -> Result<()> {
+    fn record_event(&self, stream: Stream, event: usize) -> Result<()> {
         enter(&self.context)?;
         // SAFETY: the stream and the event are live.
         check(unsafe { sys::cuEventRecord(event as _, stream.handle as _) })
     }
 
-    fn follow(&self, stream: Stream, event: usize) -> Result<()> {
+    fn wait_event(&self, stream: Stream, event: usize) -> Result<()> {
         enter(&self.context)?;
         // SAFETY: the stream and the event are live.
         check(unsafe { sys::cuStreamWaitEvent(stream.handle as _, event as _, 0) })
     }
 
-    fn await_event(&self, event: usize) -> Result<()> {
+    fn synchronize_event(&self, event: usize) -> Result<()> {
         enter(&self.context)?;
         // SAFETY: the event is live.
         check(unsafe { sys::cuEventSynchronize(event as _) })

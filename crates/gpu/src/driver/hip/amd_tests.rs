@@ -11,8 +11,8 @@ use libloading::Library;
 
 use super::sys::{Comgr, Rtc, Spelled};
 use super::*;
-use crate::driver::compiler::Toolchain;
-use crate::driver::{Call, Card};
+use crate::driver::jit::Toolchain;
+use crate::driver::{device, interface::Call};
 use crate::plan::launch::Launch;
 
 macro_rules! spelled {
@@ -137,17 +137,17 @@ impl Fake {
 
 /// Makes every call that the driver has, and checks that bytes arrive.
 fn exercise(hip: Hip) -> Result<()> {
-    let (card, launch) = (Card::new(Arc::new(hip)), Launch::new("timestamp", 32));
-    let calls = [Call::bind(&launch, card.driver.load(&launch.kernel)?, |_| 0, 0)];
-    let (memory, pinned) = (card.allocate(8)?, card.allocate_pinned(4)?);
-    let mut queue = card.driver.queue()?;
+    let (device, launch) = (device::Device::new(Arc::new(hip)), Launch::timestamp());
+    let calls = [Call::bind(&launch, device.driver.load(&launch.kernel)?, |_| 0, 0)];
+    let (memory, pinned) = (device.allocate(8)?, device.allocate_pinned(4)?);
+    let mut queue = device.driver.queue()?;
     queue.upload(memory.address, b"dacapo")?;
     queue.launch(&calls)?;
-    let recording = queue.record(&calls)?;
-    assert_eq!(queue.download_before(memory.address, 6, recording)?, b"dacapo");
-    queue.copy_aside(pinned.address, memory.address, 2)?;
-    queue.copy_aside(memory.address + 6, pinned.address, 2)?;
-    queue.join()?;
+    let graph = queue.record(&calls)?;
+    assert_eq!(queue.download_before(memory.address, 6, graph)?, b"dacapo");
+    queue.copy_async(pinned.address, memory.address, 2)?;
+    queue.copy_async(memory.address + 6, pinned.address, 2)?;
+    queue.join_copies()?;
     assert_eq!(queue.download(memory.address + 2, 6)?, b"capoda");
     Ok(())
 }

@@ -3,6 +3,9 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::OnceLock;
 
+use object::read::elf::ElfFile64;
+use object::{LittleEndian, Object, ObjectSection};
+
 use super::sys::{self, AMD_COMGR_STATUS_SUCCESS, Comgr, amd_comgr_disassembly_info_t};
 
 struct Listing<'a> {
@@ -36,14 +39,8 @@ pub fn opcodes(code_object: &[u8], architecture: &str) -> Option<Vec<String>> {
     (at >= end).then_some(listing.opcodes)
 }
 
-/// The executable section of an ELF file of 64 bits.
-fn machine_code(elf: &[u8]) -> Option<&[u8]> {
-    const EXECUTABLE: usize = 4;
-    let word = |at: usize| Some(u64::from_le_bytes(*elf.get(at..)?.first_chunk()?) as usize);
-    let (sections, count) = (word(40)?, word(60)? & 0xffff);
-    let mut headers = (0..count).map(|index| sections + 64 * index);
-    let header = headers.find(|header| word(header + 8).is_some_and(|flags| flags & EXECUTABLE != 0))?;
-    elf.get(word(header + 24)?..)?.get(..word(header + 32)?)
+fn machine_code(code_object: &[u8]) -> Option<&[u8]> {
+    ElfFile64::<LittleEndian>::parse(code_object).ok()?.section_by_name(".text")?.data().ok()
 }
 
 unsafe extern "C" fn read(from: u64, to: *mut c_char, size: u64, listing: *mut c_void) -> u64 {

@@ -4,6 +4,7 @@
 #[cfg(test)]
 mod amd_tests;
 mod disassembly;
+mod library;
 mod rtc;
 mod streams;
 mod sys;
@@ -11,20 +12,19 @@ mod sys;
 use std::ffi::{CStr, CString};
 use std::fs::read_to_string;
 use std::ptr::null_mut;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use dacapo_graph::{Device, Error, Result};
+use library::{check, name_of, runtime, version_of};
 pub use rtc::Hiprtc;
-use sys::{Runtime, hipDeviceProp_tR0600, hipError_t, hipFunction_t, hipModule_t};
+use sys::{Runtime, hipDeviceProp_tR0600, hipFunction_t, hipModule_t};
 
-use super::compiler::Compiler;
-use super::stream_queue::{StreamQueue, Streams, alone};
-use super::{Driver, Function, Queue, RESERVED_BYTES};
-use crate::Target;
-use crate::codegen::kernel::Kernel;
+use crate::driver::interface::{Driver, Function, Queue, RESERVED_BYTES};
+use crate::driver::jit::Compiler;
+use crate::driver::stream_queue::{StreamQueue, Streams, capture_lock};
+use crate::plan::launch::Kernel;
+use crate::select::{Hardware, Target};
 
-const REMEDY: &str = "install ROCm 6.3 or later, or set DACAPO_HIP to the folder of libamdhip64 and libhiprtc; \
-    --device cpu needs none of this";
 const CAVEAT: &str = "experimental, not yet run on hardware";
 
 pub struct Hip {
@@ -73,13 +73,15 @@ impl Hip {
         let (name, with_features) = (text(&properties.name), text(&properties.gcnArchName));
         let architecture = with_features.split(':').next().unwrap_or_default();
         // On RDNA, HIP counts pairs of compute units.
-        let units = 2 * properties.multiProcessorCount.max(1) as usize;
-        let target = Target::amd(architecture, units).ok_or_else(|| {
+        let multiprocessors = 2 * properties.multiProcessorCount.max(1) as usize;
+        // The generation knows how much of the LDS a workgroup may have.
+        let hardware = Hardware { architecture, multiprocessors, shared_bytes: 0 };
+        let target = Target::detect(hardware).ok_or_else(|| {
             unusable(&format!(
                 "{name} is {architecture}; choose a GPU of RDNA 3, 3.5 or 4 with HIP_VISIBLE_DEVICES"
             ))
         })?;
-        let compiler = Compiler::open(target.clone())?;
+        let compiler = Compiler::new(target.clone(), Hiprtc::open()?);
         let description = format!("{name} ({architecture}, {}, {CAVEAT})", compiler.version());
         let (_, total) = memory_of(runtime)?;
         let shares_memory = properties.integrated != 0 && total > set_aside(&properties).unwrap_or(0);
@@ -108,14 +110,14 @@ impl Driver for Hip {
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
-        let (_alone, mut start) = (alone(), null_mut());
+        let (_locked, mut start) = (capture_lock(), null_mut());
         // SAFETY: the pointer is to a live pointer.
         check(self.runtime, unsafe { (self.runtime.hipMalloc)(&mut start, bytes) })?;
         Ok(start as u64)
     }
 
     fn free(&self, address: u64) {
-        let _alone = alone();
+        let _locked = capture_lock();
         // SAFETY: an `Allocation` frees its address once, and the call waits for work that may use it.
         unsafe { (self.runtime.hipFree)(address as _) };
     }
@@ -130,8 +132,8 @@ impl Driver for Hip {
 
     fn load(&self, kernel: &Kernel) -> Result<Function> {
         let code = self.compiler.compile(kernel)?.code;
-        let name = CString::new(kernel.name).expect("kernel names hold no zero byte");
-        let (_alone, runtime, image) = (alone(), self.runtime, code.as_ptr());
+        let name = CString::new(kernel.name()).expect("kernel names hold no zero byte");
+        let (_locked, runtime, image) = (capture_lock(), self.runtime, code.as_ptr());
         self.modules.lock().unwrap_or_else(PoisonError::into_inner).push(code);
         let (mut module, mut function) = (hipModule_t::default(), hipFunction_t::default());
         // SAFETY: the code is whole, as the cache checks, and is kept. The module is never unloaded, so
@@ -146,22 +148,6 @@ impl Driver for Hip {
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(StreamQueue::new(self.runtime)?))
     }
-}
-
-fn runtime() -> Result<&'static Runtime> {
-    static FOUND: OnceLock<Option<Runtime>> = OnceLock::new();
-    let found =
-        FOUND.get_or_init(|| sys::files_of("amdhip64", [7, 6]).find_map(|file| Runtime::load(&file).ok()));
-    found
-        .as_ref()
-        .ok_or_else(|| Error::Device(format!("no HIP runtime (libamdhip64) could be loaded; {REMEDY}")))
-}
-
-fn version_of(runtime: &Runtime) -> Result<String> {
-    let mut version = 0;
-    // SAFETY: the pointer is to a live integer.
-    check(runtime, unsafe { (runtime.hipRuntimeGetVersion)(&mut version) })?;
-    Ok(format!("{}.{}.{}", version / 10_000_000, version / 100_000 % 100, version % 100_000))
 }
 
 /// The free bytes, and all.
@@ -183,23 +169,4 @@ fn free_on_host() -> Option<u64> {
     let info = read_to_string("/proc/meminfo").ok()?;
     let kibibytes = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
     Some(kibibytes.split_whitespace().next()?.parse::<u64>().ok()? << 10)
-}
-
-fn name_of(runtime: &Runtime, result: hipError_t) -> String {
-    // SAFETY: the name is a static string, also for unknown codes.
-    unsafe { CStr::from_ptr((runtime.hipGetErrorName)(result)) }.to_string_lossy().into()
-}
-
-fn check(runtime: &Runtime, result: hipError_t) -> Result<()> {
-    let remedy = match result {
-        sys::hipSuccess => return Ok(()),
-        sys::hipErrorOutOfMemory => {
-            "free the GPU's memory, or use a smaller context (-c) or micro-batch (-ub)"
-        }
-        sys::hipErrorInvalidImage | sys::hipErrorNoBinaryForGpu => {
-            "use the hipRTC that came with the runtime"
-        }
-        _ => "`dacapo ops test -b HIP0` checks the card, and --device cpu avoids it",
-    };
-    Err(Error::Device(format!("HIP failed with {}; {remedy}", name_of(runtime, result))))
 }

@@ -6,9 +6,10 @@ use std::sync::OnceLock;
 
 use dacapo_graph::{Error, Result};
 
+use super::disassembly;
+use super::library::{REMEDY, runtime, version_of};
 use super::sys::{self, HIPRTC_SUCCESS, Rtc, hiprtcProgram, hiprtcResult};
-use super::{REMEDY, disassembly, runtime, version_of};
-use crate::driver::compiler::{Compiled, Toolchain, Usage};
+use crate::driver::jit::{Compiled, Toolchain, Usage};
 
 pub struct Hiprtc {
     rtc: &'static Rtc,
@@ -59,10 +60,6 @@ impl Hiprtc {
 impl Toolchain for Hiprtc {
     fn version(&self) -> String {
         format!("hipRTC {}", self.version)
-    }
-
-    fn instructions(&self) -> &'static str {
-        "arch/amdgcn.cuh"
     }
 
     fn options(&self, architecture: &str) -> Vec<String> {

@@ -5,21 +5,21 @@ use std::ptr::null_mut;
 
 use dacapo_graph::Result;
 
-use super::check;
+use super::library::check;
 use super::sys::{self, Runtime, hipEvent_t, hipFunction_t, hipGraph_t, hipGraphExec_t, hipStream_t};
-use crate::driver::Call;
-use crate::driver::stream_queue::{Direction, Executable, Stream, Streams, alone};
+use crate::driver::interface::Call;
+use crate::driver::stream_queue::{Direction, GraphExec, Stream, Streams, capture_lock};
 
 impl Streams for &'static Runtime {
     fn allocate_pinned(&self, bytes: usize) -> Result<u64> {
-        let (_alone, mut start) = (alone(), null_mut());
+        let (_locked, mut start) = (capture_lock(), null_mut());
         // SAFETY: the pointer is to a live pointer.
         check(self, unsafe { (self.hipHostMalloc)(&mut start, bytes, 0) })?;
         Ok(start as u64)
     }
 
     fn free_pinned(&self, address: u64) {
-        let _alone = alone();
+        let _locked = capture_lock();
         // SAFETY: its owner frees an address once, after the copies that use it.
         unsafe { (self.hipHostFree)(address as _) };
     }
@@ -35,8 +35,8 @@ impl Streams for &'static Runtime {
         Ok(Stream { handle: stream.0, event: event.0 })
     }
 
-    fn destroy(&self, stream: Stream, graphs: &[Executable]) {
-        let _alone = alone();
+    fn destroy(&self, stream: Stream, graphs: &[GraphExec]) {
+        let _locked = capture_lock();
         // SAFETY: the stream is idle, and no handle is used again.
         unsafe {
             for graph in graphs {
@@ -72,8 +72,8 @@ impl Streams for &'static Runtime {
         })
     }
 
-    fn capture(&self, stream: Stream, calls: &[Call]) -> Result<Executable> {
-        let (_alone, handle) = (alone(), hipStream_t(stream.handle));
+    fn capture(&self, stream: Stream, calls: &[Call]) -> Result<GraphExec> {
+        let (_locked, handle) = (capture_lock(), hipStream_t(stream.handle));
         let (mut graph, mut executable) = (hipGraph_t::default(), hipGraphExec_t::default());
         // SAFETY: the stream is live. The capture ends whatever the launches return, and the graph, if
         // there is one, is destroyed only after its last use.
@@ -86,26 +86,26 @@ impl Streams for &'static Runtime {
             if graph != hipGraph_t::default() {
                 (self.hipGraphDestroy)(graph);
             }
-            instantiated.map(|()| Executable(executable.0))
+            instantiated.map(|()| GraphExec(executable.0))
         }
     }
 
-    fn replay(&self, stream: Stream, graph: Executable) -> Result<()> {
+    fn replay(&self, stream: Stream, graph: GraphExec) -> Result<()> {
         // SAFETY: the graph lives as long as its queue, whose owner keeps the memory that it uses.
         check(self, unsafe { (self.hipGraphLaunch)(hipGraphExec_t(graph.0), hipStream_t(stream.handle)) })
     }
 
-    fn mark(&self, stream: Stream, event: usize) -> Result<()> {
+    fn record_event(&self, stream: Stream, event: usize) -> Result<()> {
         // SAFETY: the stream and the event are live.
         check(self, unsafe { (self.hipEventRecord)(hipEvent_t(event), hipStream_t(stream.handle)) })
     }
 
-    fn follow(&self, stream: Stream, event: usize) -> Result<()> {
+    fn wait_event(&self, stream: Stream, event: usize) -> Result<()> {
         // SAFETY: the stream and the event are live.
         check(self, unsafe { (self.hipStreamWaitEvent)(hipStream_t(stream.handle), hipEvent_t(event), 0) })
     }
 
-    fn await_event(&self, event: usize) -> Result<()> {
+    fn synchronize_event(&self, event: usize) -> Result<()> {
         // SAFETY: the event is live.
         check(self, unsafe { (self.hipEventSynchronize)(hipEvent_t(event)) })
     }

@@ -1,22 +1,22 @@
-use dacapo_graph::NodeId;
+//! The launch that reads each token's row of an embedding table.
 
-use super::Lowering;
+use dacapo_graph::{NodeId, WeightId};
+
+use super::context::Lowering;
+use crate::plan::argument::Element;
 use crate::plan::launch::Launch;
-use crate::plan::weights::Matrix;
-
-const WARPS: usize = 8;
+use crate::select::weights;
 
 impl Lowering<'_> {
-    pub(super) fn lookup(&mut self, node: NodeId, table: &Matrix) -> Launch {
-        let columns = self.graph[node].shape.dim;
-        self.launch("lookup", 32 * WARPS, self.graph[node].rows)
-            .alias("Format", table.format())
-            .constant("COLUMNS", columns)
-            .grid([self.capacity(node), (table.chunks / table.tile_chunks()).div_ceil(WARPS), 1])
-            .pointer("const u8* tiles", table.tiles)
-            .pointer("const float* inverse_scales", table.inverse_scales)
+    pub fn lookup(&mut self, node: NodeId, table: WeightId) -> Launch {
+        let table = self.fused.weights.of_one(table);
+        let (tokens, columns) = (self.capacity(node), self.graph[node].shape.dim);
+        Launch::new(weights::lookup(table.shape, columns, tokens))
+            .reads("rows", Element::RowInfo, self.step.rows(self.graph[node].rows))
+            .reads("tiles", Element::U8, table.tiles)
+            .reads("inverse_scales", Element::F32, table.inverse_scales)
             .argument("out", Some(self.store(node)))
-            .sizes(format!("{} {columns}", table.block_type))
-            .covers([], self.bytes_of(node) + self.capacity(node) * table.block_type.bytes_for(columns))
+            .sizes(format!("{} {columns}", table.shape.block_type))
+            .moves(self.bytes_of(node) + tokens * table.shape.block_type.bytes_for(columns))
     }
 }

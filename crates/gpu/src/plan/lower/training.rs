@@ -1,160 +1,109 @@
-//! Sizes the kernels that only a training step has, attention's aside.
+//! The launches that only a training step has, apart from attention's backward pass.
 
-use dacapo_graph::{NodeId, Op, Result, Rows, Training, WeightId};
+use dacapo_graph::{NodeId, Result, Rows, WeightId};
 
-use super::Lowering;
-use super::materialize::Requirement;
-use crate::plan::fusion::{FusedGemm, K_TILE, Unit};
-use crate::plan::launch::{Destination, F32Rows, Launch, Operand, Place, Pointer};
+use super::context::Lowering;
+use super::requirement::Requirement;
+use crate::plan::argument::{Element, F32Rows, Operand, Output};
+use crate::plan::launch::Launch;
+use crate::plan::layout::{Matrix, ParameterLayout};
 use crate::plan::out_prod::{Contraction, OutProdInput, Source};
-use crate::plan::weights::{Contents, Matrix, ROW_TILE};
-use crate::runtime::training::parameters::Parameters;
+use crate::plan::region::{Pointer, Region};
+use crate::select::config::LossConfig;
+use crate::select::tiles::{K_TILE, ROW_TILE};
+use crate::select::{Selected, training, weights};
 
-/// The rows that `out_prod` reads of one chunk at a time, which a tile of as many keeps together.
-const OWN_TILE: usize = 256;
+/// The rows that `out_prod` reads of one K tile at a time. An operand with such tiles keeps them contiguous.
+const OUT_PROD_TILE: usize = 256;
 
 impl Lowering<'_> {
-    pub(super) fn training(&mut self, id: NodeId, op: Training) -> Result<Launch> {
-        match op {
-            Training::Loss { cap } => {
-                self.stored.insert(id, F32Rows { first: Place::Logits.at(0), stride: 1 });
-                Ok(self.over_logits("loss", id, cap).shared(8 * 32))
-            }
-            Training::LossGradient { cap } => {
-                let out = match self.fused.only_product(id) {
-                    Some(reader) => Destination::Operand(self.operand_of(reader, true)),
-                    None => Destination::F32Rows(self.store(id).first),
-                };
-                Ok(self
-                    .over_logits("loss_gradient", id, cap)
-                    .argument("out", out)
-                    .covers([], self.bytes_of(id) / 2))
-            }
-            Training::OutProd(parameter) => self.out_prod(id, parameter),
-            Training::AttentionGradient { cache, scale, cap } => {
-                self.attention_gradient(id, cache, scale, cap)
-            }
-            Training::Transposed(_) => unreachable!("it is a product"),
-        }
+    pub fn loss(&mut self, id: NodeId, cap: Option<f32>) -> Launch {
+        self.stored.insert(id, F32Rows { first: Region::Logits.at(0), stride: 1 });
+        self.over_logits(training::loss, id, cap)
     }
 
-    fn over_logits(&mut self, name: &'static str, id: NodeId, cap: Option<f32>) -> Launch {
+    pub fn loss_gradient(&mut self, id: NodeId, cap: Option<f32>) -> Launch {
+        let out = match self.fused.only_gemm(id) {
+            Some(reader) => Output::Operand(self.operand_for(reader, true)),
+            None => Output::F32(self.store(id).first),
+        };
+        self.over_logits(training::loss_gradient, id, cap).argument("out", out).moves(self.bytes_of(id) / 2)
+    }
+
+    fn over_logits(
+        &mut self,
+        select: fn(LossConfig, usize) -> Selected,
+        id: NodeId,
+        cap: Option<f32>,
+    ) -> Launch {
         let logits = self.graph[id].inputs[0];
-        let (values, tokens) = (self.in_memory(logits), self.graph[logits].shape.dim);
-        Launch::new(name, (tokens / 8).next_power_of_two().clamp(32, 512))
-            .constant("VOCABULARY", tokens)
-            .constant("CAPPED", cap.is_some())
-            .grid([self.capacity(id), 1, 1])
-            .pointer("const int* live_rows", self.step.live_rows(Rows::Tokens))
-            .pointer("const int* targets", Parameters::new(self.graph).targets())
-            .pointer("float* losses", Place::Logits.at(0))
-            .argument("logits", Some(values))
+        let (rows, vocabulary) = (self.in_memory(logits), self.graph[logits].shape.dim);
+        Launch::new(select(LossConfig { vocabulary, capped: cap.is_some() }, self.capacity(id)))
+            .reads("live_rows", Element::I32, self.step.live_rows(Rows::Tokens))
+            .reads("targets", Element::I32, ParameterLayout::new(self.graph).targets())
+            .writes("losses", Element::F32, Region::Logits.at(0))
+            .argument("logits", Some(rows))
             .argument("cap", cap.unwrap_or(0.0))
-            .sizes(tokens.to_string())
-            .covers([], self.bytes_of(logits))
+            .sizes(vocabulary.to_string())
+            .moves(self.bytes_of(logits))
     }
 
-    /// A node's rows, however they are aligned.
-    pub(super) fn in_memory(&mut self, id: NodeId) -> F32Rows {
-        if self.values(id).is_none() {
-            self.materialize(Rows::Tokens, vec![Requirement::F32Rows(id)]);
-        }
-        self.values(id).expect("they were just supplied")
-    }
-
-    /// For a node that no product has read.
-    fn as_operand(&mut self, node: NodeId) -> Operand {
-        let shape = self.graph[node].shape;
-        let operand = self.operand(self.capacity(node), shape.dim.next_multiple_of(K_TILE), OWN_TILE, true);
-        let mut needs = vec![Requirement::Operand { node, shape, scaled: true, to: Some(operand) }];
-        needs.extend(self.gradients_beside(node));
-        self.materialize(Rows::Tokens, needs);
-        self.written.insert(node, operand);
-        operand
-    }
-
-    /// The operands of the next backward products, as far as the program that makes `node` can make them too.
-    /// A gated activation and its two gradients then read their wide rows once.
-    pub(super) fn gradients_beside(&mut self, node: NodeId) -> Vec<Requirement> {
-        let (fused, graph) = (self.fused, self.graph);
-        let is_waiting = |product: &&FusedGemm| {
-            let first = product.nodes[0];
-            matches!(graph[first].op, Op::Training(_))
-                && !self.done[first.0]
-                && !self.operands.contains_key(&product.input)
-        };
-        let is_ready = |product: &&FusedGemm| {
-            product.input != node
-                && graph[product.input].shape == graph[node].shape
-                && self.is_elementwise(product.input)
-        };
-        let products = fused.units.iter().filter_map(|unit| match *unit {
-            Unit::FusedGemm(index) => Some(&fused.products[index]),
-            _ => None,
-        });
-        let ready: Vec<_> = products.filter(is_waiting).take_while(is_ready).collect();
-        let need = |product: &FusedGemm| {
-            let operand = self.operand_of(product, self.needs_scales(product.input));
-            self.input_need(product, Some(operand))
-        };
-        ready.into_iter().map(need).collect()
-    }
-
-    /// Whether a node follows from what is in memory value by value, which takes a program no shared memory.
-    fn is_elementwise(&self, id: NodeId) -> bool {
-        let node = &self.graph[id];
-        let follows = |&input: &NodeId| self.graph[input].shape == node.shape && self.is_elementwise(input);
-        self.values(id).is_some()
-            || (matches!(node.op, Op::Unary(_) | Op::Binary(_)) && node.inputs.iter().all(follows))
-    }
-
-    fn out_prod(&mut self, id: NodeId, parameter: WeightId) -> Result<Launch> {
+    /// Adds to a parameter's gradient.
+    pub fn out_prod(&mut self, id: NodeId, parameter: WeightId) -> Result<Launch> {
         let (inputs, weight) = (&self.graph[id].inputs, &self.graph[parameter]);
         let [a, b] = [inputs[0], inputs[1]].map(|input| {
             let width = self.graph[input].shape.width();
-            // An operand has half the bytes, but is padded to whole chunks.
-            let source = match (self.written.get(&input), self.values(input)) {
-                (operand, Some(values)) if operand.is_none() || width < K_TILE => values.into(),
+            // An operand has half the bytes, but is padded to whole K tiles.
+            let source = match (self.saved_operands.get(&input), self.rows_of(input)) {
+                (operand, Some(rows)) if operand.is_none() || width < K_TILE => rows.into(),
                 (Some(&operand), _) => Source::Operand(operand),
-                (None, _) => Source::Operand(self.as_operand(input)),
+                (None, _) => Source::Operand(self.out_prod_operand(input)),
             };
             OutProdInput { source, width, repeats: [1; 2] }
         });
         let contraction = Contraction {
             a,
             b,
-            terms: self.capacity(id),
+            k: self.capacity(id),
             live_k: Some(self.step.live_rows(Rows::Tokens)),
-            entries: [1; 2],
-            out: Parameters::new(self.graph).gradient(self.graph, parameter),
-            adds: true,
+            batch: [1; 2],
+            out: ParameterLayout::new(self.graph).gradient(self.graph, parameter),
+            accumulate: true,
         };
         let bytes = 2 * self.capacity(id) * (weight.rows + weight.columns) + 8 * weight.len();
-        Ok(contraction.launch(self.target)?.covers([], bytes))
+        Ok(contraction.launch(self.target)?.moves(bytes))
     }
 
-    /// A matrix's tiles and unlifts. The transpose of a frozen weight is unpacked here, for one product.
-    pub(super) fn placed(&mut self, matrix: &Matrix) -> [Pointer; 2] {
-        const WIDE: usize = 256;
-        let (Contents::Transposed(weight), false) = (&matrix.contents, matrix.is_resident(self.graph)) else {
+    /// For a node that no GEMM has read.
+    fn out_prod_operand(&mut self, node: NodeId) -> Operand {
+        let shape = self.graph[node].shape;
+        let operand =
+            self.operand(self.capacity(node), shape.dim.next_multiple_of(K_TILE), OUT_PROD_TILE, true);
+        let mut requirements = vec![Requirement::Operand { node, shape, scaled: true, to: Some(operand) }];
+        requirements.extend(self.sibling_gradients(node));
+        self.materialize(Rows::Tokens, requirements);
+        self.saved_operands.insert(node, operand);
+        operand
+    }
+
+    /// A matrix's tiles and inverse scales. The transpose of a frozen weight is dequantized here, for one GEMM.
+    pub fn matrix_pointers(&mut self, matrix: &Matrix) -> [Pointer; 2] {
+        let Some(weight) = matrix.frozen_source(self.graph) else {
             return [matrix.tiles, matrix.inverse_scales];
         };
-        let is_source = |source: &&Matrix| source.contents == Contents::Stacked(vec![*weight]);
-        let source = self.fused.weights.matrices.iter().find(is_source).expect("fusion placed it");
+        let (source, to) = (self.fused.weights.of_one(weight), matrix.shape);
         let [tiles, inverse_scales] =
-            [matrix.group_bytes(), 4 * ROW_TILE * matrix.row_tiles()].map(|bytes| self.buffer(bytes));
-        let launch = Launch::new("transpose", 128)
-            .alias("Format", source.format())
-            .grid([matrix.rows.div_ceil(WIDE), matrix.chunks, 1])
-            .shared(K_TILE * (2 * WIDE + 16))
-            .pointer("const u8* tiles", source.tiles)
-            .pointer("const float* inverse_scales", source.inverse_scales)
-            .argument("rows", source.rows)
-            .argument("columns", matrix.rows)
-            .pointer("u8* to_tiles", tiles)
-            .pointer("float* to_inverse_scales", inverse_scales)
-            .sizes(format!("{} {} x {}", source.block_type, source.rows, matrix.rows))
-            .covers(["TRANSPOSE"], source.group_bytes() + matrix.group_bytes());
+            [to.group_bytes(), 4 * ROW_TILE * to.row_tiles()].map(|bytes| self.buffer(bytes));
+        let launch = Launch::new(weights::transpose(source.shape, to))
+            .reads("tiles", Element::U8, source.tiles)
+            .reads("inverse_scales", Element::F32, source.inverse_scales)
+            .argument("rows", source.shape.rows)
+            .argument("columns", to.rows)
+            .writes("to_tiles", Element::U8, tiles)
+            .writes("to_inverse_scales", Element::F32, inverse_scales)
+            .sizes(format!("{} {} x {}", source.shape.block_type, source.shape.rows, to.rows))
+            .covers(["TRANSPOSE"])
+            .moves(source.shape.group_bytes() + to.group_bytes());
         self.launches.push(launch);
         [tiles, inverse_scales]
     }

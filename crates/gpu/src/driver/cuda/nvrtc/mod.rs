@@ -13,8 +13,8 @@ use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use dacapo_graph::{Error, Result};
 use libloading::Library;
 
-use super::Cuda;
-use crate::driver::compiler::{Compiled, Toolchain, Usage};
+use super::context;
+use crate::driver::jit::{Compiled, Toolchain, Usage};
 
 const OLDEST: (c_int, c_int) = (12, 4);
 
@@ -54,7 +54,8 @@ impl Nvrtc {
 
     fn find() -> Result<Self, String> {
         // A driver cannot load the code of a later major release.
-        let newest = Cuda::driver_version().map(|version| version / 1000).filter(|&major| major >= OLDEST.0);
+        let newest =
+            context::driver_version().map(|version| version / 1000).filter(|&major| major >= OLDEST.0);
         let mut cause = "NVRTC, which compiles the GPU kernels, was not found".to_owned();
         for nvrtc in search::candidates().iter().filter_map(|file| Self::load(file).ok()) {
             cause = match newest {
@@ -101,10 +102,6 @@ impl Nvrtc {
 impl Toolchain for Nvrtc {
     fn version(&self) -> String {
         format!("NVRTC {}.{}", self.major, self.minor)
-    }
-
-    fn instructions(&self) -> &'static str {
-        "arch/ptx.cuh"
     }
 
     fn options(&self, architecture: &str) -> Vec<String> {

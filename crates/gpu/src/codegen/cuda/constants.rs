@@ -1,0 +1,163 @@
+//! Declares a config as the constants and types that its kernel's first lines list.
+//!
+//! A format, an epilogue or an access pattern has the same name in the kernels as in Rust, so `Debug` spells it.
+
+use std::fmt::Display;
+
+use dacapo_gguf::BlockType;
+
+use crate::select::config::{
+    AttentionConfig, AttentionKernel, DeltaNetConfig, DeltaNetKernel, GemmConfig, GemvConfig, KernelConfig,
+    OutProdConfig, OutProdLoader, SegmentConfig,
+};
+
+pub fn declare(config: &KernelConfig) -> String {
+    let out = Declarations::default();
+    let out = match *config {
+        KernelConfig::Gemv(ref config) => gemv(out, config),
+        KernelConfig::Gemm(ref config) => gemm(out, config),
+        KernelConfig::MoeSort { experts, top_k } => out.value("EXPERTS", experts).value("TOP_K", top_k),
+        KernelConfig::MoeGather { columns, top_k, input_heads } => {
+            out.value("COLUMNS", columns).value("TOP_K", top_k).value("INPUT_HEADS", input_heads)
+        }
+        KernelConfig::Attention(config) => attention(out, config),
+        KernelConfig::Convolution { channels, taps, rows_per_thread } => {
+            out.value("CHANNELS", channels).value("TAPS", taps).value("ROWS_PER_THREAD", rows_per_thread)
+        }
+        KernelConfig::DeltaNet(config) => delta_net(out, config),
+        KernelConfig::Lookup { format, columns } => out.format(format).value("COLUMNS", columns),
+        KernelConfig::Repack { format } | KernelConfig::Transpose { format } => out.format(format),
+        KernelConfig::Sample { vocabulary, slices, max_candidates } => out
+            .value("VOCABULARY", vocabulary)
+            .value("SLICES", slices)
+            .value("MAX_CANDIDATES", max_candidates),
+        KernelConfig::Loss(config) | KernelConfig::LossGradient(config) => {
+            out.value("VOCABULARY", config.vocabulary).value("CAPPED", config.capped)
+        }
+        KernelConfig::OutProd(config) => out_prod(out, config),
+        KernelConfig::Rowwise
+        | KernelConfig::Timestamp
+        | KernelConfig::PackParameters
+        | KernelConfig::GradientNorm
+        | KernelConfig::AdamW => out,
+    };
+    out.0
+}
+
+fn gemv(out: Declarations, config: &GemvConfig) -> Declarations {
+    out.value("TOKENS", config.tokens)
+        .value("HEADS", config.heads)
+        .value("INPUT_HEADS", config.input_heads)
+        .value("ROUTED", config.routed)
+        .value("EXPERTS", config.experts)
+        .value("HAS_PROLOGUE", config.prologue_floats.is_some())
+        .value("SCRATCH_FLOATS", config.prologue_floats.unwrap_or(0))
+        .value("PIPELINE_BYTES", config.pipeline_bytes)
+        .value("REDUCE_TILES", config.reduce_tiles)
+        .value("REDUCE_BUFFERS", config.reduce_buffers)
+        .alias("Segments", segment_list(&config.segments))
+        .value("K_TILES", config.k_tiles)
+}
+
+fn gemm(out: Declarations, config: &GemmConfig) -> Declarations {
+    out.value("TOKENS", config.tokens)
+        .value("INPUT_TILE_RATIO", config.input_tile_ratio)
+        .value("HEADS", config.heads)
+        .value("ROUTED", config.routed)
+        .value("MUTABLE_WEIGHTS", config.mutable_weights)
+        .value("SCALED", config.scaled)
+        .value("SPLIT_GRANULE", config.split_granule)
+        .value("WEIGHT_STAGES", config.weight_pipeline.stages)
+        .value("WEIGHT_STAGE_BYTES", config.weight_pipeline.stage_bytes)
+        .value("INPUT_STAGES", config.input_pipeline.stages)
+        .value("INPUT_STAGE_BYTES", config.input_pipeline.stage_bytes)
+        .alias("Segments", segment_list(&config.segments))
+        .value("K_TILES", config.k_tiles)
+}
+
+fn segment_list(segments: &[SegmentConfig]) -> String {
+    let segment = |(index, segment): (usize, &SegmentConfig)| {
+        let SegmentConfig { format, epilogue, rows, k_step, work_tiles, lora_rank } = segment;
+        format!("Segment<{index}, {format:?}, {epilogue:?}, {rows}, {k_step}, {work_tiles}, {lora_rank}>")
+    };
+    format!("SegmentList<{}>", segments.iter().enumerate().map(segment).collect::<Vec<_>>().join(", "))
+}
+
+fn attention(out: Declarations, AttentionConfig { shape, columns, kernel }: AttentionConfig) -> Declarations {
+    let out = out.value("COLUMNS", columns);
+    let out = match kernel {
+        AttentionKernel::Decode { heads, has_prologue } => {
+            out.value("HEADS", heads).value("HAS_PROLOGUE", has_prologue)
+        }
+        AttentionKernel::PrefillWgmma { keys, key_stages, value_stages } => {
+            out.value("KEYS", keys).value("KEY_STAGES", key_stages).value("VALUE_STAGES", value_stages)
+        }
+        AttentionKernel::PrefillMma { keys } | AttentionKernel::PrefillWmma { keys } => {
+            out.value("KEYS", keys)
+        }
+        AttentionKernel::BackwardDq { streamed_rows } | AttentionKernel::BackwardDkv { streamed_rows } => {
+            out.value("STREAMED", streamed_rows)
+        }
+    };
+    out.value("KV_HEADS", shape.kv_heads)
+        .value("GROUP", shape.group)
+        .value("KEY_DIM", shape.key_dim)
+        .value("VALUE_DIM", shape.value_dim)
+        .value("LATENT", shape.latent)
+        .value("Q8_KEYS", shape.key_type == BlockType::Q8_0)
+        .value("Q8_VALUES", shape.value_type == BlockType::Q8_0)
+        .value("CAPPED", shape.capped)
+}
+
+fn delta_net(out: Declarations, config: DeltaNetConfig) -> Declarations {
+    let shape = |out: Declarations| {
+        out.value("KEY_HEADS", config.key_heads)
+            .value("KEY_DIM", config.key_dim)
+            .value("VALUE_DIM", config.value_dim)
+    };
+    match config.kernel {
+        DeltaNetKernel::Recurrent { stage_tokens } => shape(out.value("STAGE_TOKENS", stage_tokens)),
+        DeltaNetKernel::Prepare => shape(out),
+        DeltaNetKernel::Scan { stages } => shape(out).value("STAGES", stages),
+    }
+}
+
+fn out_prod(out: Declarations, config: OutProdConfig) -> Declarations {
+    let (tile, k) = (config.tile, config.tile.k);
+    let loader = |loader, width: usize| match loader {
+        OutProdLoader::Strided { is_f32, access } => {
+            format!("Strided<{k}, {width}, {}, {access:?}>", if is_f32 { "float" } else { "u16" })
+        }
+        OutProdLoader::Operand { padded_width } => format!("OperandRows<{k}, {width}, {padded_width}>"),
+        OutProdLoader::Resident { format } => format!("ResidentRows<{k}, {width}, {format:?}>"),
+    };
+    out.value("TILE_M", tile.m)
+        .value("TILE_N", tile.n)
+        .value("TILE_K", k)
+        .value("DEPTH", tile.depth)
+        .value("BUFFERS", tile.buffers)
+        .value("WARPS_M", tile.warps_m)
+        .value("WARPS_N", tile.warps_n)
+        .value("N_FIRST", config.n_first)
+        .value("PAIRS", config.pairs)
+        .value("ACCUMULATE", config.accumulate)
+        .alias("A", loader(config.a, tile.m))
+        .alias("B", loader(config.b, tile.n))
+}
+
+#[derive(Default)]
+struct Declarations(String);
+
+impl Declarations {
+    fn value(self, name: &str, value: impl Display) -> Self {
+        Self(self.0 + &format!("constexpr auto {name} = {value};\n"))
+    }
+
+    fn alias(self, name: &str, type_name: impl Display) -> Self {
+        Self(self.0 + &format!("using {name} = {type_name};\n"))
+    }
+
+    fn format(self, format: BlockType) -> Self {
+        self.alias("Format", format_args!("{format:?}"))
+    }
+}

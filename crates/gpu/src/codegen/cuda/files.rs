@@ -1,0 +1,60 @@
+//! The kernels' files, which are built into the program, and the expansion of their includes.
+
+use std::borrow::Cow;
+
+macro_rules! files {
+    ($($path:literal)*) => { &[$(($path, include_str!(concat!("../../../kernels/cuda/", $path)))),*] };
+}
+
+const FILES: &[(&str, &str)] = files! {
+    "arch/amdgcn.cuh" "arch/ptx.cuh" "arch/rdna.cuh"
+    "attention/attention.cuh" "attention/attention_decode.cu" "attention/attention_prefill_mma.cu"
+    "attention/attention_prefill_wgmma.cu" "attention/attention_prefill_wmma.cu" "attention/prefill.cuh"
+    "common/accumulator.cuh" "common/common.cuh" "common/pdl.cuh" "common/pipeline.cuh" "common/timestamp.cu"
+    "emulation/emulated_rdna.h" "emulation/emulation.h" "emulation/fibers.h"
+    "gemm/epilogue.cuh" "gemm/f16_matrix.cuh" "gemm/gemm.cu" "gemm/gemv.cu" "gemm/lora.cuh"
+    "moe/moe_gather.cu" "moe/moe_sort.cu"
+    "quant/blocks32.cuh" "quant/codebook.cuh" "quant/floats.cuh" "quant/formats.cuh" "quant/k_quants.cuh"
+    "quant/layout.cuh" "quant/lookup.cu" "quant/nonlinear.cuh" "quant/repack.cu" "quant/small_k_quants.cuh"
+    "recurrent/convolution.cu" "recurrent/delta_chunks.cuh" "recurrent/delta_net.cu"
+    "recurrent/delta_prepare.cu" "recurrent/delta_scan.cu"
+    "rowwise/row_ops.cuh" "rowwise/rowwise.cu"
+    "sampling/sample.cu"
+    "train/adamw.cu" "train/attention_backward.cuh" "train/attention_backward_dkv.cu"
+    "train/attention_backward_dq.cu" "train/gradient_norm.cu" "train/loss.cu" "train/loss_gradient.cu"
+    "train/optimizer.cuh" "train/out_prod.cu" "train/out_prod_inputs.cuh" "train/pack_parameters.cu"
+    "train/transpose.cu"
+};
+
+/// Each kernel's name and path.
+pub fn kernels() -> impl Iterator<Item = (&'static str, &'static str)> {
+    FILES.iter().filter_map(|&(path, _)| Some((path.rsplit('/').next()?.strip_suffix(".cu")?, path)))
+}
+
+pub(super) fn path_of(kernel: &str) -> &'static str {
+    kernels().find(|&(name, _)| name == kernel).expect("every kernel's file is listed").1
+}
+
+pub(super) fn read(path: &str) -> &'static str {
+    FILES.iter().find(|&&(known, _)| known == path).expect("kernels include only listed files").1
+}
+
+/// Appends a file with its includes expanded, each at most once. The result needs no include path, and the disk
+/// cache can use it as its key.
+pub(super) fn expand(
+    path: &str,
+    read: &impl Fn(&str) -> Cow<'static, str>,
+    seen: &mut Vec<String>,
+    text: &mut String,
+) {
+    if seen.iter().any(|earlier| earlier == path) {
+        return;
+    }
+    seen.push(path.into());
+    for line in read(path).lines().filter(|line| *line != "#pragma once") {
+        match line.strip_prefix("#include \"") {
+            Some(included) => expand(included.trim_end_matches('"'), read, seen, text),
+            None => text.extend([line, "\n"]),
+        }
+    }
+}

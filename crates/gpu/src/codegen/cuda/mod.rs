@@ -1,0 +1,63 @@
+//! CUDA C++, which NVRTC, hipRTC and the emulator's g++ all compile.
+//!
+//! A kernel's source is its file under `kernels/cuda` with all includes expanded. Three of those are generated:
+//!
+//! | Include | Holds |
+//! |---|---|
+//! | `launch.h` | The config's constants and types, and `struct Args` |
+//! | `row_program.h` | The function `row_program` |
+//! | `codebooks.h` | The IQ formats that the config names |
+
+mod arguments;
+mod codebooks;
+mod constants;
+pub mod files;
+mod row_program;
+
+use crate::plan::launch::Kernel;
+use crate::select::{Block, Isa, MatrixUnit, Target};
+
+/// Every kernel includes this header for its instructions. Other compilers get another in its place.
+const PTX: &str = "arch/ptx.cuh";
+
+/// For the target's own compiler.
+pub fn source(kernel: &Kernel, target: &Target) -> String {
+    let instructions = match target.isa {
+        Isa::Ptx => PTX,
+        Isa::Amdgcn { .. } => "arch/amdgcn.cuh",
+    };
+    assemble(kernel, target, instructions)
+}
+
+/// For a host compiler, which emulates the target's instructions.
+#[cfg(feature = "emulation")]
+pub fn emulated_source(kernel: &Kernel, target: &Target) -> String {
+    assemble(kernel, target, "emulation/emulation.h")
+}
+
+fn assemble(kernel: &Kernel, target: &Target, instructions: &'static str) -> String {
+    let mut text = preamble(kernel.block, target);
+    let read = |name: &str| match name {
+        "launch.h" => (constants::declare(&kernel.config) + &arguments::declare(&kernel.parameters)).into(),
+        "row_program.h" => row_program::define(kernel.row_program.as_ref()).into(),
+        "codebooks.h" => codebooks::declare(&kernel.config).into(),
+        PTX => files::read(instructions).into(),
+        _ => files::read(name).into(),
+    };
+    files::expand(files::path_of(kernel.name()), &read, &mut Vec::new(), &mut text);
+    text
+}
+
+fn preamble(Block { threads, producer_threads, shared_bytes }: Block, target: &Target) -> String {
+    let capabilities = target.capabilities;
+    let [wgmma, tma, pdl] =
+        [capabilities.matrix_unit == MatrixUnit::Wgmma, capabilities.tma, capabilities.pdl].map(u8::from);
+    let rdna = match target.isa {
+        Isa::Ptx => 0,
+        Isa::Amdgcn { rdna } => rdna,
+    };
+    format!(
+        "#define HAS_WGMMA {wgmma}\n#define HAS_TMA {tma}\n#define HAS_PDL {pdl}\n#define RDNA {rdna}\n\
+         constexpr int THREADS = {threads}, PRODUCER_THREADS = {producer_threads}, SHARED_BYTES = {shared_bytes};\n"
+    )
+}

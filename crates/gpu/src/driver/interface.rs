@@ -1,0 +1,84 @@
+//! The little that a driver has to do: hold memory, load kernels, and run lists of calls.
+
+use dacapo_graph::Result;
+
+use crate::plan::argument::Word;
+use crate::plan::launch::{Kernel, Launch};
+use crate::plan::region::Region;
+use crate::select::Target;
+
+/// What a session leaves free for kernels, command graphs and the staging of weights, of which no plan knows.
+pub const RESERVED_BYTES: u64 = 256 << 20;
+
+/// A driver's handle of a loaded kernel. It stays valid for as long as the driver.
+#[derive(Clone, Copy, Debug)]
+pub struct Function(pub(super) usize);
+
+/// A queue's handle of a list of calls that it replays as one, such as a CUDA graph.
+#[derive(Clone, Copy, Debug)]
+pub struct CommandGraph(pub(super) usize);
+
+/// A launch with all its addresses known.
+#[derive(Clone)]
+pub struct Call {
+    pub(super) function: Function,
+    pub(super) grid: [u32; 3],
+    pub(super) threads: u32,
+    pub(super) shared_bytes: u32,
+    pub(super) words: Vec<u64>,
+}
+
+impl Call {
+    pub fn bind(launch: &Launch, function: Function, base: impl Fn(Region) -> u64, timestamp: u64) -> Self {
+        let word = |word: &Word| match *word {
+            Word::Pointer(pointer) => base(pointer.region) + pointer.offset as u64,
+            Word::Bits(bits) => bits,
+            Word::Timestamp => timestamp,
+        };
+        let narrow = |count: usize| u32::try_from(count).expect("lowering checks that a launch fits");
+        Self {
+            function,
+            grid: launch.grid.map(narrow),
+            threads: narrow(launch.kernel.block.all_threads()),
+            shared_bytes: narrow(launch.kernel.block.shared_bytes),
+            words: launch.words.iter().map(word).collect(),
+        }
+    }
+}
+
+pub trait Driver: Send + Sync {
+    fn device(&self) -> dacapo_graph::Device;
+    fn target(&self) -> &Target;
+    fn free_memory(&self) -> Option<u64>;
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+    fn free(&self, address: u64);
+    /// Page-locked memory of the host, for [`Queue::copy_async`].
+    fn allocate_pinned(&self, bytes: usize) -> Result<u64>;
+    fn free_pinned(&self, address: u64);
+    /// Compiles the kernel unless that was done before, and loads it.
+    fn load(&self, kernel: &Kernel) -> Result<Function>;
+    fn queue(&self) -> Result<Box<dyn Queue>>;
+}
+
+/// Work that a device does in order. Dropping it waits for that work.
+pub trait Queue: Send {
+    /// `bytes` may change as soon as this returns.
+    fn upload(&mut self, to: u64, bytes: &[u8]) -> Result<()>;
+    /// Under PDL a call may start while the one before it still runs. The kernel then waits for it by itself.
+    fn launch(&mut self, calls: &[Call]) -> Result<()>;
+    fn record(&mut self, calls: &[Call]) -> Result<CommandGraph>;
+    fn replay(&mut self, graph: CommandGraph) -> Result<()>;
+    /// Waits for all work. The result is aligned to eight bytes.
+    fn download(&mut self, from: u64, bytes: usize) -> Result<&[u8]>;
+    /// Likewise, but replays `next` as soon as the bytes are on their way, and does not wait for that.
+    fn download_before(&mut self, from: u64, bytes: usize, next: CommandGraph) -> Result<&[u8]>;
+    /// Copies between the device and pinned memory, in either direction. The copy waits for all work
+    /// so far, but later work runs beside it until [`join_copies`](Self::join_copies).
+    fn copy_async(&mut self, to: u64, from: u64, bytes: usize) -> Result<()>;
+    /// Makes later work, and `finish`, wait for the copies so far. The host does not wait here.
+    fn join_copies(&mut self) -> Result<()>;
+    fn finish(&mut self) -> Result<()>;
+}

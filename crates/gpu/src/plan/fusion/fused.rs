@@ -1,0 +1,78 @@
+//! The result of fusion.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use dacapo_graph::{Graph, NodeId, Op, Rows};
+
+use super::role::Alone;
+use crate::plan::layout::{MatrixId, WeightLayout};
+use crate::select::config::Epilogue;
+use crate::select::tiles::K_TILE;
+
+pub struct Fused {
+    pub graph: Arc<Graph>,
+    pub users: Vec<Vec<NodeId>>,
+    /// In the order in which they run. Row-wise operations are not among them.
+    pub units: Vec<Unit>,
+    pub gemms: Vec<FusedGemm>,
+    pub weights: WeightLayout,
+    pub(super) gemm_of: HashMap<NodeId, usize>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Gemm(usize),
+    Alone(NodeId, Alone),
+}
+
+/// All GEMMs of one input, such as the projections of queries, keys and values.
+pub struct FusedGemm {
+    pub input: NodeId,
+    /// In an MoE layer, the node that chooses the experts.
+    pub experts: Option<NodeId>,
+    pub rows: Rows,
+    pub segments: Vec<Segment>,
+    /// All that the launch computes, epilogues included.
+    pub nodes: Vec<NodeId>,
+    /// The GEMM of this one's LoRA down projections, which is launched just before it.
+    pub lora_down: Option<usize>,
+}
+
+/// One matrix of a fused GEMM.
+pub struct Segment {
+    pub matrix: MatrixId,
+    pub epilogue: Epilogue,
+    /// Of [`Epilogue::Capped`], or else zero.
+    pub cap: f32,
+    /// The nodes that it yields, in the order of its rows.
+    pub results: Vec<NodeId>,
+    /// A LoRA adapter that it adds: the down projection's node, and the up projection's matrix.
+    pub lora: Option<(NodeId, MatrixId)>,
+}
+
+impl Fused {
+    /// The GEMM that alone reads `node`, if the node's values are its input as they are, with no padding.
+    pub fn sole_reader(&self, mut node: NodeId) -> Option<&FusedGemm> {
+        while let Some(user) = self.sole_user(node).filter(|&user| self.graph[user].op == Op::Reshape) {
+            node = user;
+        }
+        self.only_gemm(node).filter(|_| self.graph[node].shape.dim.is_multiple_of(K_TILE))
+    }
+
+    /// The GEMM whose input `node` is, if nothing else reads it.
+    pub fn only_gemm(&self, node: NodeId) -> Option<&FusedGemm> {
+        let mut gemms = self.users[node.0].iter().map(|user| self.gemm_of.get(user));
+        let first = gemms.next()?;
+        let gemm = &self.gemms[*first?];
+        (gemm.input == node && gemms.all(|other| other == first)).then_some(gemm)
+    }
+
+    pub fn is_training(&self) -> bool {
+        !self.graph.parameters.is_empty()
+    }
+
+    pub(super) fn sole_user(&self, node: NodeId) -> Option<NodeId> {
+        if let [user] = self.users[node.0][..] { Some(user) } else { None }
+    }
+}

@@ -1,0 +1,95 @@
+//! Decides, by structure alone, which nodes share a launch. The answer holds for every bucket, since it also
+//! fixes how the weights are laid out.
+
+mod fused;
+mod lora;
+mod role;
+mod segments;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use dacapo_graph::{Graph, Node, NodeId, Recurrence, RowOp};
+pub use fused::{Fused, FusedGemm, Segment, Unit};
+pub use role::{Alone, InRow, Role, SHORT_ROWS, Scores};
+
+use super::layout::{Contents, WeightLayout};
+
+impl Fused {
+    pub fn new(graph: Arc<Graph>) -> Self {
+        Self::with_weights(graph, WeightLayout::default())
+    }
+
+    /// Adds to `weights` what they lack.
+    pub fn with_weights(graph: Arc<Graph>, weights: WeightLayout) -> Self {
+        let users = graph.users();
+        let loras = lora::find(&graph, &users);
+        let (units, gemms, gemm_of) = (Vec::new(), Vec::new(), HashMap::new());
+        let mut fused = Self { graph: graph.clone(), users, units, gemms, weights, gemm_of };
+        // These become part of the frozen GEMMs beside them.
+        let up_projections: HashSet<_> = loras.values().map(|lora| lora.up).collect();
+        for id in graph.ids().filter(|id| !up_projections.contains(id)) {
+            match Role::of(&graph, id) {
+                Role::InRow(op) => fused.add_row_weights(op),
+                Role::Gemm { .. } => fused.add_gemm(id),
+                Role::Alone(op) => fused.add_alone(id, op),
+            }
+        }
+        (0..fused.gemms.len()).for_each(|gemm| fused.form_segments(gemm, &loras));
+        fused
+    }
+
+    fn add_row_weights(&mut self, op: InRow<'_>) {
+        match op {
+            InRow::Constant(weight) | InRow::SmallGemm(weight) => {
+                self.weights.add_floats(&self.graph, weight)
+            }
+            InRow::RowWise(RowOp::Rope(rope)) => self.weights.add_rope(rope),
+            InRow::RowWise(_) | InRow::Append(_) => {}
+        }
+    }
+
+    fn add_alone(&mut self, id: NodeId, op: Alone) {
+        match op {
+            Alone::Lookup(table) => {
+                self.weights.add_matrix(&self.graph, Contents::Stacked(vec![table]));
+            }
+            Alone::Recurrence(Recurrence::Convolution { taps, .. }) => {
+                self.weights.add_floats(&self.graph, taps)
+            }
+            Alone::Recurrence(Recurrence::DeltaNet { .. })
+            | Alone::Attention(_)
+            | Alone::HostOffload(_)
+            | Alone::Input
+            | Alone::Loss { .. }
+            | Alone::LossGradient { .. }
+            | Alone::OutProd(_)
+            | Alone::AttentionGradient(_) => {}
+        }
+        self.units.push(Unit::Alone(id, op));
+    }
+
+    /// Joins an earlier GEMM of the same input, or starts a new one.
+    fn add_gemm(&mut self, id: NodeId) {
+        let Node { ref inputs, rows, .. } = self.graph[id];
+        let (input, experts) = (inputs[0], inputs.get(1).copied());
+        let is_sibling = |gemm: &FusedGemm| {
+            (gemm.input, gemm.experts, gemm.rows) == (input, experts, rows)
+                && role::same_pass(&self.graph, gemm.nodes[0], id)
+        };
+        let index = self.gemms.iter().rposition(is_sibling).unwrap_or_else(|| {
+            self.units.push(Unit::Gemm(self.gemms.len()));
+            self.gemms.push(FusedGemm {
+                input,
+                experts,
+                rows,
+                segments: Vec::new(),
+                nodes: Vec::new(),
+                lora_down: None,
+            });
+            self.gemms.len() - 1
+        });
+        self.gemms[index].nodes.push(id);
+        self.gemm_of.insert(id, index);
+    }
+}

@@ -1,0 +1,62 @@
+//! The paged KV cache and the recurrent state.
+
+use dacapo_gguf::BlockType;
+use dacapo_graph::{CacheId, Graph, KvCache, Limits, PAGE_TOKENS, StateId};
+
+use crate::plan::region::{Cursor, Pointer, Region};
+use crate::plan::row_ir::CacheEntry;
+
+pub struct CacheLayout {
+    caches: Vec<Pointer>,
+    states: Vec<Pointer>,
+    pub bytes: usize,
+}
+
+impl CacheLayout {
+    pub fn new(graph: &Graph, limits: &Limits) -> Self {
+        let mut cursor = Cursor::new(Region::Caches);
+        let bytes = |cache: &KvCache| limits.pages[cache.pool] * PAGE_TOKENS * cache.entry_bytes();
+        let caches = graph.caches.iter().map(|cache| cursor.take(bytes(cache))).collect();
+        let states = graph.states.iter().map(|len| cursor.take(4 * limits.state_slots * len)).collect();
+        Self { caches, states, bytes: cursor.bytes }
+    }
+
+    pub fn cache(&self, id: CacheId) -> Pointer {
+        self.caches[id.0]
+    }
+
+    pub fn state(&self, id: StateId) -> Pointer {
+        self.states[id.0]
+    }
+}
+
+/// One head's entry for one token: its key, and then its value if that is stored. All sizes count halves.
+pub struct EntryLayout {
+    pub total: CacheEntry,
+    pub vectors: Vec<EntryVector>,
+}
+
+/// The key or the value.
+pub struct EntryVector {
+    pub dim: usize,
+    pub start: usize,
+    /// Where its scales start among the entry's, if it is in Q8_0.
+    pub first_scale: Option<usize>,
+}
+
+impl EntryLayout {
+    pub fn new(cache: KvCache) -> Self {
+        let (mut total, mut vectors) = (CacheEntry { len: 0, scales: 0 }, Vec::new());
+        for (stored, dim) in cache.formats() {
+            let is_quantized = stored == BlockType::Q8_0;
+            vectors.push(EntryVector {
+                dim,
+                start: total.len,
+                first_scale: is_quantized.then_some(total.scales),
+            });
+            total.len += if is_quantized { dim / 2 } else { dim };
+            total.scales += if is_quantized { dim / stored.block_len() } else { 0 };
+        }
+        Self { total, vectors }
+    }
+}

@@ -1,0 +1,96 @@
+//! A step as kernels read it: `RowInfo`, `SpanInfo` and `PageTable` of `common/common.cuh`.
+
+use dacapo_graph::{Limits, NO_PAGE, PAGE_TOKENS, Rows, Step};
+
+use crate::plan::argument::PageTable;
+use crate::plan::bucket::Bucket;
+use crate::plan::region::{Pointer, Region};
+
+const ROW_WORDS: usize = 5;
+const SPAN_WORDS: usize = 6;
+const PADDING_ROW: [u32; ROW_WORDS] = [0, u32::MAX, 0, 0, 0];
+/// Kernels read the rows' table in groups of this many.
+const ROW_PADDING: usize = 4;
+
+/// Where each table starts, in words. Tokens and outputs each have a table of rows and one of spans.
+#[derive(Clone, Copy)]
+pub struct StepLayout {
+    rows: [usize; 2],
+    spans: [usize; 2],
+    pages: usize,
+    pools: usize,
+}
+
+impl StepLayout {
+    pub fn new(bucket: Bucket, limits: &Limits) -> Self {
+        let mut end = 2; // The live counts come first.
+        let mut table = |words: usize| {
+            end += words;
+            end - words
+        };
+        Self {
+            rows: [bucket.tokens, bucket.outputs]
+                .map(|rows| table(rows.next_multiple_of(ROW_PADDING) * ROW_WORDS)),
+            spans: [(); 2].map(|()| table(bucket.spans(limits) * SPAN_WORDS)),
+            pages: table(0),
+            pools: limits.pages.len(),
+        }
+    }
+
+    /// The most that any step within `limits` takes.
+    pub fn max_bytes(limits: &Limits) -> usize {
+        let layout =
+            Self::new(Bucket { tokens: limits.tokens, outputs: limits.outputs, decode: false }, limits);
+        4 * (layout.pages + limits.sequences * limits.context.div_ceil(PAGE_TOKENS) * layout.pools)
+    }
+
+    /// The count of rows that are not padding.
+    pub fn live_rows(&self, rows: Rows) -> Pointer {
+        Region::Step.at(4 * rows as usize)
+    }
+
+    pub fn rows(&self, rows: Rows) -> Pointer {
+        Region::Step.at(4 * self.rows[rows as usize])
+    }
+
+    pub fn spans(&self, rows: Rows) -> Pointer {
+        Region::Step.at(4 * self.spans[rows as usize])
+    }
+
+    pub fn pages(&self, pool: usize) -> PageTable {
+        PageTable { pages: Region::Step.at(4 * (self.pages + pool)), pools: self.pools }
+    }
+
+    pub fn encode(&self, step: Step<'_>, words: &mut Vec<u32>) {
+        words.clear();
+        words.resize(self.pages, 0);
+        words[self.rows[0]..self.spans[0]].as_chunks_mut().0.fill(PADDING_ROW);
+        let mut live = [0; 2];
+        for (index, span) in step.spans.iter().enumerate() {
+            let (table, first_token) = ((words.len() - self.pages) as u32, live[0]);
+            for page in 0..span.end().div_ceil(PAGE_TOKENS) {
+                words
+                    .extend(span.pages[..self.pools].iter().map(|pages| pages.get(page).unwrap_or(&NO_PAGE)));
+            }
+            for (kind, count) in [span.tokens.len(), span.outputs].into_iter().enumerate() {
+                let skipped = span.tokens.len() - count;
+                let (position, state_from) =
+                    ((span.position + skipped) as u32, span.state.from.unwrap_or(u32::MAX));
+                let info = [live[kind] as u32, count as u32, position, table, state_from, span.state.to];
+                words[self.spans[kind]..].as_chunks_mut::<SPAN_WORDS>().0[index] = info;
+                let rows = &mut words[self.rows[kind]..].as_chunks_mut::<ROW_WORDS>().0[live[kind]..];
+                for (row, at) in rows.iter_mut().zip(skipped..span.tokens.len()) {
+                    *row = [
+                        span.tokens[at],
+                        (span.position + at) as u32,
+                        table,
+                        index as u32,
+                        (first_token + at) as u32,
+                    ];
+                }
+                live[kind] += count;
+            }
+        }
+        words[..2].copy_from_slice(&live.map(|count| count as u32));
+    }
+}

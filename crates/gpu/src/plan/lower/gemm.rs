@@ -1,0 +1,124 @@
+//! The launch of a fused GEMM, as a GEMV, a tiled GEMM or a grouped GEMM.
+
+use super::context::{Lowering, Routing};
+use super::requirement::Requirement;
+use crate::plan::argument::{Element, LinearGrid, Operand, Output, PrefetchToken, SegmentData};
+use crate::plan::fusion::{FusedGemm, Segment};
+use crate::plan::launch::Launch;
+use crate::plan::region::Region;
+use crate::select::config::{Epilogue, KernelConfig};
+use crate::select::gemm::tiled::{self, InputLayout, Tiling};
+use crate::select::gemm::{self, GemmDesc, GemmKind, gemv};
+use crate::select::tiles::ROW_TILE;
+
+impl Lowering<'_> {
+    pub fn gemm(&mut self, gemm: &FusedGemm) -> Launch {
+        let desc = self.gemm_desc(gemm);
+        match gemm::kind(&desc, self.target) {
+            GemmKind::Gemv { tokens } => self.gemv(gemm, &desc, tokens),
+            GemmKind::Gemm(tiling) => {
+                let input = self.gemm_input(gemm, tiling.tokens);
+                let loras = self.loras(gemm, input);
+                let launch = self.tiled_gemm(gemm, &desc, tiling, input, None);
+                if loras.iter().any(Option::is_some) { launch.array("loras", loras) } else { launch }
+            }
+            GemmKind::GroupedGemm { tokens } => {
+                let (input, routing) = self.sorted_input(gemm, &desc, tokens);
+                self.tiled_gemm(gemm, &desc, Tiling { tokens, max_splits: 1 }, input, Some(routing))
+            }
+        }
+    }
+
+    fn gemv(&mut self, gemm: &FusedGemm, desc: &GemmDesc, tokens: usize) -> Launch {
+        let lacks_input = !self.operands.contains_key(&gemm.input);
+        let prologue =
+            gemv::prologue_room(desc, tokens, self.target).filter(|_| lacks_input).and_then(|room| {
+                let experts = gemm.experts.map(Requirement::F32Rows);
+                let requirements = experts.into_iter().chain([self.input_requirement(gemm, None)]).collect();
+                self.prologue(gemm.rows, requirements, gemv::THREADS, room)
+            });
+        let input = prologue.is_none().then(|| self.gemm_input(gemm, tokens));
+        let selected =
+            gemv::select(desc, tokens, prologue.as_ref().map(|bound| bound.scratch_bytes), self.target);
+        let (grid, bytes_in_flight) = (selected.work_grid, gemv::bytes_in_flight(&selected, self.target));
+        let earlier =
+            self.launches.iter().filter(|launch| matches!(launch.kernel.config, KernelConfig::Gemv(_)));
+        let launch = Launch::new(selected)
+            .reads("rows", Element::RowInfo, self.step.rows(gemm.rows))
+            .row_program(prologue)
+            .argument("grid", LinearGrid(grid))
+            .argument("bytes_in_flight", bytes_in_flight)
+            .argument("prefetch_token", PrefetchToken(earlier.count()))
+            .reads("live_rows", Element::I32, self.step.live_rows(gemm.rows))
+            .argument("input", input)
+            .argument("experts", gemm.experts.and_then(|experts| self.rows_of(experts)));
+        self.with_segments(launch, gemm, desc)
+    }
+
+    pub fn tiled_gemm(
+        &mut self,
+        gemm: &FusedGemm,
+        desc: &GemmDesc,
+        tiling: Tiling,
+        input: Operand,
+        routing: Option<Routing>,
+    ) -> Launch {
+        let (rows, live_rows) = match routing {
+            Some(routing) => (routing.slots, routing.live_slots),
+            None => (desc.tokens, self.step.live_rows(gemm.rows)),
+        };
+        let layout = InputLayout { rows, tile: input.tile, scaled: input.scales.is_some() };
+        let selected = tiled::select(desc, tiling, layout, self.target);
+        let partials = self.workspace(&selected);
+        let launch = Launch::new(selected)
+            .argument("input", Some(input))
+            .argument("max_splits", tiling.max_splits)
+            .writes("partials", Element::F32x4, partials)
+            .writes("flags", Element::U32, Region::Flags.at(0))
+            .reads("live_rows", Element::I32, live_rows)
+            .reads("tile_experts", Element::I32, routing.map(|routing| routing.tile_experts))
+            .reads("scatter", Element::I32, routing.map(|routing| routing.slot_pairs));
+        self.with_segments(launch, gemm, desc)
+    }
+
+    /// Adds each segment's weights and output.
+    fn with_segments(&mut self, launch: Launch, gemm: &FusedGemm, desc: &GemmDesc) -> Launch {
+        let weights = &self.fused.weights;
+        let data = |segment: &Segment| {
+            let matrix = &weights[segment.matrix];
+            let [tiles, inverse_scales] = self.matrix_pointers(matrix);
+            let output = self.segment_output(segment, desc.heads * matrix.shape.rows);
+            SegmentData { tiles, inverse_scales, output, cap: segment.cap }
+        };
+        let segments = gemm.segments.iter().map(data).collect();
+
+        let matrices: Vec<_> =
+            desc.matrices().map(|shape| format!("{} {}", shape.block_type, shape.rows)).collect();
+        let groups = if desc.groups() > 1 { format!("{} x ", desc.groups()) } else { String::new() };
+        let groups_read = desc.routed_pairs().min(desc.groups());
+        launch
+            .array("segments", segments)
+            .sizes(format!("{groups}[{}] x {}", matrices.join(" + "), self.graph[gemm.input].shape.dim))
+            .moves(groups_read * desc.matrices().map(|shape| shape.group_bytes()).sum::<usize>())
+    }
+
+    fn segment_output(&mut self, segment: &Segment, width: usize) -> Output {
+        match segment.epilogue {
+            Epilogue::SiluGated | Epilogue::GeluGated => {
+                let reader = self
+                    .fused
+                    .sole_reader(segment.results[0])
+                    .expect("fusion gates only what one GEMM reads");
+                Output::Operand(self.operand_for(reader, false))
+            }
+            Epilogue::Plain | Epilogue::Capped => {
+                let (all, mut start) = (self.room_for(segment.results[0], width), 0);
+                for &result in &segment.results {
+                    self.stored.insert(result, all.skip(start));
+                    start += self.graph[result].shape.dim.next_multiple_of(ROW_TILE);
+                }
+                Output::F32(all.first)
+            }
+        }
+    }
+}

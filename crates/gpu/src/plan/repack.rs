@@ -1,0 +1,62 @@
+//! The launches that bring a matrix from the file's layout into the device's, a bounded piece at a time.
+
+use dacapo_graph::{Graph, Weight};
+
+use super::argument::Element;
+use super::launch::Launch;
+use super::layout::{Contents, Matrix};
+use super::region::Region;
+use crate::select::tiles::ROW_TILE;
+use crate::select::weights;
+
+/// The most bytes of the file that are staged on the device at once.
+const PIECE_BYTES: usize = 32 << 20;
+
+/// Some row tiles of a matrix: the file's bytes, and the launch that packs them once they are staged end to end.
+pub struct Piece<'a> {
+    pub sources: Vec<&'a [u8]>,
+    pub launch: Launch,
+}
+
+pub fn pieces<'a>(graph: &'a Graph, matrix: &Matrix) -> Vec<Piece<'a>> {
+    let sources: Vec<Vec<&Weight>> = match &matrix.contents {
+        Contents::Stacked(weights) => weights.iter().map(|&id| vec![&graph[id]]).collect(),
+        &Contents::Interleaved(even, odd) => vec![vec![&graph[even], &graph[odd]]],
+        Contents::Transposed(_) => Vec::new(),
+    };
+    let (mut pieces, mut row_tile) = (Vec::new(), 0);
+    for group in 0..matrix.shape.groups {
+        for weights in &sources {
+            let (rows, row_bytes) = (weights[0].rows, weights[0].row_bytes());
+            let max_rows = (PIECE_BYTES / weights.len() / row_bytes).max(1).next_multiple_of(ROW_TILE);
+            for first in (0..rows).step_by(max_rows) {
+                let count = max_rows.min(rows - first);
+                let data =
+                    |weight: &&'a Weight| &weight.group_data(group)[first * row_bytes..][..count * row_bytes];
+                let launch = repack(matrix, row_tile, count, row_bytes);
+                row_tile += launch.grid[0];
+                pieces.push(Piece { sources: weights.iter().map(data).collect(), launch });
+            }
+        }
+    }
+    pieces
+}
+
+/// `rows` counts those of each source.
+fn repack(matrix: &Matrix, first_row_tile: usize, rows: usize, row_bytes: usize) -> Launch {
+    let (odd_at, pair_bytes, even_rows, odd_rows) = match matrix.contents {
+        Contents::Interleaved(..) => (rows * row_bytes, row_bytes, rows, rows),
+        _ => (row_bytes, 2 * row_bytes, rows.div_ceil(2), rows / 2),
+    };
+    Launch::new(weights::repack(matrix.shape, even_rows.div_ceil(ROW_TILE / 2)))
+        .reads("even", Element::U8, Region::Staging.at(0))
+        .reads("odd", Element::U8, Region::Staging.at(odd_at))
+        .argument("pair_bytes", pair_bytes)
+        .argument("row_bytes", row_bytes)
+        .argument("even_rows", even_rows)
+        .argument("odd_rows", odd_rows)
+        .argument("k_tiles", matrix.shape.k_tiles)
+        .writes("tiles", Element::U8, matrix.tiles.plus(first_row_tile * matrix.shape.row_tile_bytes()))
+        .writes("inverse_scales", Element::F32, matrix.inverse_scales.plus(4 * ROW_TILE * first_row_tile))
+        .sizes(matrix.shape.block_type.to_string())
+}

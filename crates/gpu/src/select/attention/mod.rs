@@ -1,0 +1,18 @@
+//! Chooses between the attention kernels for decode and for prefill.
+
+pub mod backward;
+pub mod decode;
+mod desc;
+pub mod prefill;
+
+pub use desc::AttentionDesc;
+
+/// The largest head that the kernels take, which is MLA's.
+pub const MAX_HEAD_DIM: usize = 576;
+/// Up to this many tokens, reading the KV cache once for each costs less than leaving most of the GPU idle.
+const MAX_DECODE_TOKENS: usize = 16;
+
+/// The decode kernel's split-KV depends on the batch, so deterministic steps always take the prefill kernels.
+pub fn takes_decode_kernel(desc: &AttentionDesc) -> bool {
+    (desc.decode || desc.tokens <= MAX_DECODE_TOKENS) && !desc.deterministic
+}

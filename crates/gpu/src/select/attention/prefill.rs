@@ -1,0 +1,67 @@
+//! Chooses and sizes the flash attention kernel for prefill. There is one for each kind of matrix unit.
+
+use super::desc::AttentionDesc;
+use crate::select::config::{AttentionKernel, AttentionShape};
+use crate::select::selected::Selected;
+use crate::select::target::{MatrixUnit, Target};
+
+pub fn select(desc: &AttentionDesc, target: &Target) -> Selected {
+    match target.capabilities.matrix_unit {
+        MatrixUnit::Wgmma => wgmma(desc, target).unwrap_or_else(|| mma(desc, target)),
+        MatrixUnit::Mma => mma(desc, target),
+        MatrixUnit::Wmma => wmma(desc),
+    }
+}
+
+/// `None` for head sizes that wgmma lacks, or whose pipeline does not fit.
+fn wgmma(desc: &AttentionDesc, target: &Target) -> Option<Selected> {
+    const BARRIER_BYTES: usize = 256;
+    const MAX_STAGES: usize = 4;
+    let AttentionShape { kv_heads, key_dim, value_dim, latent, .. } = desc.shape;
+    if !key_dim.is_multiple_of(64) || ![64, 128, 256, 512].contains(&value_dim) {
+        return None;
+    }
+    let columns = value_dim.min(256);
+    let queries = 128 * columns / value_dim;
+    let fixed_bytes = BARRIER_BYTES + 2 * queries * key_dim;
+    let room = target.shared_bytes - fixed_bytes;
+    // A lane keeps half of the columns and three quarters of the keys in registers.
+    [128, 64, 32].into_iter().filter(|keys| keys * columns <= 128 * 128).find_map(|keys| {
+        let (key_bytes, value_bytes) = (2 * keys * key_dim, if latent { 0 } else { 2 * keys * value_dim });
+        let value_stages = (room / (key_bytes + value_bytes)).min(MAX_STAGES);
+        let key_stages = ((room - value_stages * value_bytes) / key_bytes).min(MAX_STAGES);
+        // MLA's stages serve as keys and then as values, so each is held for the time of two tiles.
+        (value_stages >= 2 + usize::from(latent)).then(|| {
+            desc.on(AttentionKernel::PrefillWgmma { keys, key_stages, value_stages }, columns, 256)
+                .producer_warps(4)
+                .grid([(kv_heads * desc.max_query_tiles(queries)).min(target.multiprocessors), 1, 1])
+                .shared_bytes(fixed_bytes + key_stages * key_bytes + value_stages * value_bytes)
+        })
+    })
+}
+
+fn mma(desc: &AttentionDesc, target: &Target) -> Selected {
+    let AttentionShape { kv_heads, key_dim, value_dim, .. } = desc.shape;
+    // A lane keeps half of the columns in registers.
+    let columns = value_dim.div_ceil(value_dim.div_ceil(256)).next_multiple_of(16);
+    let shared_bytes = |(warps, keys): (usize, usize)| {
+        16 * warps * (2 * key_dim + 16) + 2 * keys * (2 * (key_dim + columns) + 16)
+    };
+    let mut tiles = [(8, 64), (8, 32), (4, 32), (4, 16)].into_iter();
+    let (warps, keys) = tiles.find(|&tile| shared_bytes(tile) <= target.shared_bytes).unwrap_or((2, 16));
+    desc.on(AttentionKernel::PrefillMma { keys }, columns, 32 * warps)
+        .grid([kv_heads * value_dim.div_ceil(columns), desc.max_query_tiles(16 * warps), 1])
+        .shared_bytes(shared_bytes((warps, keys)))
+}
+
+fn wmma(desc: &AttentionDesc) -> Selected {
+    const WARPS: usize = 8;
+    let AttentionShape { kv_heads, key_dim, value_dim, .. } = desc.shape;
+    // A lane keeps half of the columns and of the keys in registers. With 256 columns some of them spill.
+    let column_blocks = value_dim.div_ceil(192);
+    let columns = value_dim.div_ceil(column_blocks).next_multiple_of(16);
+    let keys = if columns.max(key_dim) <= 128 { 64 } else { 32 };
+    desc.on(AttentionKernel::PrefillWmma { keys }, columns, 32 * WARPS)
+        .grid([kv_heads * column_blocks, desc.max_query_tiles(16 * WARPS), 1])
+        .shared_bytes(2 * keys * (key_dim + 8) + 2 * columns * (keys + 8))
+}

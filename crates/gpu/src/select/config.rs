@@ -1,0 +1,309 @@
+//! Every kernel, with all that is compiled into it. Layers with equal configs share one compiled kernel, so
+//! a config holds no address and no live count.
+
+use dacapo_gguf::BlockType;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum KernelConfig {
+    Gemv(GemvConfig),
+    Gemm(GemmConfig),
+    MoeSort {
+        experts: usize,
+        top_k: usize,
+    },
+    MoeGather {
+        columns: usize,
+        top_k: usize,
+        input_heads: usize,
+    },
+    Attention(AttentionConfig),
+    Convolution {
+        channels: usize,
+        taps: usize,
+        rows_per_thread: usize,
+    },
+    DeltaNet(DeltaNetConfig),
+    /// A row program by itself.
+    Rowwise,
+    Lookup {
+        format: BlockType,
+        columns: usize,
+    },
+    Repack {
+        format: BlockType,
+    },
+    Sample {
+        vocabulary: usize,
+        slices: usize,
+        max_candidates: usize,
+    },
+    Timestamp,
+    Loss(LossConfig),
+    LossGradient(LossConfig),
+    OutProd(OutProdConfig),
+    Transpose {
+        format: BlockType,
+    },
+    PackParameters,
+    GradientNorm,
+    AdamW,
+}
+
+impl KernelConfig {
+    /// The name of the kernel's file and entry point.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Gemv(_) => "gemv",
+            Self::Gemm(_) => "gemm",
+            Self::MoeSort { .. } => "moe_sort",
+            Self::MoeGather { .. } => "moe_gather",
+            Self::Attention(config) => match config.kernel {
+                AttentionKernel::Decode { .. } => "attention_decode",
+                AttentionKernel::PrefillWgmma { .. } => "attention_prefill_wgmma",
+                AttentionKernel::PrefillMma { .. } => "attention_prefill_mma",
+                AttentionKernel::PrefillWmma { .. } => "attention_prefill_wmma",
+                AttentionKernel::BackwardDq { .. } => "attention_backward_dq",
+                AttentionKernel::BackwardDkv { .. } => "attention_backward_dkv",
+            },
+            Self::Convolution { .. } => "convolution",
+            Self::DeltaNet(config) => match config.kernel {
+                DeltaNetKernel::Recurrent { .. } => "delta_net",
+                DeltaNetKernel::Prepare => "delta_prepare",
+                DeltaNetKernel::Scan { .. } => "delta_scan",
+            },
+            Self::Rowwise => "rowwise",
+            Self::Lookup { .. } => "lookup",
+            Self::Repack { .. } => "repack",
+            Self::Sample { .. } => "sample",
+            Self::Timestamp => "timestamp",
+            Self::Loss(_) => "loss",
+            Self::LossGradient(_) => "loss_gradient",
+            Self::OutProd(_) => "out_prod",
+            Self::Transpose { .. } => "transpose",
+            Self::PackParameters => "pack_parameters",
+            Self::GradientNorm => "gradient_norm",
+            Self::AdamW => "adamw",
+        }
+    }
+
+    /// The block types of the weight matrices that it reads or writes.
+    pub fn formats(&self) -> Vec<BlockType> {
+        match self {
+            Self::Gemv(GemvConfig { segments, .. }) | Self::Gemm(GemmConfig { segments, .. }) => {
+                segments.iter().map(|segment| segment.format).collect()
+            }
+            &(Self::Lookup { format, .. } | Self::Repack { format } | Self::Transpose { format })
+            | &Self::OutProd(OutProdConfig { a: OutProdLoader::Resident { format }, .. }) => vec![format],
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// What a GEMM does to a segment's accumulators before it stores them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Epilogue {
+    Plain,
+    /// Soft-capping.
+    Capped,
+    /// SwiGLU over interleaved gate and up rows.
+    SiluGated,
+    /// GeGLU, likewise.
+    GeluGated,
+}
+
+/// One of the matrices that a GEMV or GEMM multiplies its input by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SegmentConfig {
+    pub format: BlockType,
+    pub epilogue: Epilogue,
+    pub rows: usize,
+    /// The K tiles in one iteration of the main loop.
+    pub k_step: usize,
+    /// The work tiles that its rows are partitioned into.
+    pub work_tiles: usize,
+    /// Of the LoRA adapter that training adds, or zero.
+    pub lora_rank: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct GemvConfig {
+    pub segments: Vec<SegmentConfig>,
+    pub k_tiles: usize,
+    /// The tokens that a block multiplies at once.
+    pub tokens: usize,
+    pub heads: usize,
+    pub input_heads: usize,
+    /// Each head multiplies by the expert that an MoE router chose for it.
+    pub routed: bool,
+    pub experts: usize,
+    /// The scratch of the prologue, if the kernel computes its own input.
+    pub prologue_floats: Option<usize>,
+    pub pipeline_bytes: usize,
+    /// The row tiles whose partial sums the warps reduce together.
+    pub reduce_tiles: usize,
+    /// With two, one fills while the other is reduced.
+    pub reduce_buffers: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct GemmConfig {
+    pub segments: Vec<SegmentConfig>,
+    pub k_tiles: usize,
+    /// The tokens in a tile.
+    pub tokens: usize,
+    /// How many such tiles one tile of the input's layout holds.
+    pub input_tile_ratio: usize,
+    pub heads: usize,
+    /// A grouped GEMM: the input is sorted by expert, and each tile has one expert's tokens.
+    pub routed: bool,
+    /// The previous kernel may have written the weights, so they cannot be prefetched.
+    pub mutable_weights: bool,
+    /// The input has a scale for each row.
+    pub scaled: bool,
+    /// Stream-K splits fall on multiples of this many K tiles.
+    pub split_granule: usize,
+    pub weight_pipeline: Pipeline,
+    pub input_pipeline: Pipeline,
+}
+
+/// Stages of shared memory that producer warps fill.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Pipeline {
+    pub stages: usize,
+    pub stage_bytes: usize,
+}
+
+impl Pipeline {
+    pub fn bytes(self) -> usize {
+        self.stages * self.stage_bytes
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionConfig {
+    pub shape: AttentionShape,
+    /// The columns of the result that one block computes.
+    pub columns: usize,
+    pub kernel: AttentionKernel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionShape {
+    pub kv_heads: usize,
+    /// The query heads that share a KV head, as in GQA.
+    pub group: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// MLA: the values are the first columns of the keys.
+    pub latent: bool,
+    pub key_type: BlockType,
+    pub value_type: BlockType,
+    /// The scores are soft-capped.
+    pub capped: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AttentionKernel {
+    /// `heads` of a group share one pass over the KV cache.
+    Decode {
+        heads: usize,
+        has_prologue: bool,
+    },
+    /// In all three, `keys` is the size of a KV tile.
+    PrefillWgmma {
+        keys: usize,
+        key_stages: usize,
+        value_stages: usize,
+    },
+    PrefillMma {
+        keys: usize,
+    },
+    PrefillWmma {
+        keys: usize,
+    },
+    /// In both, the other side passes in tiles of `streamed_rows`.
+    BackwardDq {
+        streamed_rows: usize,
+    },
+    BackwardDkv {
+        streamed_rows: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DeltaNetConfig {
+    pub key_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub kernel: DeltaNetKernel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DeltaNetKernel {
+    /// Token after token. A stage of shared memory holds the inputs of `stage_tokens`.
+    Recurrent { stage_tokens: usize },
+    /// The part of the chunked form that needs no state.
+    Prepare,
+    /// The part that carries the state from chunk to chunk.
+    Scan { stages: usize },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LossConfig {
+    pub vocabulary: usize,
+    pub capped: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct OutProdConfig {
+    pub tile: OutProdTile,
+    /// The inputs were swapped, so the result is stored transposed.
+    pub n_first: bool,
+    /// Neighbouring results can be stored as one `float2`.
+    pub pairs: bool,
+    pub accumulate: bool,
+    pub a: OutProdLoader,
+    pub b: OutProdLoader,
+}
+
+/// A block's tile, and how its warps divide it. Warps beyond `warps_m * warps_n` split K.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct OutProdTile {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// The K tiles that are prefetched into registers.
+    pub depth: usize,
+    /// In shared memory: one or two.
+    pub buffers: usize,
+    pub warps: usize,
+    pub warps_m: usize,
+    pub warps_n: usize,
+}
+
+/// How an input of `out_prod` is read. `train/out_prod_inputs.cuh` has a type for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum OutProdLoader {
+    /// F32, or else F16.
+    Strided {
+        is_f32: bool,
+        access: Access,
+    },
+    Operand {
+        padded_width: usize,
+    },
+    Resident {
+        format: BlockType,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// 16 bytes at a time.
+    Vectors,
+    /// Likewise, and past L1, as no other block reads them.
+    VectorsOnce,
+    Scalars,
+    /// Neighbouring lanes go along K, which is the contiguous axis.
+    ScalarsAlongK,
+}

@@ -1,0 +1,75 @@
+//! Chooses between the GEMV, the tiled GEMM and an MoE layer's grouped GEMM.
+
+mod desc;
+pub mod gemv;
+pub mod moe;
+pub mod tiled;
+
+pub use desc::{GemmDesc, SegmentDesc};
+
+use super::target::Target;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GemmKind {
+    Gemv { tokens: usize },
+    Gemm(tiled::Tiling),
+    GroupedGemm { tokens: usize },
+}
+
+pub fn kind(desc: &GemmDesc, target: &Target) -> GemmKind {
+    if desc.routed {
+        return moe::grouped_tile(desc, target)
+            .map_or(GemmKind::Gemv { tokens: 1 }, |tokens| GemmKind::GroupedGemm { tokens });
+    }
+    let tokens = desc.tokens.next_power_of_two();
+    if !desc.deterministic && !desc.training && gemv::fits(desc, tokens, target) {
+        GemmKind::Gemv { tokens }
+    } else {
+        GemmKind::Gemm(tiled::tiling(desc, target.tuning.max_gemm_tokens, target))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use dacapo_gguf::BlockType;
+
+    use super::*;
+    use crate::select::config::Epilogue;
+    use crate::select::tiles::MatrixShape;
+
+    /// 4096 x 4096 in Q4_K, for each of `experts`.
+    fn square(tokens: usize, experts: usize) -> GemmDesc {
+        let matrix = MatrixShape { block_type: BlockType::Q4K, groups: experts, rows: 4096, k_tiles: 64 };
+        GemmDesc {
+            segments: vec![SegmentDesc { matrix, epilogue: Epilogue::Plain, lora_rank: 0 }],
+            tokens,
+            k_tiles: matrix.k_tiles,
+            heads: experts.min(8),
+            input_heads: 1,
+            routed: experts > 1,
+            deterministic: false,
+            training: false,
+        }
+    }
+
+    #[test]
+    fn decode_takes_the_gemv_and_prefill_the_gemm() {
+        for target in Target::NAMES.map(|name| Target::named(name).unwrap()) {
+            assert_eq!(kind(&square(1, 1), &target), GemmKind::Gemv { tokens: 1 });
+            assert_eq!(kind(&square(1, 128), &target), GemmKind::Gemv { tokens: 1 });
+            assert!(matches!(kind(&square(512, 1), &target), GemmKind::Gemm(_)));
+            assert_eq!(kind(&square(512, 128), &target), GemmKind::GroupedGemm { tokens: 64 });
+        }
+    }
+
+    #[test]
+    fn stream_k_fills_an_idle_gpu_unless_results_must_be_deterministic() {
+        let splits = |desc| match kind(&desc, &Target::named("sm_90a").unwrap()) {
+            GemmKind::Gemm(tiling) => tiling.max_splits,
+            other => panic!("{other:?}"),
+        };
+        assert!(splits(square(32, 1)) > 1);
+        assert_eq!(splits(GemmDesc { deterministic: true, ..square(32, 1) }), 1);
+        assert_eq!(splits(GemmDesc { deterministic: true, ..square(1, 1) }), 1);
+    }
+}

@@ -1,0 +1,149 @@
+//! Sizes `gemm/gemm.cu`: a persistent, pipelined GEMM whose last wave can be split along K (Stream-K).
+
+use super::desc::GemmDesc;
+use crate::select::config::{GemmConfig, KernelConfig, Pipeline, SegmentConfig};
+use crate::select::selected::Selected;
+use crate::select::target::{MatrixUnit, Target};
+use crate::select::tiles::{K_TILE, MatrixShape, ROW_TILE};
+
+/// The consumer warps, each of which owns a row tile.
+const WARPS: usize = 8;
+const MAX_STAGES: usize = 16;
+const BARRIER_BYTES: usize = 2 * 16 * MAX_STAGES;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tiling {
+    /// The tokens in a tile.
+    pub tokens: usize,
+    /// The most blocks that Stream-K may split one tile over.
+    pub max_splits: usize,
+}
+
+/// The input as it lies in memory.
+#[derive(Clone, Copy)]
+pub struct InputLayout {
+    /// The bucket's tokens, or the sorted slots of a grouped GEMM.
+    pub rows: usize,
+    /// The rows that are interleaved. It is a multiple of the GEMM's own tile.
+    pub tile: usize,
+    pub scaled: bool,
+}
+
+/// The tiling with the shortest estimated time for a full bucket, with at most `max_tokens` in a tile.
+pub fn tiling(desc: &GemmDesc, max_tokens: usize, target: &Target) -> Tiling {
+    let segments = segments(desc, target);
+    let largest =
+        desc.tokens.next_power_of_two().clamp(target.capabilities.matrix_unit.min_tokens(), max_tokens);
+    let sizes =
+        [256, 128, 64, 32, 16, 8].into_iter().filter(|size| (largest.min(32)..=largest).contains(size));
+    let limit = if desc.deterministic { 1 } else { (desc.k_tiles / split_granule(&segments)).max(1) };
+    let splits = [1, 2, 3, 4, 6, 8, 12, 16].into_iter().filter(|&splits| splits <= limit);
+    sizes
+        .flat_map(|tokens| splits.clone().map(move |max_splits| Tiling { tokens, max_splits }))
+        .min_by_key(|&tiling| estimate_cycles(desc, work_tiles(&segments), tiling, target))
+        .expect("the largest tile is always a candidate")
+}
+
+fn estimate_cycles(desc: &GemmDesc, work_tiles: usize, tiling: Tiling, target: &Target) -> usize {
+    let (Tiling { tokens, max_splits }, costs, sms) =
+        (tiling, target.tuning.gemm_costs, target.multiprocessors);
+    let token_tiles = desc.tokens.div_ceil(tokens);
+    let tiles = token_tiles * desc.heads * work_tiles;
+    let busy = sms.min(tiles * max_splits);
+    // Tiles of tokens that share their weights find them in L2.
+    let weight_bytes = WARPS * desc.matrices().map(|matrix| matrix.k_tile_bytes()).max().unwrap_or(0);
+    let fetch = weight_bytes * busy / (costs.bytes_per_cycle * sms * token_tiles);
+    let (k_tile, epilogue) =
+        (costs.k_tile.at(tokens).max(costs.min_k_tile).max(fetch), costs.epilogue.at(tokens));
+    if max_splits == 1 {
+        return tiles.div_ceil(sms) * (desc.k_tiles * k_tile + epilogue);
+    }
+    let fixup = costs.fixup.at(tokens) + busy.div_ceil(tiles) * costs.fixup_per_split.at(tokens);
+    (tiles * desc.k_tiles).div_ceil(busy) * k_tile + tiles.div_ceil(busy) * epilogue + fixup
+}
+
+/// A routed `desc` gives the grouped GEMM.
+pub fn select(desc: &GemmDesc, tiling: Tiling, input: InputLayout, target: &Target) -> Selected {
+    let (Tiling { tokens, max_splits }, segments) = (tiling, segments(desc, target));
+    let [weight_pipeline, input_pipeline] = pipelines(desc, &segments, tokens, target);
+    // Sorting has turned a token's experts into rows of their own.
+    let heads = if desc.routed { 1 } else { desc.heads };
+    let tiles = input.rows.div_ceil(tokens) * heads * work_tiles(&segments);
+    let blocks = target.multiprocessors.min(tiles * max_splits);
+    // Large wgmma tiles take the producers' registers, and only a whole warpgroup can give those up.
+    let producer_warps = if target.capabilities.matrix_unit == MatrixUnit::Wgmma && tokens >= 128 {
+        4
+    } else {
+        1 + usize::from(target.capabilities.async_copy)
+    };
+    let config = GemmConfig {
+        k_tiles: desc.k_tiles,
+        tokens,
+        input_tile_ratio: input.tile / tokens,
+        heads,
+        routed: desc.routed,
+        mutable_weights: desc.training,
+        scaled: input.scaled,
+        split_granule: split_granule(&segments),
+        weight_pipeline,
+        input_pipeline,
+        segments,
+    };
+    Selected::new(KernelConfig::Gemm(config), 32 * WARPS)
+        .producer_warps(producer_warps)
+        .grid([blocks, 1, 1])
+        .shared_bytes(weight_pipeline.bytes() + input_pipeline.bytes() + BARRIER_BYTES)
+        .workspace_bytes(if max_splits > 1 { blocks * partial_bytes(tokens) } else { 0 })
+}
+
+/// The largest Stream-K workspace that any GEMM asks for.
+pub fn max_workspace_bytes(target: &Target) -> usize {
+    target.multiprocessors * partial_bytes(target.tuning.max_gemm_tokens)
+}
+
+/// One block's accumulators.
+fn partial_bytes(tokens: usize) -> usize {
+    4 * WARPS * ROW_TILE * tokens
+}
+
+fn pipeline_room(target: &Target) -> usize {
+    target.shared_bytes - BARRIER_BYTES
+}
+
+fn segments(desc: &GemmDesc, target: &Target) -> Vec<SegmentConfig> {
+    let max_step_bytes = pipeline_room(target) / (4 * WARPS);
+    // Even steps come first, because they keep a tensor-core instruction in flight throughout.
+    let k_step = |matrix: MatrixShape| matrix.k_step([4, 2, 3], max_step_bytes);
+    let segments = desc.segments.iter();
+    segments
+        .map(|segment| segment.config(k_step(segment.matrix), segment.matrix.row_tiles().div_ceil(WARPS)))
+        .collect()
+}
+
+/// Along the weights' rows, over all segments.
+fn work_tiles(segments: &[SegmentConfig]) -> usize {
+    segments.iter().map(|segment| segment.work_tiles).sum()
+}
+
+/// The least common multiple of the segments' K steps.
+fn split_granule(segments: &[SegmentConfig]) -> usize {
+    let is_common = |tiles: &usize| segments.iter().all(|segment| tiles.is_multiple_of(segment.k_step));
+    (1..=12).find(is_common).expect("K steps are at most four")
+}
+
+/// Divides shared memory so that the weights' pipeline and the input's reach about equally far ahead.
+fn pipelines(desc: &GemmDesc, segments: &[SegmentConfig], tokens: usize, target: &Target) -> [Pipeline; 2] {
+    let room = pipeline_room(target);
+    let step_bytes =
+        desc.matrices().zip(segments).map(|(matrix, segment)| segment.k_step * matrix.k_tile_bytes());
+    let weight_stage = if target.capabilities.async_copy { WARPS * step_bytes.max().unwrap_or(0) } else { 0 };
+    let input_k_tile = 2 * K_TILE * tokens;
+    let input_step = segments.iter().map(|segment| segment.k_step).max().unwrap_or(1) * input_k_tile;
+    // A stage of the input is a whole K step if three of those fit, and otherwise one K tile.
+    let holds_step = input_step <= 16 << 10 && 2 * weight_stage + 3 * input_step <= room;
+    let input_stage = if holds_step { input_step } else { input_k_tile };
+    let weight_stages = ((room - input_stage) / (weight_stage + input_step)).clamp(2, MAX_STAGES);
+    let weights = Pipeline { stages: weight_stages, stage_bytes: weight_stage };
+    let input_stages = ((room - weights.bytes()) / input_stage).min(MAX_STAGES);
+    [weights, Pipeline { stages: input_stages, stage_bytes: input_stage }]
+}

@@ -1,0 +1,43 @@
+//! NVIDIA's Hopper: wgmma, TMA and PDL. All of the tuning was measured on an H100.
+
+use crate::select::target::{
+    Capabilities, Cycles, GemmCosts, Hardware, Isa, MatrixUnit, MicroBatch, Target, Tuning,
+};
+
+const CAPABILITIES: Capabilities =
+    Capabilities { matrix_unit: MatrixUnit::Wgmma, async_copy: true, tma: true, pdl: true };
+
+pub const TUNING: Tuning = Tuning {
+    max_gemm_tokens: 256,
+    gemm_costs: GemmCosts {
+        k_tile: Cycles { fixed: 60, per_token: 4 },
+        min_k_tile: 260,
+        bytes_per_cycle: 13,
+        epilogue: Cycles { fixed: 600, per_token: 12 },
+        fixup: Cycles { fixed: 1500, per_token: 12 },
+        fixup_per_split: Cycles { fixed: 500, per_token: 8 },
+    },
+    gemv_bytes_in_flight: 42 << 10,
+    // A half and just over a third of the SM's 228 KiB.
+    decode_shared_bytes: 113 << 10,
+    pdl_shared_bytes: 77 << 10,
+    max_attention_backward_rows: 64,
+    // An expert sees only its share of the tokens, so it takes many to fill a tile. Dense models are fastest
+    // with the most tokens whose activations still pass from kernel to kernel through L2.
+    micro_batch: Some(MicroBatch {
+        moe: 8192,
+        dense: &[(1536, 4096), (3072, 2048), (4096, 1024), (usize::MAX, 512)],
+    }),
+};
+
+pub fn target(Hardware { architecture, multiprocessors, shared_bytes }: Hardware<'_>) -> Option<Target> {
+    matches!(architecture, "sm_90" | "sm_90a").then(|| Target {
+        // wgmma exists only in the architecture-specific target.
+        architecture: "sm_90a".into(),
+        multiprocessors,
+        shared_bytes,
+        isa: Isa::Ptx,
+        capabilities: CAPABILITIES,
+        tuning: TUNING,
+    })
+}
