@@ -6,12 +6,14 @@
 mod chat;
 mod error;
 mod grammar;
+mod reply;
 mod stack;
 mod template;
 mod tokenizer;
 
-pub use chat::{ChatFormat, Conversation, Delta, Prepared, ReplyParser, ToolChoice};
+pub use chat::{ChatFormat, Conversation, Prepared, ToolChoice};
 pub use error::{Error, Result};
 pub use grammar::{Constraint, Grammar, GrammarCompiler, Shape};
+pub use reply::{Delta, ReplyParser};
 pub use template::ChatTemplate;
 pub use tokenizer::{StreamDecoder, Tokenizer};

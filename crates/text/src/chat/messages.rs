@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::tools::MAX_NAME_BYTES;
+use crate::reply::tools::MAX_NAME_BYTES;
 use crate::{Error, Result};
 
 /// Checks OpenAI-style messages. Afterwards `content` is a string, arguments are maps, no key is

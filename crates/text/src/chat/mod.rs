@@ -1,23 +1,15 @@
 //! From a conversation to a prompt, with the grammar and the parser for its reply.
 
-mod arguments;
 mod messages;
-mod reply;
-mod scan;
-pub(crate) mod syntax;
-pub(crate) mod tools;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-pub(crate) use reply::{Calls, Reasoning};
-pub use reply::{Delta, ReplyParser};
-pub(crate) use syntax::is_reply_markup;
-use syntax::{CallSyntax, TAGGED_JSON, Thinking};
-use tools::Tool;
-
+use crate::reply::syntax::{CallSyntax, TAGGED_JSON, Thinking};
+use crate::reply::tools::Tool;
+use crate::reply::{Calls, Reasoning, ReplyParser};
 use crate::{ChatTemplate, Error, Grammar, Result, Shape};
 
 /// Whether the model must call a tool.

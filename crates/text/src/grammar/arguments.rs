@@ -6,8 +6,8 @@ use serde_json::{Map, Value, json};
 
 use super::lark::{ANY_TEXT, Lark, gap, literal, spaced, text_without};
 use super::schema::json_rule;
-use crate::chat::syntax::Arguments;
-use crate::chat::tools::{Tool, declared_types, listed_values};
+use crate::reply::syntax::Arguments;
+use crate::reply::tools::{Tool, declared_types, listed_values};
 use crate::{Error, Result};
 
 /// A rule's parameter has one bit for each property.

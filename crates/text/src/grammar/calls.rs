@@ -3,8 +3,8 @@
 use super::arguments::ArgumentRules;
 use super::lark::{Lark, gap, spaced};
 use super::schema::json_rule;
-use crate::chat::Calls;
-use crate::chat::syntax::{Arguments, NAME};
+use crate::reply::Calls;
+use crate::reply::syntax::{Arguments, NAME};
 use crate::{Error, Result};
 
 /// A rule for the calls of one reply. With `lenient`, only strict tools must be enforceable in full.

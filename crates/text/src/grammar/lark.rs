@@ -4,7 +4,7 @@
 
 use serde_json::Value;
 
-use crate::chat::syntax::MAX_GAP;
+use crate::reply::syntax::MAX_GAP;
 
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 

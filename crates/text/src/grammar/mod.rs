@@ -13,7 +13,7 @@ use serde_json::Value;
 pub use constraint::{Constraint, GrammarCompiler};
 use lark::{Lark, literal, text_without};
 
-use crate::chat::{Calls, Reasoning};
+use crate::reply::{Calls, Reasoning};
 use crate::{Error, ReplyParser, Result};
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;

@@ -8,7 +8,7 @@ use super::merge::Order;
 use super::split::{PreTokenizer, Seams};
 use super::vocab::{Kind, Spelling, Vocab};
 use super::{Literals, Scheme, Tokenizer};
-use crate::chat::is_reply_markup;
+use crate::reply::is_reply_markup;
 use crate::{Error, Result};
 
 /// A file names one EOS, often not the token that ends a turn, and old files call these normal tokens.

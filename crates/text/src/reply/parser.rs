@@ -96,6 +96,17 @@ impl ReplyParser {
         }
     }
 
+    /// The mark that would close the reasoning, while the reply is within it.
+    pub fn reasoning_end(&self) -> Option<&'static str> {
+        if let State::Reasoning { marks, .. } = self.state { Some(marks.close) } else { None }
+    }
+
+    /// Whether the arguments of the latest call that was reported are still incomplete.
+    pub fn is_within_call(&self) -> bool {
+        let is_reported = self.calls.as_ref().is_some_and(|calls| calls.parallel || self.calls_made == 1);
+        is_reported && matches!(self.state, State::Arguments { .. })
+    }
+
     /// Where in the reply the latest call starts, as soon as it is clear that one is meant.
     pub(crate) fn call_start(&self) -> Option<usize> {
         self.call_start

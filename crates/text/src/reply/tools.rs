@@ -7,7 +7,7 @@ use crate::{Error, Result};
 /// How far `$ref` and `anyOf` are followed to learn an argument's type. They can form cycles.
 const MAX_SCHEMAS_VISITED: usize = 256;
 /// Each result of a call gets a copy of its name.
-pub(super) const MAX_NAME_BYTES: usize = 512;
+pub(crate) const MAX_NAME_BYTES: usize = 512;
 
 #[derive(Debug)]
 pub(crate) struct Tool {
