@@ -80,6 +80,20 @@ impl VisitMut for Outline {
     }
 }
 
+/// Joins a type's inherent `impl` blocks, if it has several, so that it does not matter which files hold them.
+fn join_blocks(items: &mut Vec<Item>) {
+    let is_inherent = |item: &mut Item| matches!(item, Item::Impl(block) if block.trait_.is_none());
+    let Some(first) = items.iter_mut().position(is_inherent) else { return };
+    for later in items.extract_if(first + 1.., is_inherent).collect::<Vec<_>>() {
+        let (Item::Impl(joined), Item::Impl(later)) = (&mut items[first], later) else { continue };
+        joined.items.extend(later.items);
+        joined.items.sort_by_key(|member| match member {
+            ImplItem::Fn(function) => Some(function.sig.ident.clone()),
+            _ => None,
+        });
+    }
+}
+
 #[test]
 fn the_api_is_that_of_its_snapshot() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../dacapo/src");
@@ -103,6 +117,7 @@ fn the_api_is_that_of_its_snapshot() {
         let is_impl = |item: &Item| matches!(item, Item::Impl(_));
         assert_eq!(items.iter().filter(|item| !is_impl(item)).count(), 1, "definitions of {name}");
         items.sort_by_key(is_impl);
+        join_blocks(&mut items);
         prettyplease::unparse(&syn::parse_quote!(#(#items)*))
     });
     super::compare("api.txt", &outlines.collect::<Vec<_>>().join("\n"));
