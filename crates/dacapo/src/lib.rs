@@ -37,36 +37,24 @@
 
 #![warn(missing_docs, missing_debug_implementations)]
 
-mod chat;
-mod device;
+// Each module uses only those above it.
 mod error;
-mod event;
-mod finetune;
-mod grammar;
-mod job;
-mod layout;
-mod model;
-mod reply;
-mod request;
-mod sampling;
-mod scheduler;
-mod session;
-mod speculation;
-mod stop;
-mod tokenizer;
-mod warm_up;
 
-pub use chat::{Chat, Message, ToolChoice, Turn};
-pub use device::{Device, DeviceInfo};
+mod model;
+
+mod api;
+
+mod memory;
+
+mod engine;
+mod finetune;
+
+pub use api::{
+    Chat, Constraint, Event, Finish, Format, Grammar, Logprobs, Message, Part, ReplyParser, Request,
+    RequestId, Sampling, SessionOptions, Speculation, Task, ToolChoice, Turn, Usage,
+};
+pub use engine::{Session, Stats};
 pub use error::{Error, Result};
-pub use event::{Event, Finish, Logprobs, RequestId, Usage};
 pub use finetune::{Finetune, FinetuneOptions, TrainingData, TrainingStep};
-pub use grammar::{Format, Grammar};
-pub use layout::{Layout, SessionOptions};
-pub use model::{CacheType, Model, ModelInfo, ModelOptions};
-pub use reply::{Part, ReplyParser};
-pub use request::{Constraint, Request};
-pub use sampling::Sampling;
-pub use session::{Session, Stats, Task};
-pub use speculation::Speculation;
-pub use tokenizer::Tokenizer;
+pub use memory::Layout;
+pub use model::{CacheType, Device, DeviceInfo, Model, ModelInfo, ModelOptions, Tokenizer};

@@ -7,7 +7,7 @@ use dacapo_graph::{Graph, TrainingState};
 use sha2::{Digest, Sha256};
 
 use super::{FinetuneOptions, TrainingData};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const VERSION: u32 = 1;
 const VERSION_KEY: &str = "dacapo.checkpoint.version";

@@ -5,7 +5,8 @@ use dacapo_text::Conversation;
 use rayon::prelude::*;
 use serde_json::Value;
 
-use crate::{Error, Model, Result};
+use crate::error::{Error, Result};
+use crate::model::Model;
 
 const USUAL_CONTEXT: usize = 512;
 const MOST_AUTOMATIC_CONTEXT: usize = 4096;

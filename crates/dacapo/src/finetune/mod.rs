@@ -16,7 +16,9 @@ use self::checkpoint::Identity;
 pub use self::data::TrainingData;
 pub use self::options::FinetuneOptions;
 use self::schedule::Schedule;
-use crate::{Error, Model, Result, Task};
+use crate::api::Task;
+use crate::error::{Error, Result};
+use crate::model::Model;
 
 /// What one step of a [`Finetune`] saw.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const MOST_TOKENS: usize = 1 << 15;
 const MOST_RANK: usize = 512;

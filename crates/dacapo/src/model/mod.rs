@@ -1,8 +1,10 @@
 //! A model file, opened for a device.
 
+mod device;
 mod options;
+mod tokenizer;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dacapo_gguf::Gguf;
@@ -10,11 +12,13 @@ use dacapo_graph::{Backend, Graph, Offload, Op, Pair, Resident};
 use dacapo_models::adapter::Adapter;
 use dacapo_text::{ChatFormat, ChatTemplate, GrammarCompiler};
 
+use self::device::Opened;
+pub(crate) use self::device::host_memory;
+pub use self::device::{Device, DeviceInfo};
+pub(crate) use self::options::Wishes;
 pub use self::options::{CacheType, ModelOptions};
-use crate::device::{self, Opened};
-use crate::layout::{Placed, Placer, Planner, tuning};
-use crate::speculation::Drafter;
-use crate::{Device, DeviceInfo, Error, Layout, Result, Session, SessionOptions, Tokenizer};
+pub use self::tokenizer::Tokenizer;
+use crate::error::{Error, Result};
 
 /// What a model is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,10 +70,11 @@ struct Shared {
     grammars: OnceLock<Result<GrammarCompiler>>,
 }
 
-struct Loaded {
-    weights: Arc<dyn Resident>,
-    offload: Option<Offload>,
-    device_bytes: u64,
+/// Weights on the device, and where they are if the model is split.
+pub(crate) struct Loaded {
+    pub weights: Arc<dyn Resident>,
+    pub offload: Option<Offload>,
+    pub device_bytes: u64,
 }
 
 impl Model {
@@ -132,89 +137,30 @@ impl Model {
         self.0.tokenizer.get_or_init(|| Tokenizer::from_gguf(&self.0.file)).as_ref().map_err(Error::clone)
     }
 
-    /// The sizes that [`session`](Self::session) would settle on now. Nothing is allocated.
-    pub fn layout(&self, options: &SessionOptions) -> Result<Layout> {
-        self.plan(self.resident().as_ref(), options)
-    }
-
-    /// Reserves all the memory that a session will need, or refuses with the numbers.
-    pub fn session(&self, options: &SessionOptions) -> Result<Session> {
-        // A draft model takes its memory first, so that automatic sizes fit into what it leaves.
-        let start = |speculation| Drafter::new(speculation, self, &self.layout(options)?);
-        let drafter = options.speculation.as_ref().map(start).transpose()?;
-        let mut resident = self.resident();
-        let layout = self.plan(resident.as_ref(), options)?;
-        resident.take_if(|loaded| loaded.offload != layout.offload);
-        let loaded = match &*resident {
-            Some(loaded) => loaded,
-            None => resident.insert(self.load(&layout)?),
-        };
-        let executor = loaded.weights.clone().executor(layout.limits.clone()).map_err(Error::backend)?;
-        Session::new(self.clone(), layout, executor, drafter)
-    }
-
-    /// Makes this the automatic micro-batch for all models of the same shapes and block types on this
-    /// device, also in later processes, as `dacapo tune` does. Returns the file that holds it.
-    pub fn store_micro_batch(&self, tokens: usize) -> Result<PathBuf> {
-        SessionOptions::new().micro_batch(tokens).validate()?;
-        self.tuning().store(tokens)
-    }
-
     /// The back end itself, for `dacapo imatrix`. This is not part of the public API.
     #[doc(hidden)]
     pub fn internal_backend(&self) -> &dyn dacapo_graph::Backend {
         &*self.0.device.backend
     }
 
-    fn tuning(&self) -> tuning::Subject {
-        tuning::Subject::new(self.device(), &self.info().architecture, self.0.file.tensors())
-    }
-
-    fn resident(&self) -> MutexGuard<'_, Option<Loaded>> {
+    pub(crate) fn resident(&self) -> MutexGuard<'_, Option<Loaded>> {
         self.0.resident.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn plan(&self, loaded: Option<&Loaded>, options: &SessionOptions) -> Result<Layout> {
-        let backend = &*self.0.device.backend;
-        let planner = Planner {
-            graph: self.graph(),
-            trained_context: self.info().context,
-            backend,
-            is_gpu: self.device().device.is_gpu(),
-            weights_loaded: false,
-            reclaimed: 0,
-            allowed: None,
-            offload: None,
-            tuned: self.tuning().load(),
-        };
-        if self.device().device == Device::Cpu {
-            return Planner { weights_loaded: loaded.is_some(), ..planner }.plan(options);
-        }
-        let placed = loaded.map(|Loaded { weights, offload, device_bytes }| Placed {
-            offload: *offload,
-            bytes: *device_bytes,
-            in_use: Arc::strong_count(weights) > 1,
-        });
-        let taken = backend.committed_bytes().max(placed.map_or(0, |placed| placed.bytes));
-        let allowed = self.0.options.gpu_memory.map(|limit| limit.saturating_sub(taken));
-        let (planner, wishes) = (Planner { allowed, ..planner }, self.0.options.wishes);
-        Placer { planner, wishes, placed, host_memory: &device::host_memory }.plan(options)
-    }
-
-    fn load(&self, layout: &Layout) -> Result<Loaded> {
+    pub(crate) fn load(&self, offload: Option<Offload>, device_bytes: u64) -> Result<Loaded> {
         let (device, graph) = (&*self.0.device.backend, self.0.graph.clone());
-        let weights = match layout.offload {
+        let weights = match offload {
             None => device.load(graph),
             Some(offload) => {
                 let host = device::open(&self.0.options.clone().device(Device::Cpu))?;
                 Pair { device, host: &*host.backend, offload }.load(graph)
             }
         };
-        Ok(Loaded {
-            weights: weights.map_err(Error::backend)?,
-            offload: layout.offload,
-            device_bytes: layout.weight_bytes,
-        })
+        Ok(Loaded { weights: weights.map_err(Error::backend)?, offload, device_bytes })
+    }
+
+    pub(crate) fn options(&self) -> &ModelOptions {
+        &self.0.options
     }
 
     pub(crate) fn graph(&self) -> &Graph {

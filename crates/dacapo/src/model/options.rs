@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use dacapo_gguf::BlockType;
 
-use crate::Device;
-use crate::layout::Wishes;
+use super::device::Device;
 
 /// How cached keys or values are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +27,13 @@ impl CacheType {
     }
 }
 
+/// What the options say of placement.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Wishes {
+    pub gpu_layers: Option<usize>,
+    pub cpu_expert_layers: Option<usize>,
+}
+
 /// How a [`Model`](crate::Model) is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
@@ -40,8 +46,8 @@ pub struct ModelOptions {
     /// Each with the bits of its strength.
     pub(super) adapters: Vec<(PathBuf, u32)>,
     pub(super) cache_types: [CacheType; 2],
-    pub(super) wishes: Wishes,
-    pub(super) gpu_memory: Option<u64>,
+    pub(crate) wishes: Wishes,
+    pub(crate) gpu_memory: Option<u64>,
 }
 
 impl Default for ModelOptions {

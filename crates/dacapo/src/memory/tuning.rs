@@ -8,8 +8,9 @@ use dacapo_gguf::{StagedFile, Tensor};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::options::MAX_CONTEXT;
-use crate::{DeviceInfo, Error, Result};
+use crate::api::MAX_CONTEXT;
+use crate::error::{Error, Result};
+use crate::model::DeviceInfo;
 
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 1 << 16;

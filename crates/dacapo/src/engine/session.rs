@@ -1,16 +1,19 @@
 //! A cache on the device, and the requests that share it.
 
 use std::collections::{HashMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use dacapo_graph::{Draw, Executor, Limits, Step};
 use rayon::prelude::*;
 
-use crate::job::Job;
-use crate::scheduler::{Chunk, Scheduler, Sequence};
-use crate::speculation::{Drafter, Wish};
-use crate::warm_up::build_plans;
-use crate::{Error, Event, Layout, Model, Request, RequestId, Result, Usage};
+use super::job::Job;
+use super::scheduler::{Chunk, Scheduler, Sequence};
+use super::speculation::{Drafter, Wish};
+use super::warm_up::build_plans;
+use crate::api::{Event, Request, RequestId, Task, Usage};
+use crate::error::{Error, Result};
+use crate::memory::Layout;
+use crate::model::Model;
 
 /// From this many logits in a step, threads share the sampling. A GPU would wait for one core
 /// to read them all.
@@ -67,27 +70,6 @@ pub struct Stats {
     pub plans_built: u64,
     /// Replays of a device graph, which only GPUs have.
     pub graph_launches: u64,
-}
-
-/// One entry of a step's plan: a kernel launch, or a piece of work for the CPU's threads. The texts
-/// are for people, and change as the kernels do.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Task {
-    /// The operations that it covers.
-    pub operations: Vec<String>,
-    /// The kernel and its sizes.
-    pub detail: String,
-    /// The bytes that it has to read and write at least.
-    pub bytes: u64,
-    /// Its mean time, if it was timed.
-    pub time: Option<Duration>,
-}
-
-impl Task {
-    pub(crate) fn new(dacapo_graph::Task { ops, detail, bytes, time }: dacapo_graph::Task) -> Self {
-        Self { operations: ops.into_iter().map(String::from).collect(), detail, bytes, time }
-    }
 }
 
 impl Session {

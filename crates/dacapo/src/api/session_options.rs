@@ -1,7 +1,8 @@
-use crate::{Error, Result, Speculation};
+use super::speculation::Speculation;
+use crate::error::{Error, Result};
 
 /// The longest context. Positions must stay exact as f32.
-pub(super) const MAX_CONTEXT: usize = 1 << 24;
+pub(crate) const MAX_CONTEXT: usize = 1 << 24;
 const MAX_SEQUENCES: usize = 1024;
 
 /// What a [`Session`](crate::Session) is to hold. Whatever is left unset is chosen to fit the device.
@@ -17,15 +18,15 @@ const MAX_SEQUENCES: usize = 1024;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct SessionOptions {
-    pub(super) context: Option<usize>,
-    pub(super) micro_batch: Option<usize>,
-    pub(super) batch: Option<usize>,
-    pub(super) sequences: usize,
-    pub(super) whole_contexts: usize,
-    pub(super) all_logits: bool,
-    pub(super) prefix_cache: bool,
-    pub(super) deterministic: bool,
-    pub(super) serving: bool,
+    pub(crate) context: Option<usize>,
+    pub(crate) micro_batch: Option<usize>,
+    pub(crate) batch: Option<usize>,
+    pub(crate) sequences: usize,
+    pub(crate) whole_contexts: usize,
+    pub(crate) all_logits: bool,
+    pub(crate) prefix_cache: bool,
+    pub(crate) deterministic: bool,
+    pub(crate) serving: bool,
     pub(crate) speculation: Option<Speculation>,
 }
 
@@ -119,7 +120,7 @@ impl SessionOptions {
         Self { speculation: speculation.into(), ..self }
     }
 
-    pub(super) fn draft_tokens(&self) -> usize {
+    pub(crate) fn draft_tokens(&self) -> usize {
         self.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens)
     }
 

@@ -7,6 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use dacapo_graph::{Graph, PAGE_TOKENS, Step};
 
 use super::*;
+use crate::memory::pages::pool_pages;
 
 fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();

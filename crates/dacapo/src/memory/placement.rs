@@ -2,8 +2,10 @@
 
 use dacapo_graph::{Offload, Split};
 
-use super::{GIB, Layout, MIB, Planner, SessionOptions, Sizes};
-use crate::{Error, Result};
+use super::{GIB, Layout, MIB, Planner, Sizes};
+use crate::api::SessionOptions;
+use crate::error::{Error, Result};
+use crate::model::Wishes;
 
 /// An automatic context shrinks to this before any weight moves, and a split model gets no more unasked.
 const USEFUL_CONTEXT: usize = 4096;
@@ -14,13 +16,6 @@ const SHARED_CONTEXTS: usize = 4;
 pub(super) const STREAMED_MICRO_BATCHES: [usize; 2] = [4096, 2048];
 /// What is left of the host's memory, at least, once it holds its weights a second time for streaming.
 const HOST_HEADROOM: u64 = 2 * GIB;
-
-/// What the options say of placement.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Wishes {
-    pub gpu_layers: Option<usize>,
-    pub cpu_expert_layers: Option<usize>,
-}
 
 /// Weights that an earlier session has loaded.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use dacapo_gguf::Gguf;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// A model's vocabulary. Clones share it.
 ///

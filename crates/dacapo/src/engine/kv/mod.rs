@@ -4,26 +4,14 @@
 //! until its room is needed. Recurrent state is one more pool: a slot that stops at the end of a
 //! block is published as that block's checkpoint, and the sequence goes on in another slot.
 
+mod pool;
+mod prefix;
+
 use dacapo_graph::{Limits, NO_PAGE, PAGE_TOKENS, StateSlots, Window};
 
-use super::pool::Pool;
-use super::prefix::{BlockId, PrefixTree, ROOT};
-
-/// How far before a prompt's end the next prompt is expected to differ from it at the earliest.
-const REWIND: usize = 256;
-
-/// The pages that a pool needs for `sequences` at once, if a pool without a window has `whole`.
-pub fn pool_pages(window: Window, whole: usize, sequences: usize, micro_batch: usize, reuse: bool) -> usize {
-    let Window::Last(count) = window else { return whole };
-    // Between prompts, the room for a micro-batch keeps the window at the last prompt's end.
-    let shared = micro_batch.max(if reuse { count.saturating_add(REWIND + PAGE_TOKENS) } else { 0 });
-    whole.min(sequences.saturating_mul(window_pages(count)).saturating_add(shared.div_ceil(PAGE_TOKENS)))
-}
-
-/// A window starts and ends inside pages.
-fn window_pages(count: usize) -> usize {
-    count.div_ceil(PAGE_TOKENS) + 2
-}
+use self::pool::Pool;
+use self::prefix::{BlockId, PrefixTree, ROOT};
+use crate::memory::pages::{REWIND, window_pages};
 
 fn block_start(position: usize) -> usize {
     position - position % PAGE_TOKENS

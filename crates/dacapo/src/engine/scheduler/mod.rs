@@ -4,11 +4,8 @@
 //! up their pages and wait; they resume from whatever the prefix cache has kept of them. The oldest
 //! sequence can thus always go on, and none fails for another's sake.
 
-mod cache;
 mod drafts;
 mod pace;
-mod pool;
-mod prefix;
 #[cfg(test)]
 mod tests;
 
@@ -17,11 +14,10 @@ use std::time::Duration;
 
 use dacapo_graph::{Limits, Span, Window};
 
-pub use cache::pool_pages;
-use cache::{Cache, Lease};
 use pace::Pace;
 
-use crate::RequestId;
+use super::kv::{Cache, Lease};
+use crate::api::RequestId;
 
 /// While some sequences decode, a step is cut to this share of the micro-batch, so that a long
 /// prompt does not stall their streams, but not to fewer tokens than keep a device busy.
@@ -100,7 +96,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// `limits` must leave room for any one sequence alone, as [`pool_pages`] does.
+    /// `limits` must leave room for any one sequence alone, as [`pool_pages`](crate::memory::pages::pool_pages) does.
     pub fn new(windows: &[Window], limits: Limits) -> Self {
         let cache = Cache::new(windows, &limits);
         let (running, waiting) = (Vec::new(), VecDeque::new());

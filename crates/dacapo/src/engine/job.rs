@@ -5,12 +5,12 @@ use std::time::Instant;
 use dacapo_graph::{Draw, Drawn};
 use dacapo_text::StreamDecoder;
 
-use crate::sampling::{self, Sampler};
-use crate::scheduler::{Chunk, Sequence};
-use crate::stop::StopFilter;
-use crate::{
-    Constraint, Error, Event, Finish, Logprobs, Model, Request, RequestId, Result, Tokenizer, Usage,
-};
+use super::sampling::{self, Sampler};
+use super::scheduler::{Chunk, Sequence};
+use super::stop::StopFilter;
+use crate::api::{Constraint, Event, Finish, Logprobs, Request, RequestId, Usage};
+use crate::error::{Error, Result};
+use crate::model::{Model, Tokenizer};
 
 pub struct Job {
     manual: bool,

@@ -3,7 +3,7 @@
 
 use dacapo_graph::{Draw, Executor, Limits, PAGE_TOKENS, Result, Span, StateSlots, Step, capacities};
 
-use crate::scheduler::mixed_step_tokens;
+use super::scheduler::mixed_step_tokens;
 
 /// Runs a step of each size that can occur while a sequence decodes. The cache must be empty.
 pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {
@@ -61,7 +61,8 @@ mod tests {
     use dacapo_graph::{Backend, Reference};
 
     use super::*;
-    use crate::{Device, Model, ModelOptions, SessionOptions};
+    use crate::api::SessionOptions;
+    use crate::model::{Device, Model, ModelOptions};
 
     #[test]
     fn every_size_of_step_is_run_and_is_valid_for_each_kind_of_cache() {

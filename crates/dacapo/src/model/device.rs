@@ -3,7 +3,8 @@
 use dacapo_gpu::{Gpu, Options};
 use dacapo_graph::{Backend, Reference};
 
-use crate::{Error, ModelOptions, Result};
+use super::options::ModelOptions;
+use crate::error::{Error, Result};
 
 /// Where a model runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,7 +3,9 @@
 use dacapo_text::Shape;
 use serde_json::Value;
 
-use crate::{Constraint, Error, Model, Result};
+use super::request::Constraint;
+use crate::error::{Error, Result};
+use crate::model::Model;
 
 /// A form for generated text.
 #[derive(Clone, Debug, PartialEq)]

@@ -2,7 +2,9 @@ use std::sync::Arc;
 
 use dacapo_graph::{Device, Node, Op, Profile, Reference, Resident, Rows, Shape, Window};
 
+use super::placement::Placer;
 use super::*;
+use crate::model::Wishes;
 
 /// A card for a model like Llama 8B: 5 GiB of weights, 128 KiB a cached token, 256 KiB a step's token.
 struct Card {

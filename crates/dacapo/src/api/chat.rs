@@ -3,7 +3,10 @@
 use dacapo_text::Conversation;
 use serde_json::{Value, json};
 
-use crate::{Error, Format, Grammar, Model, ReplyParser, Result};
+use super::grammar::{Format, Grammar};
+use super::reply::ReplyParser;
+use crate::error::{Error, Result};
+use crate::model::Model;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]

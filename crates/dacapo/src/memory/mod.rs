@@ -1,21 +1,21 @@
 //! Settles a session's sizes by dry runs, so that what loads cannot run out of memory later.
 
 mod micro_batch;
-mod options;
+mod model;
+pub(crate) mod pages;
 mod placement;
 #[cfg(test)]
 mod tests;
-pub(crate) mod tuning;
+mod tuning;
 
 use dacapo_graph::{Backend, Graph, Limits, MemoryNeeds, Offload, PAGE_TOKENS, Split};
 
 use micro_batch::Preference;
-pub use options::SessionOptions;
+use pages::pool_pages;
 use placement::STREAMED_MICRO_BATCHES;
-pub(crate) use placement::{Placed, Placer, Wishes};
 
-use crate::scheduler::pool_pages;
-use crate::{Error, Result};
+use crate::api::{MAX_CONTEXT, SessionOptions};
+use crate::error::{Error, Result};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -186,7 +186,7 @@ impl Planner<'_> {
 
     /// The sizes that a device with endless memory would get.
     fn modest(&self, options: &SessionOptions) -> Result<(Sizes, MemoryNeeds)> {
-        let context = options.context.unwrap_or(self.trained_context.clamp(1, options::MAX_CONTEXT));
+        let context = options.context.unwrap_or(self.trained_context.clamp(1, MAX_CONTEXT));
         let contexts = if options.context.is_some() { options.whole_contexts } else { options.sequences };
         let tuned = self.tuned.as_ref().ok().copied().flatten();
         let split = if self.streams(options) { STREAMED_MICRO_BATCHES[0] } else { micro_batch::DEFAULT };

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The tokens of one word of a mask.
 const LANES: usize = u32::BITS as usize;

@@ -1,6 +1,7 @@
 //! What a session is asked to do.
 
-use crate::{Error, Result, Sampling};
+use super::sampling::Sampling;
+use crate::error::{Error, Result};
 
 /// The most stop strings in a request, and the most bytes in each.
 const MAX_STOPS: usize = 256;

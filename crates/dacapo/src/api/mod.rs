@@ -1,0 +1,22 @@
+//! The values that callers give to a model or a session, and those that they get back.
+
+mod chat;
+mod event;
+mod grammar;
+mod reply;
+mod request;
+mod sampling;
+mod session_options;
+mod speculation;
+mod task;
+
+pub use chat::{Chat, Message, ToolChoice, Turn};
+pub use event::{Event, Finish, Logprobs, RequestId, Usage};
+pub use grammar::{Format, Grammar};
+pub use reply::{Part, ReplyParser};
+pub use request::{Constraint, Request};
+pub use sampling::Sampling;
+pub(crate) use session_options::MAX_CONTEXT;
+pub use session_options::SessionOptions;
+pub use speculation::Speculation;
+pub use task::Task;

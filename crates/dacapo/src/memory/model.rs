@@ -1,0 +1,55 @@
+//! Applies the planner to an opened model.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::placement::{Placed, Placer};
+use super::{Layout, Planner, tuning};
+use crate::api::SessionOptions;
+use crate::error::Result;
+use crate::model::{Device, Loaded, Model, host_memory};
+
+impl Model {
+    /// The sizes that [`session`](Self::session) would settle on now. Nothing is allocated.
+    pub fn layout(&self, options: &SessionOptions) -> Result<Layout> {
+        self.plan(self.resident().as_ref(), options)
+    }
+
+    /// Makes this the automatic micro-batch for all models of the same shapes and block types on this
+    /// device, also in later processes, as `dacapo tune` does. Returns the file that holds it.
+    pub fn store_micro_batch(&self, tokens: usize) -> Result<PathBuf> {
+        SessionOptions::new().micro_batch(tokens).validate()?;
+        self.tuning().store(tokens)
+    }
+
+    fn tuning(&self) -> tuning::Subject {
+        tuning::Subject::new(self.device(), &self.info().architecture, self.file().tensors())
+    }
+
+    pub(crate) fn plan(&self, loaded: Option<&Loaded>, options: &SessionOptions) -> Result<Layout> {
+        let backend = self.internal_backend();
+        let planner = Planner {
+            graph: self.graph(),
+            trained_context: self.info().context,
+            backend,
+            is_gpu: self.device().device.is_gpu(),
+            weights_loaded: false,
+            reclaimed: 0,
+            allowed: None,
+            offload: None,
+            tuned: self.tuning().load(),
+        };
+        if self.device().device == Device::Cpu {
+            return Planner { weights_loaded: loaded.is_some(), ..planner }.plan(options);
+        }
+        let placed = loaded.map(|Loaded { weights, offload, device_bytes }| Placed {
+            offload: *offload,
+            bytes: *device_bytes,
+            in_use: Arc::strong_count(weights) > 1,
+        });
+        let taken = backend.committed_bytes().max(placed.map_or(0, |placed| placed.bytes));
+        let allowed = self.options().gpu_memory.map(|limit| limit.saturating_sub(taken));
+        let (planner, wishes) = (Planner { allowed, ..planner }, self.options().wishes);
+        Placer { planner, wishes, placed, host_memory: &host_memory }.plan(options)
+    }
+}
