@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use dacapo::{Event, Finish, Format, Grammar, Request, RequestId, Session, Usage};
+use dacapo::{Event, Finish, Format, Grammar, Model, Request, RequestId, Sampling, Session, Usage};
 
 use crate::files;
 use crate::options::Auto;
@@ -59,7 +59,7 @@ pub struct GenerateArgs {
 impl GenerateArgs {
     /// Finds mistakes in the flags before a model is loaded.
     pub fn check(&self) -> Result<()> {
-        self.sampling.sampling().map(drop)
+        self.sampling.apply(Sampling::default()).map(drop)
     }
 
     pub fn format(&self) -> Result<Option<Format>> {
@@ -77,12 +77,13 @@ impl GenerateArgs {
 
     pub fn request(
         &self,
+        model: &Model,
         prompt: Vec<u32>,
         grammar: Option<Grammar>,
         text: &crate::prompt::PromptArgs,
     ) -> Result<Request> {
         let request = Request::new(prompt)
-            .sampling(self.sampling.sampling()?)
+            .sampling(self.sampling.apply(model.sampling()?)?)
             .max_tokens(self.n_predict.0.unwrap_or(usize::MAX))
             .context_shift(self.context_shift)
             .ignore_end_of_text(self.ignore_eos);

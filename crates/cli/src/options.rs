@@ -43,6 +43,15 @@ impl Source {
     }
 }
 
+/// Changes to what a model's file says.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct OverrideArgs {
+    /// Give a key of the file another int, float, bool or str; KEY= removes it; may be repeated
+    #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',')]
+    pub override_kv: Vec<String>,
+}
+
 fn fetch(name: &ModelName) -> Result<PathBuf> {
     let mut meter = Meter::default();
     Ok(Hub::from_env()?.model(name, &mut |progress| meter.show(progress))?)
@@ -163,6 +172,8 @@ pub struct ModelArgs {
     #[arg(env = "LLAMA_ARG_N_CPU_MOE", value_parser = layers::<Auto>)]
     n_cpu_moe: Auto,
     #[command(flatten)]
+    pub overrides: OverrideArgs,
+    #[command(flatten)]
     pub adapters: AdapterArgs,
 }
 
@@ -176,6 +187,7 @@ impl ModelArgs {
     }
 
     pub fn open_unadapted(&self, path: &Path, options: ModelOptions) -> Result<Model> {
+        let options = self.overrides.override_kv.iter().fold(options, ModelOptions::override_kv);
         let options = options.threads(self.threads.nonzero()).cpu_expert_layers(self.n_cpu_moe.0);
         self.device.open(path, self.n_gpu_layers, options)
     }

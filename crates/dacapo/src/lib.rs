@@ -50,7 +50,7 @@ mod engine;
 mod finetune;
 
 pub use api::{
-    Chat, Constraint, Event, Finish, Format, Grammar, Logprobs, Message, Part, ReplyParser, Request,
+    Chat, Constraint, Event, Finish, Format, Grammar, Logprobs, Message, Part, Pooling, ReplyParser, Request,
     RequestId, Sampling, SessionOptions, Speculation, Task, ToolChoice, Turn, Usage,
 };
 pub use engine::{Session, Stats};

@@ -26,6 +26,11 @@ pub enum Error {
          holds a variant that dacapo does not support, so download it again or use another model"
     )]
     UnusedTensor(String),
+    #[error(
+        "--override-kv cannot use {0:?}; give KEY=TYPE:VALUE with the type int, float, bool or str, or KEY= \
+         to remove the key"
+    )]
+    Override(String),
     #[error("cannot apply {}: {cause}; give --lora an adapter that was made for this model", path.display())]
     Adapter { path: std::path::PathBuf, cause: String },
 }

@@ -8,13 +8,17 @@ mod error;
 pub mod fixtures;
 mod keys;
 mod layers;
+mod overrides;
 mod scope;
+
+use std::path::Path;
 
 use dacapo_gguf::Gguf;
 use dacapo_graph::Graph;
 
 pub use error::{Error, Result};
 use keys::Keys;
+use overrides::Override;
 use scope::Source;
 
 #[derive(Clone)]
@@ -34,6 +38,16 @@ pub struct Model {
 /// The values of `general.architecture` that [`build`] knows.
 pub fn architectures() -> impl Iterator<Item = &'static str> {
     architectures::ALL.iter().map(|(name, _)| *name)
+}
+
+/// Opens a model's file, with its metadata changed by each `KEY=TYPE:VALUE` or `KEY=` in `overrides`.
+pub fn open(path: &Path, overrides: &[String]) -> Result<Gguf> {
+    let file = Gguf::open(path)?;
+    let mut metadata = file.metadata().clone();
+    for text in overrides {
+        Override::parse(text)?.apply(&mut metadata);
+    }
+    Ok(Gguf::new(metadata, file.tensors().to_vec()))
 }
 
 /// Checks a file's keys and tensors and describes its computation.

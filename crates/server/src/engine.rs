@@ -8,6 +8,7 @@ use dacapo::{Event, Layout, Model, Request, RequestId, Session, Stats, Tokenizer
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
+use crate::Defaults;
 use crate::error::{ApiError, Result};
 
 /// Events, each with the place of its request in the submission. Dropping this cancels them all.
@@ -50,6 +51,7 @@ pub struct Engine {
     pub model: Model,
     pub tokenizer: Tokenizer,
     pub layout: Layout,
+    pub defaults: Defaults,
     submissions: mpsc::Sender<Submission>,
     /// One for each sequence that may run or wait.
     places: Arc<Semaphore>,
@@ -58,7 +60,12 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(model: Model, session: Session, queue: usize) -> dacapo::Result<(Self, Worker)> {
+    pub fn new(
+        model: Model,
+        session: Session,
+        defaults: Defaults,
+        queue: usize,
+    ) -> dacapo::Result<(Self, Worker)> {
         let (submissions, inbox) = mpsc::channel();
         let layout = session.layout().clone();
         let capacity = layout.sequences + queue;
@@ -70,6 +77,7 @@ impl Engine {
                 tokenizer: model.tokenizer()?.clone(),
                 model,
                 layout,
+                defaults,
                 submissions,
                 places,
                 capacity,

@@ -21,7 +21,7 @@ use std::io::Write;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use dacapo::Sampling;
+use dacapo::{Pooling, Sampling};
 
 use body::BodyBudget;
 use engine::Engine;
@@ -38,10 +38,7 @@ pub struct Options {
     /// Origins whose pages may call the server; `*` is all.
     pub cors_origins: Vec<String>,
     pub metrics: bool,
-    /// Present if the model gives embeddings instead of text.
-    pub pooling: Option<Pooling>,
-    /// For the fields that a request leaves out.
-    pub sampling: Sampling,
+    /// For a request that sets no limit.
     pub max_tokens: Option<usize>,
     /// Generation goes on when the context is full, with the older half forgotten.
     pub context_shift: bool,
@@ -62,8 +59,6 @@ impl Default for Options {
             api_keys: Vec::new(),
             cors_origins: Vec::new(),
             metrics: false,
-            pooling: None,
-            sampling: Sampling::default(),
             max_tokens: None,
             context_shift: false,
             thinking: None,
@@ -74,11 +69,13 @@ impl Default for Options {
     }
 }
 
-/// How a text's rows become one embedding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pooling {
-    Last,
-    Mean,
+/// The settings that depend on the model's file, and so are known only once it is open.
+#[derive(Clone, Debug)]
+pub struct Defaults {
+    /// For the fields that a request leaves out.
+    pub sampling: Sampling,
+    /// Present if the model gives embeddings instead of text.
+    pub pooling: Option<Pooling>,
 }
 
 /// What all routes share.

@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use tokio_io_timeout::TimeoutStream;
 
 use crate::engine::Engine;
-use crate::{App, Options, report, routes};
+use crate::{App, Defaults, Options, report, routes};
 
 /// These only copy bytes; more would take cores from the model.
 const IO_THREADS: usize = 2;
@@ -64,7 +64,7 @@ impl Server {
     pub fn run(
         self,
         options: Options,
-        load: impl FnOnce() -> Result<(Model, Session)> + Send + 'static,
+        load: impl FnOnce() -> Result<(Model, Session, Defaults)> + Send + 'static,
     ) -> Result<()> {
         let Self { runtime, listener, address } = self;
         let on_loopback = address.ip().is_loopback();
@@ -75,8 +75,8 @@ impl Server {
         let loading = app.clone();
         let engine_thread = std::thread::spawn(move || {
             let start = || {
-                let (model, session) = load()?;
-                let (engine, worker) = Engine::new(model, session, loading.options.queue)?;
+                let (model, session, defaults) = load()?;
+                let (engine, worker) = Engine::new(model, session, defaults, loading.options.queue)?;
                 loading.engine.get_or_init(|| engine);
                 Ok(worker)
             };

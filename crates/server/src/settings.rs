@@ -34,7 +34,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn read(app: &App, engine: &Engine, body: &Field) -> Result<Self> {
-        if app.options.pooling.is_some() {
+        if engine.defaults.pooling.is_some() {
             return Err(ApiError::switched_off(
                 "this server gives only embeddings; start it without --embeddings",
             ));
@@ -43,7 +43,7 @@ impl Settings {
         let limit = limit.integer(-1..=i64::MAX)?.and_then(|limit| usize::try_from(limit).ok());
         let stop = body.any_of(&["stop", "stop_sequences"]);
         Ok(Self {
-            sampling: sampling(app.options.sampling.clone(), engine, body)?,
+            sampling: sampling(engine.defaults.sampling.clone(), engine, body)?,
             max_tokens: limit.or(app.options.max_tokens).unwrap_or(usize::MAX),
             stops: match stop.value {
                 Value::String(text) => vec![text.clone()],

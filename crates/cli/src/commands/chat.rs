@@ -65,9 +65,10 @@ pub fn run(args: Args) -> Result<()> {
     let system = system.map(|text| Message::new("system", text));
     let options = args.template.options()?;
     let model = args.model.open_at(&args.model.source.path()?, options)?;
-    // A template or format that cannot work is reported before the weights load, and before anyone types.
+    // A template, format or sampling that cannot work is reported before the weights load, and before anyone types.
     let trial: dacapo::Chat = system.iter().chain([&Message::new("user", "Hello")]).collect();
     model.turn(&trial.format(format.clone()))?;
+    model.sampling()?;
 
     let sizes = args.session.options().speculation(args.generate.speculation.open(&args.model)?);
     let session = options::start(&model, &sizes.prefix_cache(question.is_none()))?;
@@ -147,8 +148,12 @@ impl Chat<'_> {
                 (prompt, grammar) = self.prompt(dropped, &question)?;
             }
         }
-        let request =
-            self.session.submit(self.args.generate.request(prompt, grammar, &self.args.prompt)?)?;
+        let request = self.session.submit(self.args.generate.request(
+            &self.model,
+            prompt,
+            grammar,
+            &self.args.prompt,
+        )?)?;
         if dropped > 0 {
             self.turns.drain(..dropped);
             report!(

@@ -1,7 +1,6 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use dacapo_gguf::Gguf;
 use dacapo_quantize::Collector;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -45,7 +44,7 @@ pub fn run(args: Args) -> Result<()> {
         tokens.len()
     );
 
-    let file = Gguf::open(&path)?;
+    let file = dacapo_models::open(&path, &args.model.overrides.override_kv)?;
     let mut collector =
         Collector::new(model.internal_backend(), &file, dacapo_models::build(&file)?.graph, chunk_len)?;
     report!("reading {chunks} chunks of {chunk_len} tokens on {}", model.device().name);

@@ -2,12 +2,11 @@ use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use dacapo_gguf::Gguf;
 use dacapo_gpu::{Gpu, KernelReport, Options, Target, Usage};
 use dacapo_models::adapter::Adapter;
 
 use crate::adapters::AdapterArgs;
-use crate::options::{Auto, Source};
+use crate::options::{Auto, OverrideArgs, Source};
 
 const MOST_TOKENS: usize = 1 << 16;
 
@@ -26,6 +25,8 @@ pub struct Args {
     #[command(flatten)]
     source: Source,
     #[command(flatten)]
+    overrides: OverrideArgs,
+    #[command(flatten)]
     adapters: AdapterArgs,
 }
 
@@ -43,7 +44,7 @@ pub fn run(args: Args) -> Result<()> {
         }
     };
     let path = args.source.path()?;
-    let file = Gguf::open(&path)?;
+    let file = dacapo_models::open(&path, &args.overrides.override_kv)?;
     let mut graph =
         dacapo_models::build(&file).with_context(|| format!("cannot load {}", path.display()))?.graph;
     for (adapter, strength) in args.adapters.all() {

@@ -31,7 +31,7 @@ pub fn run(args: Args) -> Result<()> {
     let format = args.generate.format()?;
     let model = args.model.open()?;
     let grammar = format.map(|format| model.grammar(&format)).transpose()?;
-    let request = args.generate.request(model.tokenizer()?.encode(&text), grammar, &args.prompt)?;
+    let request = args.generate.request(&model, model.tokenizer()?.encode(&text), grammar, &args.prompt)?;
     let sizes = args.session.options().speculation(args.generate.speculation.open(&args.model)?);
     let mut session = options::start(&model, &sizes.prefix_cache(false))?;
     let request = session.submit(request)?;

@@ -2,8 +2,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dacapo::{Model, Session};
-use dacapo_server::{Options, Pooling, Server};
+use dacapo::{Model, Pooling, Sampling, Session};
+use dacapo_server::{Defaults, Options, Server};
 
 use crate::options::{self, Auto, ModelArgs, SessionArgs};
 use crate::sampling::SamplingArgs;
@@ -40,8 +40,8 @@ pub struct Args {
     /// Give embeddings instead of text
     #[arg(long, alias = "embedding", env = "LLAMA_ARG_EMBEDDINGS", value_parser = clap::builder::FalseyValueParser::new())]
     embeddings: bool,
-    /// Embed a text as its last token's state, or as the mean of all [default: last]
-    #[arg(long, value_parser = ["last", "mean"], requires = "embeddings", env = "LLAMA_ARG_POOLING")]
+    /// Embed a text as its last token's state, its first's (cls) or the mean [default: the model's, or last]
+    #[arg(long, value_parser = ["last", "mean", "cls"], requires = "embeddings", env = "LLAMA_ARG_POOLING")]
     pooling: Option<String>,
     /// Whether models that can reason do, unless a request says; `auto` leaves it to the template
     #[arg(long, value_parser = ["on", "off", "auto"], default_value = "auto", env = "LLAMA_ARG_REASONING")]
@@ -87,6 +87,7 @@ pub fn run(args: Args) -> Result<()> {
         !args.api_key.iter().any(String::is_empty),
         "--api-key has an empty key; give one, or drop the flag"
     );
+    args.sampling.apply(Sampling::default())?;
     let path = args.model.source.path()?;
     let options = Options {
         alias: args
@@ -96,12 +97,6 @@ pub fn run(args: Args) -> Result<()> {
         api_keys: args.api_key.clone(),
         cors_origins: args.cors_origin.clone(),
         metrics: args.metrics,
-        pooling: args.embeddings.then_some(if args.pooling.as_deref() == Some("mean") {
-            Pooling::Mean
-        } else {
-            Pooling::Last
-        }),
-        sampling: args.sampling.sampling()?,
         max_tokens: args.n_predict.0,
         context_shift: args.context_shift,
         thinking: (args.reasoning != "auto").then_some(args.reasoning == "on"),
@@ -119,7 +114,7 @@ pub fn run(args: Args) -> Result<()> {
     server.run(options, move || load(&args, &path))
 }
 
-fn load(args: &Args, path: &Path) -> Result<(Model, Session)> {
+fn load(args: &Args, path: &Path) -> Result<(Model, Session, Defaults)> {
     let options = args.template.options()?;
     let model = args.model.open_at(path, options.embeddings(args.embeddings))?;
     match model.chat_template() {
@@ -127,6 +122,7 @@ fn load(args: &Args, path: &Path) -> Result<(Model, Session)> {
         Err(error) if !args.embeddings => report!("note: the chat routes will not work: {error}"),
         _ => {}
     }
+    let defaults = defaults(args, &model)?;
     let sequences = args.parallel.nonzero().unwrap_or(DEFAULT_PARALLEL);
     let context = args.session.context().or((args.fit == "off").then(|| model.info().context));
     let sizes = args.session.options().context(context).sequences(sequences);
@@ -138,5 +134,18 @@ fn load(args: &Args, path: &Path) -> Result<(Model, Session)> {
         layout.context,
         model.device().device
     );
-    Ok((model, session))
+    Ok((model, session, defaults))
+}
+
+/// A flag beats the model's file. Only what the server will use is read from the file.
+fn defaults(args: &Args, model: &Model) -> Result<Defaults> {
+    let pooling = match args.pooling.as_deref() {
+        _ if !args.embeddings => None,
+        None => Some(model.pooling()?),
+        Some("mean") => Some(Pooling::Mean),
+        Some("cls") => Some(Pooling::First),
+        Some(_) => Some(Pooling::Last),
+    };
+    let stated = if args.embeddings { Sampling::default() } else { model.sampling()? };
+    Ok(Defaults { sampling: args.sampling.apply(stated)?, pooling })
 }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod event;
+mod file_defaults;
 mod grammar;
 mod reply;
 mod request;
@@ -12,6 +13,7 @@ mod task;
 
 pub use chat::{Chat, Message, ToolChoice, Turn};
 pub use event::{Event, Finish, Logprobs, RequestId, Usage};
+pub use file_defaults::Pooling;
 pub use grammar::{Format, Grammar};
 pub use reply::{Part, ReplyParser};
 pub use request::{Constraint, Request};

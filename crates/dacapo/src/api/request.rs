@@ -55,7 +55,7 @@ pub struct Request {
     pub(crate) prompt: Vec<u32>,
     pub(crate) manual: bool,
     pub(crate) max_tokens: usize,
-    pub(crate) sampling: Sampling,
+    pub(crate) sampling: Option<Sampling>,
     pub(crate) stops: Vec<String>,
     pub(crate) ignore_end: bool,
     pub(crate) control_text: bool,
@@ -74,7 +74,7 @@ impl Request {
             prompt: prompt.into(),
             manual: false,
             max_tokens: usize::MAX,
-            sampling: Sampling::default(),
+            sampling: None,
             stops: Vec::new(),
             ignore_end: false,
             control_text: false,
@@ -99,9 +99,9 @@ impl Request {
         Self { max_tokens, ..self }
     }
 
-    /// How tokens are chosen.
+    /// How tokens are chosen, in place of [`Model::sampling`](crate::Model::sampling).
     pub fn sampling(self, sampling: Sampling) -> Self {
-        Self { sampling, ..self }
+        Self { sampling: Some(sampling), ..self }
     }
 
     /// Adds a string that ends the text and is left out of it: up to 256, of up to 1,024 bytes.
@@ -183,7 +183,7 @@ impl Request {
                 "stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes each"
             )));
         }
-        self.sampling.validate()
+        self.sampling.as_ref().map_or(Ok(()), Sampling::validate)
     }
 }
 

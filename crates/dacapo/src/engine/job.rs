@@ -39,7 +39,7 @@ impl Job {
                 "a model opened for embeddings cannot generate or score tokens".into(),
             ));
         }
-        let writer = generates.then(|| Ok(Writer::new(request, model.tokenizer()?.clone()))).transpose()?;
+        let writer = generates.then(|| Writer::new(request, model)).transpose()?;
         let usage = Usage { prompt_tokens, ..Usage::default() };
         let submitted = Instant::now();
         Ok(Self { manual, logits, prompt_logprobs, logprobs, writer, limit, usage, submitted, started: None })
@@ -195,17 +195,19 @@ struct Writer {
 }
 
 impl Writer {
-    fn new(request: Request, tokenizer: Tokenizer) -> Self {
-        let banned = if request.ignore_end { tokenizer.0.end_of_generation().to_vec() } else { Vec::new() };
-        Self {
+    fn new(request: Request, model: &Model) -> Result<Self> {
+        let tokenizer = model.tokenizer()?.clone();
+        let ends = if request.ignore_end { tokenizer.0.end_of_generation() } else { &[] };
+        let banned = [ends, tokenizer.0.suppressed()].concat();
+        Ok(Self {
             tokenizer,
-            sampler: Sampler::new(request.sampling, banned),
+            sampler: Sampler::new(request.sampling.map_or_else(|| model.sampling(), Ok)?, banned),
             constraint: request.constraint,
             allowed: Vec::new(),
             control_text: request.control_text,
             decoder: StreamDecoder::new(),
             stops: StopFilter::new(request.stops),
-        }
+        })
     }
 
     fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {

@@ -82,7 +82,7 @@ impl Model {
     /// move there with the first [`session`](Self::session).
     pub fn open(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Self> {
         let path = path.as_ref();
-        let file = Gguf::open(path).map_err(Error::model)?;
+        let file = dacapo_models::open(path, &options.overrides).map_err(Error::model)?;
         let built = dacapo_models::build(&file)
             .map_err(|error| Error::Model(format!("cannot load {}: {error}", path.display())))?;
         let info = ModelInfo {

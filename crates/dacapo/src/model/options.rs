@@ -43,6 +43,7 @@ pub struct ModelOptions {
     pub(crate) graphs: bool,
     pub(super) chat_template: Option<String>,
     pub(super) embeddings: bool,
+    pub(super) overrides: Vec<String>,
     /// Each with the bits of its strength.
     pub(super) adapters: Vec<(PathBuf, u32)>,
     pub(super) cache_types: [CacheType; 2],
@@ -58,6 +59,7 @@ impl Default for ModelOptions {
             graphs: true,
             chat_template: None,
             embeddings: false,
+            overrides: Vec::new(),
             adapters: Vec::new(),
             cache_types: Default::default(),
             wishes: Wishes::default(),
@@ -120,6 +122,13 @@ impl ModelOptions {
     /// Adds a LoRA adapter in llama.cpp's format, `strength` times; 1 is as it was trained.
     pub fn lora(mut self, path: impl Into<PathBuf>, strength: f32) -> Self {
         self.adapters.push((path.into(), strength.to_bits()));
+        self
+    }
+
+    /// Reads the file as if one of its keys had another value. The syntax is llama.cpp's `KEY=TYPE:VALUE`,
+    /// with the type `int`, `float`, `bool` or `str`; `KEY=` removes the key.
+    pub fn override_kv(mut self, change: impl Into<String>) -> Self {
+        self.overrides.push(change.into());
         self
     }
 

@@ -2,6 +2,7 @@
 
 mod batching;
 mod drawing;
+mod file_defaults;
 mod placement;
 mod requests;
 mod speculation;

@@ -3,7 +3,7 @@
 use axum::body::Body;
 use axum::extract::State;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use dacapo::{Event, Request};
+use dacapo::{Event, Pooling, Request};
 use serde_json::{Value, json};
 
 use crate::body::with_json;
@@ -11,17 +11,18 @@ use crate::engine::{self, Engine};
 use crate::error::{ApiError, Json, Result};
 use crate::fields::Field;
 use crate::prompt::{Prompt, plain_prompts};
-use crate::{App, Pooling, Shared};
+use crate::{App, Shared};
 
 struct Plan {
     requests: Vec<Request>,
+    pooling: Pooling,
     base64: bool,
     dimensions: usize,
 }
 
-fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
-    let pooling = app
-        .options
+fn plan(_: &App, engine: &Engine, body: &Field) -> Result<Plan> {
+    let pooling = engine
+        .defaults
         .pooling
         .ok_or_else(|| ApiError::switched_off("embeddings are off; start the server with --embeddings"))?;
     let base64 = match body.at("encoding_format").get()? {
@@ -39,17 +40,17 @@ fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         Request::new(prompt.tokens).max_tokens(0).logits(first_row)
     };
     let requests = plain_prompts(engine, &body.at("input"), None)?.into_iter().map(request).collect();
-    Ok(Plan { requests, base64, dimensions })
+    Ok(Plan { requests, pooling, base64, dimensions })
 }
 
 pub async fn embed(State(app): Shared, body: Body) -> Result<Json> {
-    let Plan { requests, base64, dimensions } = with_json(&app, body, plan).await?;
+    let Plan { requests, pooling, base64, dimensions } = with_json(&app, body, plan).await?;
     let (mut sums, mut unfinished, mut tokens) =
         (vec![vec![0f64; dimensions]; requests.len()], requests.len(), 0);
     let mut events = app.engine()?.submit(requests).await?;
     while unfinished > 0 {
         match events.recv().await.ok_or_else(engine::stopped)? {
-            (index, Event::Logits { values, .. }) => {
+            (index, Event::Logits { position, values, .. }) if pooling != Pooling::First || position == 0 => {
                 sums[index].iter_mut().zip(values).for_each(|(sum, value)| *sum += f64::from(value))
             }
             (_, Event::Finished { usage, .. }) => {

@@ -29,7 +29,8 @@ pub async fn models(State(app): Shared) -> Result<Json> {
 }
 
 pub async fn props(State(app): Shared) -> Result<Json> {
-    let (engine, sampling) = (app.engine()?, &app.options.sampling);
+    let engine = app.engine()?;
+    let sampling = &engine.defaults.sampling;
     let params = json!({
         "temperature": sampling.temperature,
         "top_k": sampling.top_k,

@@ -1,5 +1,7 @@
 //! Reading a tokenizer from GGUF metadata.
 
+use std::collections::HashSet;
+
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use dacapo_gguf::limits::{TOKEN_BYTES, TOKENS};
 use dacapo_gguf::{Gguf, Metadata, Value};
@@ -7,24 +9,9 @@ use dacapo_gguf::{Gguf, Metadata, Value};
 use super::merge::Order;
 use super::split::{PreTokenizer, Seams};
 use super::vocab::{Kind, Spelling, Vocab};
-use super::{Literals, Scheme, Tokenizer};
+use super::{Literals, Scheme, Tokenizer, ends};
 use crate::reply::is_reply_markup;
 use crate::{Error, Result};
-
-/// A file names one EOS, often not the token that ends a turn, and old files call these normal tokens.
-const TURN_ENDS: [&str; 11] = [
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|user|>",
-    "<|observation|>",
-    "<end_of_turn>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",
-];
 
 /// What a value of `tokenizer.ggml.model` stands for.
 struct Flavour {
@@ -68,16 +55,21 @@ impl Tokenizer {
         let unknown = id("unknown")?.or(conventional(0));
         let bos = id("bos")?.or(conventional(1));
         let eos = id("eos")?.or(conventional(2));
-        let mut end_of_generation: Vec<u32> = [eos, id("eot")?, id("eom")?].into_iter().flatten().collect();
-        let named = end_of_generation.len();
-        for (id, _) in
-            (0..).zip(&tokens).filter(|(_, token)| token.ends_with('>') && TURN_ENDS.contains(token))
-        {
-            kinds[id as usize] = Kind::Control;
-            if !end_of_generation[..named].contains(&id) {
-                end_of_generation.push(id);
-            }
+        let mut end_of_generation = Vec::from_iter(eos);
+        for role in ends::roles() {
+            end_of_generation.extend(id(role)?);
         }
+        // Ollama's converters list all of a model's EOS tokens.
+        end_of_generation.extend(token_ids(metadata, "eos_token_ids", tokens.len())?);
+        for end in ends::by_name(&tokens, |role| matches!(id(role), Ok(Some(_)))) {
+            // Old files call these normal tokens. `</s>` keeps its kind, since a text may mean the HTML tag.
+            if tokens[end as usize] != ends::CLOSING_S {
+                kinds[end as usize] = Kind::Control;
+            }
+            end_of_generation.push(end);
+        }
+        let mut seen = HashSet::new();
+        end_of_generation.retain(|&end| seen.insert(end));
 
         // Replies are parsed and constrained as text, so their markup must not be hidden as control.
         for (token, kind) in tokens.iter().zip(&mut kinds) {
@@ -123,6 +115,7 @@ impl Tokenizer {
             eos,
             unknown,
             end_of_generation,
+            suppressed: token_ids(metadata, "suppress_tokens", tokens.len())?,
         })
     }
 }
@@ -160,7 +153,17 @@ fn per_token<T: Clone + Default>(key: &str, values: Option<Vec<T>>, count: usize
 /// Converters write -1 for a token that the model lacks, so an id outside the vocabulary means none.
 fn token_id(metadata: &Metadata, name: &str, count: usize) -> Result<Option<u32>> {
     let id: Option<i64> = metadata.get(&format!("tokenizer.ggml.{name}_token_id"))?;
-    Ok(id.and_then(|id| u32::try_from(id).ok()).filter(|&id| (id as usize) < count))
+    Ok(id.and_then(|id| within(id, count)))
+}
+
+/// A list of ids, without those that are outside the vocabulary.
+fn token_ids(metadata: &Metadata, name: &str, count: usize) -> Result<Vec<u32>> {
+    let ids: Vec<i64> = metadata.get(&format!("tokenizer.ggml.{name}"))?.unwrap_or_default();
+    Ok(ids.into_iter().filter_map(|id| within(id, count)).collect())
+}
+
+fn within(id: i64, count: usize) -> Option<u32> {
+    u32::try_from(id).ok().filter(|&id| (id as usize) < count)
 }
 
 fn literals(vocab: &Vocab, kinds: &[Kind]) -> Result<Literals> {

@@ -1,5 +1,6 @@
 //! Text to token ids and back: byte-level BPE, SentencePiece, and ranked merges on characters.
 
+mod ends;
 mod load;
 mod merge;
 mod split;
@@ -41,6 +42,7 @@ pub struct Tokenizer {
     eos: Option<u32>,
     unknown: Option<u32>,
     end_of_generation: Vec<u32>,
+    suppressed: Vec<u32>,
     adds_bos: bool,
     adds_eos: bool,
 }
@@ -154,6 +156,11 @@ impl Tokenizer {
     /// Every token that ends the text or the model's turn, EOS first.
     pub fn end_of_generation(&self) -> &[u32] {
         &self.end_of_generation
+    }
+
+    /// The tokens that the file says must never be sampled.
+    pub fn suppressed(&self) -> &[u32] {
+        &self.suppressed
     }
 
     /// Whether the token is markup or padding, which a reader should not see.

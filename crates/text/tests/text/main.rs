@@ -1,4 +1,5 @@
 mod chat;
+mod ends;
 mod grammar;
 mod template;
 mod tokenizer;

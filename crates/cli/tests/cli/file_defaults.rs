@@ -1,0 +1,24 @@
+//! What a model's file says, as `run` obeys it.
+
+use crate::Folder;
+
+#[test]
+fn a_flag_beats_the_files_sampling_which_beats_the_default() {
+    let folder = Folder::new();
+    folder.edit("one.gguf", |metadata, _| drop(metadata.insert("general.sampling.top_k", 1_i32)));
+    let text = |flags: &str| folder.run(&format!("run -p a -n 24 --ignore-eos -s 1 {flags}")).0;
+    let (greedy, hot) = (text("-m m.gguf --temp 0"), text("-m m.gguf --temp 50"));
+    assert_ne!(greedy, hot);
+    assert_eq!(text("-m one.gguf --temp 50"), greedy);
+    assert_eq!(text("-m one.gguf --temp 50 --top-k 40"), hot);
+}
+
+#[test]
+fn a_sampler_that_is_lacking_stops_only_what_samples() {
+    let folder = Folder::new();
+    folder.edit("x.gguf", |metadata, _| drop(metadata.insert("general.sampling.mirostat", 2_i32)));
+    let remedy = "--override-kv general.sampling.mirostat=";
+    folder.refuses("run -m x.gguf -p a -n 1", &["Mirostat", remedy]);
+    folder.run(&format!("run -m x.gguf -p a -n 1 {remedy}"));
+    folder.run("inspect -m x.gguf");
+}
