@@ -11,7 +11,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::App;
 use crate::engine::Engine;
 use crate::error::{ApiError, Result};
-use crate::fields::Field;
+use crate::fields::{Field, Reads};
+use crate::unsupported::{Scope, refuse_unread};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 const MAX_TOTAL_BYTES: usize = 16 * MAX_BODY_BYTES;
@@ -67,6 +68,7 @@ impl BodyBudget {
 pub async fn with_json<T: Send + 'static>(
     app: &Arc<App>,
     body: Body,
+    scopes: &'static [Scope],
     work: impl FnOnce(&App, &Engine, &Field) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let timeout = app.options.timeout;
@@ -78,7 +80,11 @@ pub async fn with_json<T: Send + 'static>(
     let (turn, app) = (turn.await, app.clone());
     let task = tokio::task::spawn_blocking(move || {
         let _held = (share, turn);
-        work(&app, app.engine()?, &Field::root(&parse(&bytes)?))
+        let (engine, value, reads) = (app.engine()?, parse(&bytes)?, Reads::default());
+        let body = Field::root(&value, &reads);
+        let result = work(&app, engine, &body)?;
+        refuse_unread(&app, engine, &body, scopes)?;
+        Ok(result)
     });
     task.await.map_err(ApiError::internal)?
 }

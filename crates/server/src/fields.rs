@@ -1,5 +1,7 @@
 //! Reading a request's JSON so that every error names its field. Null is the same as absent.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
 use serde::Deserialize;
@@ -7,26 +9,42 @@ use serde_json::Value;
 
 use crate::error::{ApiError, Result};
 
+/// The paths that a route has read, other than those within lists.
+#[derive(Default)]
+pub struct Reads(RefCell<HashSet<String>>);
+
 /// A value, and the path by which its client knows it.
 #[derive(Clone)]
 pub struct Field<'a> {
     pub value: &'a Value,
     path: String,
+    reads: &'a Reads,
 }
 
 impl<'a> Field<'a> {
-    pub fn root(value: &'a Value) -> Self {
-        Self { value, path: String::new() }
+    pub fn root(value: &'a Value, reads: &'a Reads) -> Self {
+        Self { value, path: String::new(), reads }
     }
 
+    /// Reading a field commits the route to obeying it; see `unsupported`.
     pub fn at(&self, key: &str) -> Self {
         let dot = if self.path.is_empty() { "" } else { "." };
-        Self { value: &self.value[key], path: format!("{}{dot}{key}", self.path) }
+        let path = format!("{}{dot}{key}", self.path);
+        if !self.path.contains('[') {
+            self.reads.0.borrow_mut().insert(path.clone());
+        }
+        Self { value: &self.value[key], path, reads: self.reads }
+    }
+
+    /// `path` starts at the root, as in `thinking.type`.
+    pub fn was_read(&self, path: &str) -> bool {
+        self.reads.0.borrow().contains(path)
     }
 
     /// The first of several spellings that is present, or else the first.
     pub fn any_of(&self, keys: &[&str]) -> Self {
-        self.at(keys.iter().find(|&key| !self.value[key].is_null()).unwrap_or(&keys[0]))
+        let mut fields: Vec<Self> = keys.iter().map(|key| self.at(key)).collect();
+        fields.swap_remove(fields.iter().position(Self::is_present).unwrap_or(0))
     }
 
     pub fn is_present(&self) -> bool {
@@ -74,11 +92,12 @@ impl<'a> Field<'a> {
             Value::Array(items) => items,
             _ => return Err(self.error("must be a list")),
         };
-        let path = self.path.clone();
-        Ok(items
-            .iter()
-            .enumerate()
-            .map(move |(index, value)| Self { value, path: format!("{path}[{index}]") }))
+        let (path, reads) = (self.path.clone(), self.reads);
+        Ok(items.iter().enumerate().map(move |(index, value)| Self {
+            value,
+            path: format!("{path}[{index}]"),
+            reads,
+        }))
     }
 
     /// An object, or nothing.
@@ -99,16 +118,5 @@ impl<'a> Field<'a> {
             part.value["text"].as_str().ok_or_else(|| part.error("must be text; nothing else is supported"))
         };
         Ok(self.items()?.map(text).collect::<Result<Vec<_>>>()?.join("\n"))
-    }
-
-    /// Refuses a field that would change the answer and is not supported, unless it is empty.
-    pub fn refuse(&self, remedy: &str) -> Result<()> {
-        match self.value {
-            Value::Null | Value::Bool(false) => Ok(()),
-            Value::String(text) if text.is_empty() => Ok(()),
-            Value::Array(items) if items.is_empty() => Ok(()),
-            Value::Object(fields) if fields.is_empty() => Ok(()),
-            _ => Err(self.error(&format!("is not supported; {remedy}"))),
-        }
     }
 }

@@ -11,10 +11,6 @@ pub type AskedFormat<'a> = Option<(Field<'a>, Format)>;
 
 /// From `typed`, which is the route's `{"type": ...}` object, or from `json_schema` or `grammar`.
 pub fn asked_format<'a>(body: &Field<'a>, typed: Field<'a>) -> Result<AskedFormat<'a>> {
-    // Other servers' spellings must not pass as unknown fields, with the reply left free.
-    for key in ["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"] {
-        body.at(key).refuse("use json_schema or grammar")?;
-    }
     let typed = typed.object()?;
     let schema = [&typed.value["json_schema"]["schema"], &typed.value["schema"]]
         .into_iter()

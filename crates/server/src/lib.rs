@@ -16,6 +16,7 @@ mod protocol;
 mod reply;
 mod routes;
 mod settings;
+mod unsupported;
 
 use std::io::Write;
 use std::sync::{Arc, OnceLock};
@@ -38,6 +39,8 @@ pub struct Options {
     /// Origins whose pages may call the server; `*` is all.
     pub cors_origins: Vec<String>,
     pub metrics: bool,
+    /// The scale of each adapter that the model has, which a request's `lora` may repeat.
+    pub adapter_scales: Vec<f32>,
     /// For a request that sets no limit.
     pub max_tokens: Option<usize>,
     /// Generation goes on when the context is full, with the older half forgotten.
@@ -59,6 +62,7 @@ impl Default for Options {
             api_keys: Vec::new(),
             cors_origins: Vec::new(),
             metrics: false,
+            adapter_scales: Vec::new(),
             max_tokens: None,
             context_shift: false,
             thinking: None,

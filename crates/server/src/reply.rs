@@ -16,6 +16,7 @@ use crate::engine::{self, Engine, Events};
 use crate::error::{ApiError, Json, Result};
 use crate::fields::Field;
 use crate::protocol::{Moment, Protocol, Sse};
+use crate::unsupported::Scope;
 
 /// The most events that go into one write.
 const EVENTS_PER_WRITE: usize = 256;
@@ -33,9 +34,10 @@ pub struct Plan {
 pub async fn generate(
     app: Arc<App>,
     body: Body,
+    scopes: &'static [Scope],
     route: fn(&App, &Engine, &Field) -> Result<Plan>,
 ) -> Result<Response> {
-    let Plan { requests, choices, protocol, stream } = with_json(&app, body, route).await?;
+    let Plan { requests, choices, protocol, stream } = with_json(&app, body, scopes, route).await?;
     let events = app.engine()?.submit(requests).await?;
     let mut reply =
         Reply { events, unfinished: choices.len(), choices, protocol, out: stream.then(Sse::default) };

@@ -15,6 +15,8 @@ use crate::reply::Plan;
 pub const MAX_TOP_LOGPROBS: i64 = 100;
 const MAX_CHOICES: i64 = 128;
 const MAX_BIASES: usize = 1 << 14;
+/// llama-server reports the first as the second, and clients send that back.
+const RANDOM_SEEDS: [i64; 2] = [-1, u32::MAX as i64];
 
 pub struct Settings {
     sampling: Sampling,
@@ -53,7 +55,7 @@ impl Settings {
             cache_prompt: body.at("cache_prompt").get()?.unwrap_or(true),
             context_shift: app.options.context_shift,
             stream: body.at("stream").flag()?,
-            choices: body.at("n").count(1..=MAX_CHOICES)?.unwrap_or(1),
+            choices: body.any_of(&["n", "n_cmpl"]).count(1..=MAX_CHOICES)?.unwrap_or(1),
             logprobs: None,
             echo: false,
         })
@@ -61,7 +63,7 @@ impl Settings {
 
     /// For the routes whose replies have no room for several choices.
     pub fn read_single(app: &App, engine: &Engine, body: &Field) -> Result<Self> {
-        body.at("n").count(1..=1)?;
+        body.any_of(&["n", "n_cmpl"]).count(1..=1)?;
         Self::read(app, engine, body)
     }
 
@@ -135,7 +137,7 @@ fn sampling(mut sampling: Sampling, engine: &Engine, body: &Field) -> Result<Sam
         sampling.penalty_window = usize::try_from(window).unwrap_or(usize::MAX);
     }
     if let Some(seed) = body.at("seed").integer(i64::MIN..=i64::MAX)? {
-        sampling.seed = (seed != -1).then_some(seed as u64);
+        sampling.seed = (!RANDOM_SEEDS.contains(&seed)).then_some(seed as u64);
     }
     sampling.bias = logit_bias(&body.at("logit_bias"), engine.model.info().vocabulary)?;
     sampling.validate()?;

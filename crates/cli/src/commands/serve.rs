@@ -97,6 +97,7 @@ pub fn run(args: Args) -> Result<()> {
         api_keys: args.api_key.clone(),
         cors_origins: args.cors_origin.clone(),
         metrics: args.metrics,
+        adapter_scales: args.model.adapters.all().into_iter().map(|(_, scale)| scale).collect(),
         max_tokens: args.n_predict.0,
         context_shift: args.context_shift,
         thinking: (args.reasoning != "auto").then_some(args.reasoning == "on"),

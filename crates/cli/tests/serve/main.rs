@@ -4,6 +4,7 @@ mod batching;
 mod chat;
 mod completions;
 mod constraints;
+mod fields;
 mod file_defaults;
 mod http;
 mod limits;

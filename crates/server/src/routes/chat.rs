@@ -16,7 +16,6 @@ use crate::reply::Plan;
 use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 fn turn(app: &App, engine: &Engine, body: &Field) -> Result<Turn> {
-    body.at("functions").refuse("use tools")?;
     let chat = Chat::new(body.at("messages").require()?).tools(body.at("tools").get()?.unwrap_or_default());
     let format = asked_format(body, body.at("response_format"))?;
     let thinking = openai::thinking(&body.at("reasoning_effort"))?;

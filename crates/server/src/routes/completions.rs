@@ -17,14 +17,14 @@ use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let mut settings = Settings::read(app, engine, body)?;
-    body.at("suffix").refuse("write the model's own fill-in-the-middle tokens into the prompt")?;
     if body.at("best_of").count(1..=i64::MAX)?.is_some_and(|best_of| best_of > settings.choices) {
         return Err(body.at("best_of").error("cannot be greater than n"));
     }
     settings.echo = body.at("echo").flag()?;
-    settings.logprobs = match body.value["logprobs"] {
+    let logprobs = body.at("logprobs");
+    settings.logprobs = match logprobs.value {
         Value::Bool(wanted) => wanted.then_some(0),
-        _ => body.at("logprobs").count(0..=MAX_TOP_LOGPROBS)?,
+        _ => logprobs.count(0..=MAX_TOP_LOGPROBS)?,
     };
     let prompts = plain_prompts(engine, &body.at("prompt"), asked_format(body, body.at("response_format"))?)?;
     let protocol = Completions {

@@ -11,6 +11,7 @@ use crate::engine::{self, Engine};
 use crate::error::{ApiError, Json, Result};
 use crate::fields::Field;
 use crate::prompt::{Prompt, plain_prompts};
+use crate::unsupported::Scope;
 use crate::{App, Shared};
 
 struct Plan {
@@ -44,7 +45,8 @@ fn plan(_: &App, engine: &Engine, body: &Field) -> Result<Plan> {
 }
 
 pub async fn embed(State(app): Shared, body: Body) -> Result<Json> {
-    let Plan { requests, pooling, base64, dimensions } = with_json(&app, body, plan).await?;
+    let Plan { requests, pooling, base64, dimensions } =
+        with_json(&app, body, &[Scope::Tokens, Scope::Forward, Scope::Embedding], plan).await?;
     let (mut sums, mut unfinished, mut tokens) =
         (vec![vec![0f64; dimensions]; requests.len()], requests.len(), 0);
     let mut events = app.engine()?.submit(requests).await?;

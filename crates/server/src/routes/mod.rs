@@ -25,25 +25,31 @@ use crate::engine::Engine;
 use crate::error::{ApiError, Json, Result};
 use crate::fields::Field;
 use crate::reply::{Plan, generate};
+use crate::unsupported::Scope;
 use crate::{App, Shared, access};
 
 /// The page can load and call this server only, and no string can become markup.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
                            base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
+const TOKENS: &[Scope] = &[Scope::Tokens];
+const TEMPLATE: &[Scope] = &[Scope::Tokens, Scope::Chat];
+const COMPLETION: &[Scope] = &[Scope::Tokens, Scope::Forward, Scope::Generation];
+const CHAT: &[Scope] = &[Scope::Tokens, Scope::Chat, Scope::Forward, Scope::Generation];
+
 pub fn router(app: &Arc<App>) -> Router {
     let router = Router::new()
-        .route("/v1/chat/completions", generating(chat::plan))
-        .route("/chat/completions", generating(chat::plan))
-        .route("/v1/completions", generating(completions::plan))
-        .route("/v1/responses", generating(responses::plan))
-        .route("/v1/messages", generating(anthropic::plan))
-        .route("/v1/messages/count_tokens", answering(anthropic::count_tokens))
+        .route("/v1/chat/completions", generating(CHAT, chat::plan))
+        .route("/chat/completions", generating(CHAT, chat::plan))
+        .route("/v1/completions", generating(COMPLETION, completions::plan))
+        .route("/v1/responses", generating(CHAT, responses::plan))
+        .route("/v1/messages", generating(CHAT, anthropic::plan))
+        .route("/v1/messages/count_tokens", answering(TEMPLATE, anthropic::count_tokens))
         .route("/v1/embeddings", post(embeddings::embed))
-        .route("/completion", generating(native::plan))
-        .route("/tokenize", answering(tokens::tokenize))
-        .route("/detokenize", answering(tokens::detokenize))
-        .route("/apply-template", answering(chat::apply_template))
+        .route("/completion", generating(COMPLETION, native::plan))
+        .route("/tokenize", answering(TOKENS, tokens::tokenize))
+        .route("/detokenize", answering(TOKENS, tokens::detokenize))
+        .route("/apply-template", answering(TEMPLATE, chat::apply_template))
         .route("/props", get(status::props))
         .route("/slots", get(status::slots))
         .route("/metrics", get(status::metrics))
@@ -67,12 +73,20 @@ pub fn router(app: &Arc<App>) -> Router {
     if app.options.verbose { router.layer(from_fn(access::log)) } else { router }
 }
 
-fn generating(plan: fn(&App, &Engine, &Field) -> Result<Plan>) -> MethodRouter<Arc<App>> {
-    post(move |State(app): Shared, body: Body| generate(app, body, plan))
+fn generating(
+    scopes: &'static [Scope],
+    plan: fn(&App, &Engine, &Field) -> Result<Plan>,
+) -> MethodRouter<Arc<App>> {
+    post(move |State(app): Shared, body: Body| generate(app, body, scopes, plan))
 }
 
-fn answering(answer: fn(&App, &Engine, &Field) -> Result<Value>) -> MethodRouter<Arc<App>> {
-    post(move |State(app): Shared, body: Body| async move { with_json(&app, body, answer).await.map(Json) })
+fn answering(
+    scopes: &'static [Scope],
+    answer: fn(&App, &Engine, &Field) -> Result<Value>,
+) -> MethodRouter<Arc<App>> {
+    post(move |State(app): Shared, body: Body| async move {
+        with_json(&app, body, scopes, answer).await.map(Json)
+    })
 }
 
 fn page(media_type: &'static str, text: &'static str) -> MethodRouter<Arc<App>> {

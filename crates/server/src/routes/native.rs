@@ -17,7 +17,8 @@ use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let mut settings = Settings::read(app, engine, body)?;
-    settings.logprobs = body.at("n_probs").count(0..=MAX_TOP_LOGPROBS)?.filter(|&top| top > 0);
+    settings.logprobs =
+        body.any_of(&["n_probs", "logprobs"]).count(0..=MAX_TOP_LOGPROBS)?.filter(|&top| top > 0);
     let prompts = plain_prompts(engine, &body.at("prompt"), asked_format(body, body.at("response_format"))?)?;
     let protocol = Native {
         model: app.options.alias.clone(),

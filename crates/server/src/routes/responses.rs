@@ -17,9 +17,6 @@ use crate::settings::Settings;
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let settings = Settings::read_single(app, engine, body)?;
-    for key in ["previous_response_id", "conversation", "background"] {
-        body.at(key).refuse("the server stores nothing, so send the whole conversation as input")?;
-    }
     let tools = body.at("tools").items()?.map(|tool| {
         let mut function = tool.value.as_object().cloned().unwrap_or_default();
         function.retain(|key, value| key != "type" && !value.is_null());

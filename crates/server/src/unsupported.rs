@@ -1,0 +1,227 @@
+//! The fields of OpenAI, Anthropic, llama-server and vLLM that would change the answer.
+//!
+//! A route obeys such a field by reading it. If the route has not read it, the request is refused
+//! unless the field has its neutral value. So a field that gains support needs no change here.
+
+use serde_json::Value;
+
+use crate::App;
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::fields::Field;
+
+/// The part of a route's work that a field would change.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// Turning text into tokens.
+    Tokens,
+    /// Turning a conversation into a prompt.
+    Chat,
+    /// Running the model.
+    Forward,
+    /// Choosing tokens and reporting them.
+    Generation,
+    Embedding,
+}
+
+/// The values with which a field changes nothing. Null always is one.
+#[derive(Clone, Copy)]
+enum Neutral {
+    Absent,
+    /// `false`, or an empty string, list or object.
+    Empty,
+    True,
+    Number(f64),
+    AtMost(f64),
+    AtLeast(f64),
+    Word(&'static [&'static str]),
+    When(fn(&Context, &Value) -> bool),
+}
+
+struct Context<'a> {
+    app: &'a App,
+    engine: &'a Engine,
+    body: &'a Value,
+}
+
+use Neutral::{Absent, AtLeast, AtMost, Empty, Number, True, When, Word};
+use Scope::{Chat, Embedding, Forward, Generation, Tokens};
+
+const LEAVE_OUT: &str = "leave it out";
+const SAMPLERS: &str = "use temperature, top_k, top_p, min_p and the penalties";
+const STATELESS: &str = "the server stores nothing, so send the whole conversation";
+const TEXT_ONLY: &str = "the server takes and gives only text";
+const OWN_FORMAT: &str = "use json_schema or grammar";
+const OTHER_API: &str = "use this route's own field for it";
+
+/// Each row: the scope, the fields' paths, their neutral value, and the remedy.
+#[rustfmt::skip]
+const FIELDS: &[(Scope, &str, Neutral, &str)] = &[
+    // Samplers. Parameters such as dry_base and mirostat_tau do nothing while their sampler is off.
+    (Generation, "mirostat dry_multiplier", Number(0.0), SAMPLERS),
+    (Generation, "dynatemp_range top_n_sigma", AtMost(0.0), SAMPLERS),
+    (Generation, "typical_p typ_p tfs_z", AtLeast(1.0), SAMPLERS),
+    (Generation, "xtc_probability", When(xtc_is_off), SAMPLERS),
+    (Generation, "adaptive_target", When(|_, target| target.as_f64().is_some_and(|x| x < 0.0)), SAMPLERS),
+    (Generation, "min_keep", AtMost(1.0), SAMPLERS),
+    (Generation, "samplers", When(is_default_order), "the order is penalties, top_k, top_p, min_p, temperature"),
+    (Generation, "use_beam_search logits_processors watermarking vllm_xargs", Empty, SAMPLERS),
+    (Generation, "best_of length_penalty", Number(1.0), "use n, and choose among the replies"),
+    (Generation, "bad_words allowed_token_ids", Empty, "use logit_bias or grammar"),
+    // Where a reply ends.
+    (Generation, "stop_token_ids repetition_detection", Empty, "use stop"),
+    (Generation, "min_tokens n_indent t_max_predict_ms", AtMost(0.0), "use stop, max_tokens or ignore_eos"),
+    (Generation, "n_keep n_discard", Number(0.0), LEAVE_OUT),
+    (Generation, "prompt_cache_options.prewarm", Empty, "ask for 0 tokens instead"),
+    // Constraints.
+    (Generation, "guided_json guided_regex guided_choice guided_grammar", Empty, OWN_FORMAT),
+    (Generation, "guided_whitespace_pattern structured_outputs structural_tag", Empty, OWN_FORMAT),
+    (Generation, "grammar_lazy grammar_triggers", Empty, "a grammar holds from the answer's first token"),
+    (Generation, "response_format text.format output_format output_config.format", When(is_text_format), OTHER_API),
+    // Reasoning.
+    (Generation, "thinking.budget_tokens reasoning.max_tokens thinking_token_budget", Number(-1.0), "use max_tokens"),
+    (Generation, "reasoning_budget_tokens thinking_budget_tokens reasoning_budget", Number(-1.0), "use max_tokens"),
+    (Generation, "reasoning_budget_message reasoning_budget_start_tag", Empty, LEAVE_OUT),
+    (Generation, "reasoning_budget_end_tag reasoning_budget_end_tags", Empty, LEAVE_OUT),
+    (Generation, "output_config.task_budget reasoning.experimental", Empty, LEAVE_OUT),
+    (Generation, "reasoning.mode", Word(&["standard"]), LEAVE_OUT),
+    // What a reply reports.
+    (Generation, "logprobs top_logprobs n_probs", When(asks_for_none), OTHER_API),
+    (Generation, "prompt_logprobs", Absent, "use echo and logprobs on /v1/completions"),
+    (Generation, "post_sampling_probs logprob_token_ids", Empty, "logprobs gives the model's likeliest tokens"),
+    (Generation, "return_token_ids return_tokens_as_token_ids", Empty, "logprobs gives each token's id"),
+    (Generation, "return_prompt_text enable_response_messages", Empty, "/apply-template gives the prompt"),
+    (Generation, "echo include_stop_str_in_output response_fields preserved_tokens chat_parser", Empty, LEAVE_OUT),
+    (Generation, "skip_special_tokens", True, LEAVE_OUT),
+    (Generation, "modalities", When(|_, list| *list == serde_json::json!(["text"])), TEXT_ONLY),
+    (Generation, "audio image_data multimodal_data prompt_embeds", Empty, TEXT_ONLY),
+    (Generation, "suffix", Empty, "write the model's own fill-in-the-middle tokens into the prompt"),
+    (Generation, "tools system_prompt", Empty, "use a chat route, with tools and a system message"),
+    (Generation, "moderation kv_transfer_params", Empty, LEAVE_OUT),
+    // Conversations.
+    (Chat, "chat_template", When(is_own_template), "start the server with --chat-template-file"),
+    (Chat, "add_generation_prompt", True, "end the messages with an assistant message to continue it"),
+    (Chat, "continue_final_message generation_prompt", Empty, "a final assistant message is always continued"),
+    (Chat, "add_special_tokens", Empty, "a prompt gets the special tokens that the model wants"),
+    (Chat, "documents", Empty, "put them into a message, or into chat_template_kwargs"),
+    (Chat, "functions", Empty, "use tools"),
+    (Chat, "function_call", Word(&["auto", "none"]), "use tool_choice"),
+    (Chat, "parse_tool_calls", True, "use /apply-template and /completion for the raw text"),
+    (Chat, "reasoning_format", Word(&["auto", "deepseek"]), "use /apply-template and /completion for the raw text"),
+    (Chat, "system instructions", Empty, OTHER_API),
+    (Chat, "web_search_options", Absent, "the server runs no tools itself"),
+    (Chat, "mcp_servers container", Empty, "the server runs no tools itself"),
+    (Chat, "previous_response_id previous_input_messages conversation prompt", Empty, STATELESS),
+    (Chat, "background thread resumption", When(is_disabled), STATELESS),
+    (Chat, "compaction", Absent, "shorten the conversation in the client"),
+    (Chat, "context_management", When(keeps_everything), "shorten the conversation in the client"),
+    // Tokens and weights.
+    (Tokens, "truncate_prompt_tokens", Absent, "shorten the text"),
+    (Tokens, "return_token_strs", Empty, "use with_pieces"),
+    (Forward, "lora", When(is_own_adapters), "start the server with the wanted --lora or --lora-scaled"),
+    // Embeddings.
+    (Embedding, "normalize use_activation", True, "embeddings have unit length"),
+    (Embedding, "embd_normalize", Number(2.0), "embeddings have unit length"),
+    (Embedding, "embed_dtype", Word(&["float32"]), LEAVE_OUT),
+    (Embedding, "endianness", Word(&["native", "little"]), LEAVE_OUT),
+    (Embedding, "messages", Empty, "use input"),
+];
+
+/// Call this after the route has read all that it obeys.
+pub fn refuse_unread(app: &App, engine: &Engine, body: &Field, scopes: &[Scope]) -> Result<()> {
+    let context = Context { app, engine, body: body.value };
+    for (_, paths, neutral, remedy) in FIELDS.iter().filter(|(scope, ..)| scopes.contains(scope)) {
+        for path in paths.split(' ').filter(|path| !body.was_read(path)) {
+            let field = path.split('.').fold(body.clone(), |field, key| field.at(key));
+            if field.is_present() && !neutral.holds(&context, field.value) {
+                return Err(field.error(&format!("is not supported; {remedy}")));
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Neutral {
+    fn holds(self, context: &Context, value: &Value) -> bool {
+        match self {
+            Absent => false,
+            Empty => is_empty(value),
+            True => value == true,
+            Number(number) => value.as_f64() == Some(number),
+            AtMost(most) => value.as_f64().is_some_and(|number| number <= most),
+            AtLeast(least) => value.as_f64().is_some_and(|number| number >= least),
+            Word(words) => value.as_str().is_some_and(|word| words.contains(&word)),
+            When(holds) => holds(context, value),
+        }
+    }
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => true,
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.values().all(is_empty),
+        _ => false,
+    }
+}
+
+fn asks_for_none(_: &Context, count: &Value) -> bool {
+    count == false || count == 0
+}
+
+fn is_disabled(_: &Context, value: &Value) -> bool {
+    is_empty(value) || value["type"] == "disabled"
+}
+
+fn is_text_format(_: &Context, format: &Value) -> bool {
+    is_empty(format) || format["type"] == "text"
+}
+
+/// XTC needs two tokens above its threshold, which a threshold above one half rules out.
+fn xtc_is_off(context: &Context, probability: &Value) -> bool {
+    probability.as_f64().is_some_and(|probability| probability <= 0.0)
+        || context.body["xtc_threshold"].as_f64().is_some_and(|threshold| threshold > 0.5)
+}
+
+/// llama-server takes a list of names or a string of letters. Samplers that are off may stand anywhere.
+fn is_default_order(_: &Context, samplers: &Value) -> bool {
+    let letter = |name: &Value| match &*name.as_str().unwrap_or_default().replace('-', "_") {
+        "penalties" => 'e',
+        "top_k" => 'k',
+        "top_p" | "nucleus" => 'p',
+        "min_p" => 'm',
+        "temperature" | "temp" => 't',
+        _ => ' ',
+    };
+    let mut letters: String = match samplers {
+        Value::Array(names) => names.iter().map(letter).collect(),
+        _ => samplers.as_str().unwrap_or_default().to_owned(),
+    };
+    letters.retain(|letter| "ekpmt".contains(letter));
+    letters == "ekpmt"
+}
+
+fn is_own_template(context: &Context, source: &Value) -> bool {
+    is_empty(source) || context.engine.model.chat_template().is_ok_and(|own| source == own)
+}
+
+fn keeps_everything(_: &Context, management: &Value) -> bool {
+    let keeps_all = |edit: &Value| edit["keep"] == "all" || edit["keep"]["type"] == "all";
+    is_empty(management) || management["edits"].as_array().is_some_and(|edits| edits.iter().all(keeps_all))
+}
+
+/// As in llama-server, an empty list keeps the server's scales, and any other sets unlisted ones to 0.
+fn is_own_adapters(context: &Context, list: &Value) -> bool {
+    let (Some(entries), own) = (list.as_array(), &context.app.options.adapter_scales) else { return false };
+    let mut scales = vec![0.0; own.len()];
+    for entry in entries {
+        let scale = entry["scale"].as_f64().unwrap_or(0.0) as f32;
+        match entry["id"].as_u64().and_then(|id| scales.get_mut(id as usize)) {
+            Some(slot) => *slot = scale,
+            None if scale == 0.0 && own.is_empty() => {}
+            None => return false,
+        }
+    }
+    entries.is_empty() || scales == *own
+}
