@@ -5,46 +5,99 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, Command, Parser};
+
+use crate::variables::{self, Environment, Preset};
 
 /// Longer aliases are other long names, which the help does not show.
 const MAX_SHORT_ALIAS: usize = 6;
 
-/// Parses the command line, or prints help or a mistake and returns the status to exit with.
-pub fn parse<T: Parser>(arguments: impl Iterator<Item = OsString>) -> Result<T, ExitCode> {
-    let command = T::command().mut_subcommands(|command| command.args_override_self(true).mut_args(adapt));
-    let arguments = with_double_dashes(&command, arguments);
-    let parse = |command: Command| T::from_arg_matches(&command.try_get_matches_from(&arguments)?);
-    let parsed = parse(command.clone()).or_else(|error| match error.kind() {
-        ErrorKind::ArgumentConflict => {
-            parse(command.mut_subcommands(|command| command.mut_args(without_preset_model))).or(Err(error))
-        }
-        _ => Err(error),
+/// Parses the command line and the variables, or prints help or a mistake and returns the status to exit with.
+pub fn parse<T: Parser>(
+    arguments: impl Iterator<Item = OsString>,
+    environment: &Environment,
+) -> Result<(T, Vec<Preset>), ExitCode> {
+    let program = T::command().mut_subcommands(|command| {
+        let name = command.get_name().to_owned();
+        command.args_override_self(true).mut_args(|flag| adapt(&name, flag))
     });
-    parsed.map_err(|error| {
-        let text = error.render().to_string();
-        if error.use_stderr() {
-            report!("{}", text.trim_end());
-            return ExitCode::FAILURE;
+    let arguments = with_double_dashes(&program, arguments);
+    let mut presets = presets(&program, &arguments, environment).map_err(|refusals| {
+        refusals.iter().for_each(|refusal| report!("error: {refusal}"));
+        ExitCode::FAILURE
+    })?;
+    let parse = |presets: &[Preset]| {
+        let (names, typed) = arguments.split_at(arguments.len().min(2));
+        let all = names.iter().chain(presets.iter().map(|preset| &preset.argument)).chain(typed);
+        T::from_arg_matches(&program.clone().try_get_matches_from(all)?)
+    };
+    // A variable for a detail of a feature that is off, such as the length of drafts, is not a mistake.
+    let mut parsed = parse(&presets);
+    for index in (0..presets.len()).rev() {
+        if missing_flags(&parsed) > 0 {
+            let others = [&presets[..index], &presets[index + 1..]].concat();
+            let without = parse(&others);
+            if missing_flags(&without) < missing_flags(&parsed) {
+                (presets, parsed) = (others, without);
+            }
         }
-        let _ = std::io::stdout().write_all(text.as_bytes());
-        ExitCode::SUCCESS
-    })
+    }
+    match parsed {
+        Ok(command) => Ok((command, presets)),
+        Err(error) if error.use_stderr() => {
+            report!("{}", error.render().to_string().trim_end());
+            report_presets(&presets);
+            Err(ExitCode::FAILURE)
+        }
+        Err(help) => {
+            let _ = write!(std::io::stdout(), "{}", help.render());
+            Err(ExitCode::SUCCESS)
+        }
+    }
 }
 
-/// Names a flag's one-dash spelling in its help, and lets its value be a negative number.
-fn adapt(flag: Arg) -> Arg {
+/// Follows an error, whose cause may be a flag that nobody typed.
+pub fn report_presets(presets: &[Preset]) {
+    for Preset { variable, flag, .. } in presets {
+        report!("note: --{flag} comes from {variable}");
+    }
+}
+
+fn presets(
+    program: &Command,
+    arguments: &[OsString],
+    environment: &Environment,
+) -> Result<Vec<Preset>, Vec<String>> {
+    // The typed flags alone may lack a model. Only a request for help fails here.
+    let mut program = program.clone().ignore_errors(true);
+    let matches = program.try_get_matches_from_mut(arguments).ok();
+    match matches.as_ref().and_then(|matches| matches.subcommand()) {
+        Some((name, typed)) if let Some(command) = program.find_subcommand(name) => {
+            variables::presets(command, typed, environment)
+        }
+        _ => Ok(Vec::new()),
+    }
+}
+
+fn missing_flags<T>(parsed: &Result<T, clap::Error>) -> usize {
+    let error = parsed.as_ref().err().filter(|error| error.kind() == ErrorKind::MissingRequiredArgument);
+    match error.and_then(|error| error.get(ContextKind::InvalidArg)) {
+        Some(ContextValue::Strings(flags)) => flags.len(),
+        _ => 0,
+    }
+}
+
+/// Names a flag's one-dash spelling and its variable in its help, and lets its value be a negative number.
+fn adapt(command: &str, flag: Arg) -> Arg {
     let short = flag.get_all_aliases().into_iter().flatten().find(|alias| alias.len() <= MAX_SHORT_ALIAS);
-    let help = short.zip(flag.get_help()).map(|(short, help)| format!("(-{short}) {help}"));
+    let short = short.map(|short| format!("(-{short}) ")).unwrap_or_default();
+    let variable =
+        variables::of_flag(command, &flag).map(|name| format!(" [env: {name}]")).unwrap_or_default();
+    let help = flag.get_help().map(|help| format!("{short}{help}{variable}"));
     let takes_value = flag.get_action().takes_values();
-    let flag = flag.allow_negative_numbers(takes_value).hide_env_values(takes_value);
+    let flag = flag.allow_negative_numbers(takes_value).env(None);
     if let Some(help) = help { flag.help(help) } else { flag }
-}
-
-/// A typed `-m` or `-hf` overrides the other's variable, where clap would see a conflict.
-fn without_preset_model(flag: Arg) -> Arg {
-    if matches!(flag.get_long(), Some("model" | "hf-repo")) { flag.env(None) } else { flag }
 }
 
 fn with_double_dashes(command: &Command, arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
@@ -84,7 +137,7 @@ mod tests {
 
     #[test]
     fn flags_are_translated_and_values_are_not() {
-        let command = crate::Command::command();
+        let command = crate::commands::Command::command();
         let typed = "dacapo run -ub 8 -p -ub -n -1 -no-cnv -ngl=0 --top-k 3 -t4 -ngld 1";
         let translated = with_double_dashes(&command, typed.split(' ').map(OsString::from));
         let expected = "dacapo run --ub 8 -p -ub -n -1 --no-cnv --ngl=0 --top-k 3 -t4 --ngld 1";

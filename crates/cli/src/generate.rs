@@ -20,14 +20,7 @@ const FLUSH_EVERY: Duration = Duration::from_millis(10);
 #[command(next_help_heading = "Generation")]
 pub struct GenerateArgs {
     /// The most tokens to generate; -1 goes on until the model stops or the context is full
-    #[arg(
-        short,
-        long,
-        alias = "predict",
-        value_name = "N",
-        default_value = "-1",
-        env = "LLAMA_ARG_N_PREDICT"
-    )]
+    #[arg(short, long, alias = "predict", value_name = "N", default_value = "-1")]
     n_predict: Auto,
     /// Never let the model end its text
     #[arg(long, conflicts_with = "format")]
@@ -35,6 +28,9 @@ pub struct GenerateArgs {
     /// When the context fills, forget its older half and go on
     #[arg(long)]
     context_shift: bool,
+    /// Stop when the context is full, whatever LLAMA_ARG_CONTEXT_SHIFT says
+    #[arg(long, overrides_with = "context_shift")]
+    no_context_shift: bool,
     /// Stop before this text; may be repeated
     #[arg(long, short = 'r', alias = "reverse-prompt", value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use clap::CommandFactory;
 
-use crate::{Command, flags};
+use crate::commands::Command;
+use crate::flags;
 
 fn pages() -> Vec<(PathBuf, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
@@ -22,7 +23,11 @@ fn every_command_in_a_block_parses() {
         let blocks = text.split("```").filter_map(|block| block.strip_prefix("sh"));
         for line in blocks.flat_map(str::lines).filter(|line| line.starts_with("dacapo ")) {
             let words = shlex::split(line).unwrap().into_iter().take_while(|word| word != ">" && word != "|");
-            assert!(flags::parse::<Command>(words.map(Into::into)).is_ok(), "{}: {line}", path.display());
+            assert!(
+                flags::parse::<Command>(words.map(Into::into), &Default::default()).is_ok(),
+                "{}: {line}",
+                path.display()
+            );
             count += 1;
         }
     }

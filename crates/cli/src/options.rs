@@ -12,16 +12,18 @@ use crate::progress::Meter;
 
 /// Which model file to use.
 #[derive(clap::Args)]
-#[command(next_help_heading = "Model")]
-#[group(required = true, multiple = false)]
+#[command(next_help_heading = "Model", group = clap::ArgGroup::new("source").required(true))]
 pub struct Source {
     /// A GGUF file, or the first part of a split one
-    #[arg(short, long, value_name = "FILE", env = "LLAMA_ARG_MODEL")]
+    #[arg(short, long, value_name = "FILE", group = "source")]
     model: Vec<PathBuf>,
-    /// A model on Hugging Face, which is downloaded once; the default is Q4_K_M
-    #[arg(long, aliases = ["hf", "hfr"], value_name = "USER/REPO[:QUANT]", env = "LLAMA_ARG_HF_REPO")]
-    #[arg(value_delimiter = ',')]
+    /// A model on Hugging Face, which is cached and kept up to date; the default is Q4_K_M
+    #[arg(long, aliases = ["hf", "hfr"], value_name = "USER/REPO[:QUANT]")]
+    #[arg(value_delimiter = ',', group = "source")]
     hf_repo: Vec<ModelName>,
+    /// The file to take from that repository, in place of a quantization
+    #[arg(long, alias = "hff", value_name = "FILE", conflicts_with = "model")]
+    hf_file: Option<String>,
 }
 
 impl Source {
@@ -31,15 +33,22 @@ impl Source {
             Some(list) if !path.exists() => list.split(',').map(PathBuf::from).collect(),
             _ => vec![path.clone()],
         };
-        self.model.iter().flat_map(split).map(Ok).chain(self.hf_repo.iter().map(fetch)).collect()
+        let fetched = self.hf_repo.iter().map(|name| self.fetch(name));
+        self.model.iter().flat_map(split).map(Ok).chain(fetched).collect()
     }
 
     pub fn path(&self) -> Result<PathBuf> {
         match (&self.model[..], &self.hf_repo[..]) {
             ([path], []) => Ok(path.clone()),
-            ([], [name]) => fetch(name),
+            ([], [name]) => self.fetch(name),
             _ => bail!("this command takes one model; give -m or -hf once"),
         }
+    }
+
+    fn fetch(&self, name: &ModelName) -> Result<PathBuf> {
+        let name = ModelName { quant: self.hf_file.clone().or(name.quant.clone()), ..name.clone() };
+        let mut meter = Meter::default();
+        Ok(Hub::from_env()?.model(&name, &mut |progress| meter.show(progress))?)
     }
 }
 
@@ -50,11 +59,6 @@ pub struct OverrideArgs {
     /// Give a key of the file another int, float, bool or str; KEY= removes it; may be repeated
     #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',')]
     pub override_kv: Vec<String>,
-}
-
-fn fetch(name: &ModelName) -> Result<PathBuf> {
-    let mut meter = Meter::default();
-    Ok(Hub::from_env()?.model(name, &mut |progress| meter.show(progress))?)
 }
 
 /// A count that may be left to dacapo.
@@ -108,7 +112,7 @@ fn size(text: &str) -> Result<u64, &'static str> {
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
     /// auto, cuda, hip (experimental), cpu or reference
-    #[arg(long, alias = "dev", default_value = "auto", env = "LLAMA_ARG_DEVICE")]
+    #[arg(long, alias = "dev", default_value = "auto")]
     device: Device,
     /// The most GPU memory to use, such as 8GiB; what does not fit runs on the CPU
     #[arg(long, value_name = "SIZE", value_parser = size)]
@@ -161,15 +165,15 @@ pub struct ModelArgs {
     #[command(flatten)]
     device: DeviceArgs,
     /// CPU threads
-    #[arg(short, long, value_name = "N", default_value = "auto", env = "LLAMA_ARG_THREADS")]
+    #[arg(short, long, value_name = "N", default_value = "auto")]
     threads: Auto,
     /// Layers on the GPU: a count, all or auto
     #[arg(long, aliases = ["ngl", "gpu-layers"], value_name = "N", default_value = "auto")]
-    #[arg(env = "LLAMA_ARG_N_GPU_LAYERS", value_parser = layers::<Auto>)]
+    #[arg(value_parser = layers::<Auto>)]
     n_gpu_layers: Auto,
     /// First layers whose experts run on the CPU: a count, all or auto
     #[arg(long, alias = "ncmoe", value_name = "N", default_value = "auto")]
-    #[arg(env = "LLAMA_ARG_N_CPU_MOE", value_parser = layers::<Auto>)]
+    #[arg(value_parser = layers::<Auto>)]
     n_cpu_moe: Auto,
     #[command(flatten)]
     pub overrides: OverrideArgs,
@@ -204,13 +208,13 @@ impl ModelArgs {
 #[command(next_help_heading = "Sizes")]
 pub struct SessionArgs {
     /// The context in tokens; 0 leaves it to the command
-    #[arg(short, long, value_name = "N", default_value = "0", env = "LLAMA_ARG_CTX_SIZE")]
+    #[arg(short, long, value_name = "N", default_value = "0")]
     ctx_size: Auto,
     /// Tokens in a step
-    #[arg(long, alias = "ub", value_name = "N", default_value = "auto", env = "LLAMA_ARG_UBATCH")]
+    #[arg(long, alias = "ub", value_name = "N", default_value = "auto")]
     ubatch_size: Auto,
     /// An upper bound on the tokens in a step
-    #[arg(short, long, value_name = "N", env = "LLAMA_ARG_BATCH")]
+    #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
     /// Make results independent of other requests, of -ub and of cache hits
     #[arg(long)]

@@ -33,7 +33,7 @@ pub struct SamplingArgs {
     /// The temperature; 0 always takes the likeliest token [default: the model's, or 0.8]
     #[arg(long, alias = "temperature", value_name = "X")]
     temp: Option<f32>,
-    /// The seed; -1 is random
+    /// The seed; -1 and 4294967295 are random
     #[arg(short, long, value_name = "N", default_value = "-1")]
     seed: Auto,
 }
@@ -50,7 +50,7 @@ impl SamplingArgs {
         sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
         sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
         sampling.temperature = self.temp.unwrap_or(sampling.temperature);
-        sampling.seed = self.seed.0.map(|seed| seed as u64);
+        sampling.seed = self.seed.0.map(|seed| seed as u64).filter(|&seed| seed != u64::from(u32::MAX));
         sampling.validate()?;
         Ok(sampling)
     }

@@ -10,7 +10,7 @@ use crate::files;
 #[derive(clap::Args)]
 pub struct TemplateArgs {
     /// A Jinja template to use instead of the model's
-    #[arg(long, value_name = "FILE", env = "LLAMA_ARG_CHAT_TEMPLATE_FILE")]
+    #[arg(long, value_name = "FILE")]
     pub chat_template_file: Option<PathBuf>,
 }
 

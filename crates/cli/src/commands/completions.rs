@@ -12,6 +12,6 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     // The generator panics if it cannot write, so it does not get standard output itself.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut crate::Command::command(), "dacapo", &mut script);
+    clap_complete::generate(args.shell, &mut super::Command::command(), "dacapo", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }

@@ -1,19 +1,85 @@
 //! One module for each command, with its flags as `Args` and its work as `run`.
 
-pub mod bench;
-pub mod chat;
-pub mod completions;
-pub mod convert;
-pub mod devices;
-pub mod finetune;
-pub mod imatrix;
-pub mod inspect;
-pub mod kernels;
-pub mod logits;
-pub mod ops;
-pub mod perplexity;
-pub mod quantize;
-pub mod run;
-pub mod serve;
-pub mod tokenize;
-pub mod tune;
+mod bench;
+mod chat;
+mod completions;
+mod convert;
+mod devices;
+mod finetune;
+mod imatrix;
+mod inspect;
+mod kernels;
+mod logits;
+mod ops;
+mod perplexity;
+mod quantize;
+mod run;
+mod serve;
+mod tokenize;
+mod tune;
+
+use clap::Parser;
+
+/// Runs GGUF language models on the CPU or an NVIDIA GPU.
+#[derive(Parser)]
+#[command(name = "dacapo", version)]
+pub enum Command {
+    /// Converse through the model's chat template; with -p or -f, answer once
+    Chat(chat::Args),
+    /// Continue a text, without a template
+    Run(run::Args),
+    /// Serve the OpenAI, Anthropic and llama-server HTTP APIs, and a chat page
+    Serve(serve::Args),
+    /// Train a LoRA adapter on a text or on chats
+    Finetune(finetune::Args),
+    /// Measure prompt and generation speed, as llama-bench does
+    Bench(bench::Args),
+    /// Measure the best micro-batch for a model on this device, and remember it
+    Tune(tune::Args),
+    /// Measure perplexity on a text, as llama-perplexity does
+    Perplexity(perplexity::Args),
+    /// Write the logits at every position of a list of tokens
+    Logits(logits::Args),
+    /// Print the tokens of a text
+    Tokenize(tokenize::Args),
+    /// Make a GGUF file from a safetensors checkpoint
+    Convert(convert::Args),
+    /// Make a smaller model from a GGUF file, as llama-quantize does
+    Quantize(quantize::Args),
+    /// Measure on a text which weights matter most, for `quantize --imatrix`
+    Imatrix(imatrix::Args),
+    /// Show a model's metadata, tensors and memory needs, or the plan of a step
+    Inspect(inspect::Args),
+    /// Compile a model's GPU kernels ahead of time, and list them
+    Kernels(kernels::Args),
+    /// Check or time single operations, as test-backend-ops does
+    Ops(ops::Args),
+    /// List the devices, and why any cannot be used
+    Devices,
+    /// Print the script with which a shell completes commands and flags
+    Completions(completions::Args),
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Chat(args) => chat::run(args),
+            Self::Run(args) => run::run(args),
+            Self::Serve(args) => serve::run(args),
+            Self::Finetune(args) => finetune::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Tune(args) => tune::run(args),
+            Self::Perplexity(args) => perplexity::run(args),
+            Self::Logits(args) => logits::run(args),
+            Self::Tokenize(args) => tokenize::run(args),
+            Self::Convert(args) => convert::run(args),
+            Self::Quantize(args) => quantize::run(args),
+            Self::Imatrix(args) => imatrix::run(args),
+            Self::Inspect(args) => inspect::run(args),
+            Self::Kernels(args) => kernels::run(args),
+            Self::Ops(args) => ops::run(args),
+            Self::Devices => devices::run(),
+            Self::Completions(args) => completions::run(args),
+        }
+    }
+}

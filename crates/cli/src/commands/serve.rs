@@ -72,8 +72,14 @@ pub struct Args {
     #[arg(short, long)]
     verbose: bool,
     /// llama-server takes these to do what `serve` does anyway.
-    #[arg(long, hide = true, aliases = ["slots", "cont-batching", "cb", "kv-unified", "no-context-shift"])]
+    #[arg(long, hide = true, aliases = ["cont-batching", "cb", "kv-unified"])]
+    slots: bool,
+    /// Likewise.
+    #[arg(long, hide = true)]
     jinja: bool,
+    /// Stop when the context is full, whatever LLAMA_ARG_CONTEXT_SHIFT says
+    #[arg(long, overrides_with = "context_shift")]
+    no_context_shift: bool,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]

@@ -13,6 +13,7 @@ mod quantize;
 mod snapshots;
 mod sources;
 mod tune;
+mod variables;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -76,7 +77,13 @@ impl Folder {
     /// The command must exit with 1, print no result, and say all of `words`.
     #[track_caller]
     fn refuses(&self, arguments: &str, words: &[&str]) {
-        let output = self.command(arguments).output().unwrap();
+        self.refuses_under(&[], arguments, words);
+    }
+
+    /// Likewise, with some variables set.
+    #[track_caller]
+    fn refuses_under(&self, variables: &[(&str, &str)], arguments: &str, words: &[&str]) {
+        let output = self.command(arguments).envs(variables.iter().copied()).output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(1), "{arguments}: {message}");
         assert_eq!(String::from_utf8_lossy(&output.stdout), "", "{arguments}");
