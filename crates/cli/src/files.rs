@@ -7,13 +7,13 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 use dacapo_gguf::{decode_text, with_unix_line_ends};
 
-const MAX_INPUT_BYTES: u64 = 256 << 20;
+pub const MAX_INPUT_BYTES: u64 = 256 << 20;
 
 /// Every byte of a file, or of standard input for `-`.
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let read = || -> io::Result<Option<Vec<u8>>> {
         let source: Box<dyn Read> = match path.to_str() {
-            Some("-") => Box::new(io::stdin()),
+            Some("-" | "/dev/stdin") => Box::new(io::stdin()),
             _ if path.metadata()?.len() > MAX_INPUT_BYTES => return Ok(None),
             _ => Box::new(File::open(path)?),
         };
@@ -32,7 +32,7 @@ pub fn read_text(path: &Path) -> Result<String> {
         .map_err(|error| anyhow!("cannot read {}: {error}; save it as UTF-8 text", path.display()))
 }
 
-pub fn decode(bytes: &[u8]) -> Result<String> {
+fn decode(bytes: &[u8]) -> Result<String> {
     let mut text = with_unix_line_ends(&decode_text(bytes).map_err(anyhow::Error::msg)?);
     text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
     Ok(text)

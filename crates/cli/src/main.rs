@@ -17,6 +17,7 @@ mod generate;
 mod manual;
 mod options;
 mod output;
+mod piped;
 mod progress;
 mod prompt;
 mod sampling;

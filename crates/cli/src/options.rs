@@ -186,6 +186,20 @@ impl ModelArgs {
         self.open_at(&self.source.path()?, ModelOptions::new())
     }
 
+    /// The files that the model at `path` is made of.
+    pub fn files(&self, path: &Path) -> Vec<PathBuf> {
+        self.adapters.all().into_iter().map(|(adapter, _)| adapter).chain([path.into()]).collect()
+    }
+
+    pub fn quantizes_kv_cache(&self) -> bool {
+        self.device.cache_type_k != "f16" || self.device.cache_type_v != "f16"
+    }
+
+    /// Whether `--gpu-memory` was given.
+    pub fn bounds_memory(&self) -> bool {
+        self.device.gpu_memory.is_some()
+    }
+
     pub fn open_at(&self, path: &Path, options: ModelOptions) -> Result<Model> {
         self.open_unadapted(path, self.adapters.apply(options))
     }

@@ -1,10 +1,10 @@
-//! `-p` and `-f`.
+//! The prompt: `-p`, `-f` and piped text.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::files;
+use crate::{files, piped};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Prompt")]
@@ -21,11 +21,18 @@ pub struct PromptArgs {
 }
 
 impl PromptArgs {
+    /// The text of `-p` or `-f`, after any that was piped in. Every other flag that may read `-` goes first.
     pub fn text(&self) -> Result<Option<String>> {
-        match (&self.prompt, &self.file) {
-            (Some(typed), _) => self.typed(typed).map(Some),
-            (_, file) => file.as_deref().map(files::read_text).transpose(),
-        }
+        let given = match (&self.prompt, &self.file) {
+            (Some(typed), _) => self.typed(typed)?,
+            (_, Some(file)) => files::read_text(file)?,
+            _ => return Ok(None),
+        };
+        Ok(Some(match piped::text()? {
+            Some(piped) if given.is_empty() => piped,
+            Some(piped) => format!("{piped}\n\n{given}"),
+            None => given,
+        }))
     }
 
     /// What text from the command line stands for.

@@ -1,9 +1,9 @@
-use std::io::{BufRead, IsTerminal};
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use dacapo::{Error, Format, Grammar, Message, Model, Session};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
@@ -11,6 +11,7 @@ use rustyline::{Behavior, Config, DefaultEditor};
 use crate::files;
 use crate::generate::{self, GenerateArgs};
 use crate::options::{self, ModelArgs, SessionArgs};
+use crate::piped;
 use crate::prompt::PromptArgs;
 use crate::template::TemplateArgs;
 
@@ -57,13 +58,13 @@ struct Chat<'a> {
 pub fn run(args: Args) -> Result<()> {
     args.generate.check()?;
     let format = args.generate.format()?;
-    let question = args.prompt.text()?;
     let system = match (&args.system_prompt, &args.system_prompt_file) {
         (Some(typed), _) => Some(args.prompt.typed(typed)?),
         (_, file) => file.as_deref().map(files::read_text).transpose()?,
     };
     let system = system.map(|text| Message::new("system", text));
     let options = args.template.options()?;
+    let question = args.prompt.text()?;
     let model = args.model.open_at(&args.model.source.path()?, options)?;
     // A template, format or sampling that cannot work is reported before the weights load, and before anyone types.
     let trial: dacapo::Chat = system.iter().chain([&Message::new("user", "Hello")]).collect();
@@ -77,7 +78,7 @@ pub fn run(args: Args) -> Result<()> {
     match question {
         Some(question) => chat.answer(question),
         None if std::io::stdin().is_terminal() => chat.converse(),
-        None => chat.answer_lines(),
+        None => piped::for_each_line(std::io::stdin().lock(), |line| chat.take(line.into())),
     }
 }
 
@@ -103,26 +104,6 @@ impl Chat<'_> {
                 Err(error) => return Err(error),
             }
         }
-    }
-
-    fn answer_lines(&mut self) -> Result<()> {
-        let mut input = std::io::stdin().lock();
-        // UTF-16 comes from a file, and cannot be cut into lines before it is decoded.
-        let is_utf16 =
-            matches!(input.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]);
-        let lines: Box<dyn Iterator<Item = Result<String>>> = if is_utf16 {
-            drop(input);
-            let lines: Vec<_> = files::read_text("-".as_ref())?.lines().map(|line| Ok(line.into())).collect();
-            Box::new(lines.into_iter())
-        } else {
-            Box::new(input.split(b'\n').map(|line| files::decode(&line?)))
-        };
-        for line in lines {
-            if !self.take(line.context("cannot read standard input; save it as UTF-8 text")?)? {
-                break;
-            }
-        }
-        Ok(())
     }
 
     /// Acts on a line, and says whether the conversation goes on.

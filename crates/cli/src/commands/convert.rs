@@ -1,10 +1,11 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use dacapo_convert::{Options, OutType};
+use dacapo_convert::{Options, OutType, SMALL_FILES};
 use dacapo_hub::{Hub, Progress, Repo, Stage};
 use indicatif::HumanBytes;
 
+use crate::output::{Destination, Kind};
 use crate::progress::Meter;
 
 #[derive(clap::Args)]
@@ -23,9 +24,12 @@ pub struct Args {
 pub fn run(Args { source, output, outtype }: Args) -> Result<()> {
     let name = output.display().to_string();
     let is_weights = output.extension().is_some_and(|extension| extension == "safetensors");
-    ensure!(!is_weights, "-o names the GGUF file to write, and would replace {name}; give it a .gguf name");
-    let parent = Path::new(".").join(output.parent().unwrap_or(&output));
-    ensure!(parent.is_dir(), "cannot write {name}: its folder does not exist; create it first");
+    ensure!(
+        !is_weights,
+        "-o names the GGUF file to write, and {name} would pass for weights; give it a .gguf name"
+    );
+    let inputs = SMALL_FILES.iter().map(|file| source.join(file));
+    let output = Destination::check(&output, Kind::Model, inputs)?;
 
     let mut meter = Meter::default();
     let repo = source.to_str().filter(|_| !source.exists()).and_then(|text| text.parse::<Repo>().ok());
@@ -38,8 +42,8 @@ pub fn run(Args { source, output, outtype }: Args) -> Result<()> {
     let options = Options { out_type: outtype, name: repo.map(|repo| repo.name().into()) };
     let mut show =
         |done, total| meter.show(Progress { stage: Stage::Convert, name: "the weights", done, total });
-    dacapo_convert::convert(&folder, &output, &options, &mut show)?;
+    dacapo_convert::convert(&folder, output.path(), &options, &mut show)?;
     drop(meter);
-    report!("wrote {name} ({})", HumanBytes(output.metadata()?.len()));
+    report!("wrote {name} ({})", HumanBytes(output.path().metadata()?.len()));
     Ok(())
 }

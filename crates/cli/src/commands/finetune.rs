@@ -8,7 +8,7 @@ use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::files;
 use crate::options::{self, Auto, ModelArgs};
-use crate::output::Output;
+use crate::output::{Destination, Kind};
 use crate::tasks::print_tasks;
 
 #[derive(clap::Args)]
@@ -51,6 +51,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    ensure!(!args.model.quantizes_kv_cache(), "training has no KV cache to quantize; drop -ctk and -ctv");
     let options = FinetuneOptions::new()
         .context(args.ctx_size.nonzero())
         .epochs(args.epochs)
@@ -64,9 +65,13 @@ pub fn run(args: Args) -> Result<()> {
         _ => bail!("only one adapter can be trained further; give --lora once"),
     };
     let (text, path) = (files::read_text(&args.file)?, args.model.source.path()?);
+    let inputs = args.model.files(&path);
+    let check = |path: &Path, kind| Destination::check(path, kind, inputs.iter().chain([&args.file]));
     let output = args.output.as_deref().filter(|_| !args.profile);
-    // This fails now, and not after hours of training.
-    drop(output.map(|output| Output::create(output, [&path, &args.file])).transpose()?);
+    if let Some(output) = output {
+        check(output, Kind::Adapter)?;
+        check(&output.with_added_extension("checkpoint"), Kind::TrainingCheckpoint)?;
+    }
 
     let model = args.model.open_unadapted(&path, ModelOptions::new())?;
     let data =

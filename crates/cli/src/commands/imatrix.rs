@@ -1,12 +1,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use dacapo::{ModelOptions, SessionOptions};
 use dacapo_quantize::Collector;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::files;
 use crate::options::{Auto, ModelArgs};
-use crate::output::Output;
+use crate::output::{Destination, Kind};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,9 +32,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let path = args.model.source.path()?;
-    // A place that cannot be written to shows before the work.
-    drop(Output::create(&args.output, [&path, &args.file])?);
-    let model = args.model.open_at(&path, dacapo::ModelOptions::new())?;
+    let inputs = args.model.files(&path);
+    let output = Destination::check(&args.output, Kind::Imatrix, inputs.iter().chain([&args.file]))?;
+    let model = args.model.open_at(&path, ModelOptions::new())?;
     let (tokenizer, chunk_len) = (model.tokenizer()?, args.ctx_size as usize);
     let mut tokens =
         tokenizer.encode_bytes(files::read_text(&args.file)?.as_bytes(), true, args.parse_special);
@@ -44,9 +45,14 @@ pub fn run(args: Args) -> Result<()> {
         tokens.len()
     );
 
-    let file = dacapo_models::open(&path, &args.model.overrides.override_kv)?;
-    let mut collector =
-        Collector::new(model.internal_backend(), &file, dacapo_models::build(&file)?.graph, chunk_len)?;
+    let is_split = model.layout(&SessionOptions::new().context(chunk_len))?.host_bytes > 0;
+    ensure!(
+        !(is_split || args.model.bounds_memory() && model.device().device.is_gpu()),
+        "`imatrix` needs the whole model on one device; drop -ngl, -ncmoe and --gpu-memory, or use --device cpu"
+    );
+
+    let (file, graph) = model.internal_graph();
+    let mut collector = Collector::new(model.internal_backend(), file, graph.clone(), chunk_len)?;
     report!("reading {chunks} chunks of {chunk_len} tokens on {}", model.device().name);
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {eta}")?;
     let bar = ProgressBar::new(chunks as u64).with_style(style).with_finish(ProgressFinish::AndClear);
@@ -56,7 +62,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let mut imatrix = collector.finish();
     imatrix.datasets.extend(args.file.file_name().map(|name| name.to_string_lossy().into()));
-    imatrix.save(&args.output)?;
+    imatrix.save(output.path())?;
     if let (unseen @ 1.., all) = imatrix.unseen_experts() {
         report!(
             "note: {unseen} of the experts' {all} matrices met no token; a longer or more varied text would cover them"

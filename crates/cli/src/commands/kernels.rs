@@ -8,7 +8,7 @@ use dacapo_models::adapter::Adapter;
 use crate::adapters::AdapterArgs;
 use crate::options::{Auto, OverrideArgs, Source};
 
-const MOST_TOKENS: usize = 1 << 16;
+const MAX_TOKENS: usize = 1 << 16;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,8 +33,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let micro_batch = args.ubatch_size.nonzero();
     anyhow::ensure!(
-        micro_batch.is_none_or(|tokens| tokens <= MOST_TOKENS),
-        "-ub must be at most {MOST_TOKENS}"
+        micro_batch.is_none_or(|tokens| tokens <= MAX_TOKENS),
+        "-ub must be at most {MAX_TOKENS}"
     );
     let target = match &args.target {
         Some(name) => Target::named(name)?,

@@ -5,7 +5,7 @@ use dacapo::{Event, ModelOptions, Request};
 
 use crate::files;
 use crate::options::{self, ModelArgs, SessionArgs};
-use crate::output::Output;
+use crate::output::{Destination, Kind};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,7 +33,9 @@ pub fn run(args: Args) -> Result<()> {
     })?;
     ensure!(!tokens.is_empty(), "{name} has no tokens; list at least one");
     let path = args.model.source.path()?;
-    let mut output = Output::create(&args.output, [&path, &args.tokens])?;
+    let inputs = args.model.files(&path);
+    let mut output =
+        Destination::check(&args.output, Kind::Logits, inputs.iter().chain([&args.tokens]))?.create()?;
 
     let (model, rows) = (args.model.open_at(&path, ModelOptions::new())?, tokens.len());
     let sizes = args.session.options().context(args.session.context().unwrap_or(rows));

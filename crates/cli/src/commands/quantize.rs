@@ -7,10 +7,10 @@ use dacapo_hub::{Progress, Stage};
 use dacapo_quantize::{Choice, Imatrix, Mix, Options, Override, Plan, writable_type};
 use indicatif::HumanBytes;
 
-use crate::output::check_apart;
+use crate::output::{Destination, Kind};
 use crate::progress::Meter;
 
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 #[derive(clap::Args)]
 #[command(override_usage = "dacapo quantize [OPTIONS] IN.gguf [OUT.gguf] TYPE [THREADS]")]
@@ -61,13 +61,13 @@ pub fn run(args: Args) -> Result<()> {
     if args.dry_run {
         return list(&plan);
     }
-    check_apart(&output, [&args.input].into_iter().chain(&args.imatrix))?;
+    let output = Destination::check(&output, Kind::Model, [&args.input].into_iter().chain(&args.imatrix))?;
     let (mut meter, name) = (Meter::default(), format!("the weights to {mix}"));
-    plan.write(&output, threads, &mut |done, total| {
+    plan.write(output.path(), threads, &mut |done, total| {
         meter.show(Progress { stage: Stage::Convert, name: &name, done, total })
     })?;
     drop(meter);
-    report!("wrote {} ({})", output.display(), size(&plan));
+    report!("wrote {} ({})", output.path().display(), size(&plan));
     Ok(())
 }
 
@@ -86,9 +86,9 @@ fn positionals(input: &Path, words: &[PathBuf]) -> Result<(PathBuf, Mix, Option<
     };
     ensure!(rest.len() <= 1, "there are too many arguments; give IN.gguf [OUT.gguf] TYPE [THREADS]");
     let threads = rest.first().map(|word| {
-        let count = word.to_str().and_then(|word| word.parse().ok()).filter(|&count| count <= MOST_THREADS);
+        let count = word.to_str().and_then(|word| word.parse().ok()).filter(|&count| count <= MAX_THREADS);
         count.with_context(|| {
-            format!("after the type comes a count of threads up to {MOST_THREADS}, not {}", word.display())
+            format!("after the type comes a count of threads up to {MAX_THREADS}, not {}", word.display())
         })
     });
     Ok((output, mix, threads.transpose()?))

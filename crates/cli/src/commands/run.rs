@@ -5,6 +5,7 @@ use anyhow::{Context, Result};
 
 use crate::generate::{self, GenerateArgs};
 use crate::options::{self, ModelArgs, SessionArgs};
+use crate::piped;
 use crate::prompt::PromptArgs;
 
 #[derive(clap::Args)]
@@ -27,8 +28,11 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     args.generate.check()?;
-    let text = args.prompt.text()?.context("there is no text to continue; give -p TEXT or -f FILE")?;
     let format = args.generate.format()?;
+    let text = match args.prompt.text()? {
+        Some(text) => text,
+        None => piped::text()?.context("there is no text to continue; give -p TEXT or -f FILE")?,
+    };
     let model = args.model.open()?;
     let grammar = format.map(|format| model.grammar(&format)).transpose()?;
     let request = args.generate.request(&model, model.tokenizer()?.encode(&text), grammar, &args.prompt)?;

@@ -105,19 +105,3 @@ fn flags_with_senseless_values() {
         folder.refuses(&format!("{command} -m m.gguf"), words);
     }
 }
-
-#[test]
-fn an_output_that_is_also_an_input() {
-    let folder = Folder::new();
-    folder.write("ids.json", r#"{"tokens": [5]}"#);
-    folder.write("text.txt", "a fugue ".repeat(4));
-    for command in [
-        "logits --tokens ids.json -o m.gguf",
-        "logits --tokens ids.json -o ./ids.json",
-        "inspect --profile --trace m.gguf",
-        "perplexity -c 8 -f text.txt --kl-divergence-base m.gguf",
-        "perplexity -c 8 -f text.txt --kl-divergence-base text.txt",
-    ] {
-        folder.refuses(&format!("{command} -m m.gguf"), &["is an input"]);
-    }
-}

@@ -146,6 +146,7 @@ fn what_cannot_be_trained_is_refused() {
         ("-o no/a.gguf", "folder"),
         ("-o a --rank 0", "--rank"),
         ("-o a -lr nan", "-lr"),
+        ("-o a -ctv q8_0", "drop -ctk and -ctv"),
     ];
     for (flags, cause) in mistakes {
         folder.refuses(&format!("finetune -m m.gguf -f t.txt {flags}"), &[cause]);

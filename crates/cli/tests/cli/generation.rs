@@ -57,7 +57,7 @@ fn chat(lines: impl AsRef<[u8]>, flags: &str) -> (String, String) {
 fn chat_answers_once_through_the_template() {
     let plain =
         "run -m m.gguf -n 20 --ignore-eos --temp 0 --no-display-prompt -p system:be;user:hi;assistant:";
-    assert_eq!(chat("never read\n", "-sys be -p hi").0, Folder::new().run(plain).0);
+    assert_eq!(chat("", "-sys be -p hi").0, Folder::new().run(plain).0);
 }
 
 #[test]
@@ -71,7 +71,8 @@ fn chat_reuses_its_cache_between_turns_and_ends_with_its_input() {
 }
 
 #[test]
-fn chat_reads_turns_that_were_saved_as_utf16() {
+fn chat_reads_turns_however_they_were_saved() {
+    assert_eq!(chat("one\rtwo\r", "-sys be").0, chat("one\ntwo\n", "-sys be").0);
     let saved: Vec<_> = "\u{feff}one\r\ntwo\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(chat(saved, "-sys be").0, chat("one\ntwo\n", "-sys be").0);
 }

@@ -12,7 +12,6 @@ fn neither_a_full_disk_nor_a_kill_leaves_a_trace() {
     copy_checkpoint(&folder, "checkpoint");
     folder.copy("fixtures/llama.json", "tokens.json");
     folder.copy("perplexity.txt", "text");
-    folder.write("out", "the old file");
     let commands = [
         "quantize m.gguf out q8_0",
         "convert checkpoint -o out",
@@ -20,6 +19,8 @@ fn neither_a_full_disk_nor_a_kill_leaves_a_trace() {
         "logits -m m.gguf --device cpu --tokens tokens.json -o out",
     ];
     for command in commands {
+        folder.run(command);
+        let old = folder.read("out");
         for (trap, status) in [("trap '' XFSZ", Some(1)), ("ulimit -c 0", None)] {
             let script = format!("{trap}; ulimit -f 4; exec \"$0\" {command}");
             let mut shell = Command::new("sh");
@@ -27,8 +28,9 @@ fn neither_a_full_disk_nor_a_kill_leaves_a_trace() {
             let output = shell.output().unwrap();
             assert_eq!(output.status.code(), status, "{command}");
             assert_eq!(String::from_utf8_lossy(&output.stderr).contains("has room"), status.is_some());
-            assert_eq!(folder.read("out"), b"the old file");
+            assert!(folder.read("out") == old, "{command}");
             assert_eq!(folder.path("").read_dir().unwrap().count(), 5, "{command}");
         }
+        std::fs::remove_file(folder.path("out")).unwrap();
     }
 }

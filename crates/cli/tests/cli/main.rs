@@ -9,6 +9,8 @@ mod finetune;
 mod generation;
 mod interrupted;
 mod measures;
+mod outputs;
+mod piped;
 mod quantize;
 mod snapshots;
 mod sources;

@@ -68,6 +68,9 @@ fn divergence_is_nil_from_the_same_model_and_not_from_another() {
     folder.copy("fixtures/qwen2.gguf", "other.gguf");
     let (saved, _) = folder.run("perplexity -m m.gguf -f text.txt -c 16 --kl-divergence-base base.kld");
     let compare = |model| format!("perplexity -m {model} --kl-divergence-base base.kld --kl-divergence");
+    folder.run(&compare("m.gguf -f text.txt"));
+    folder.write("another.txt", "a fugue ".repeat(40));
+    folder.refuses(&compare("m.gguf -f another.txt"), &["another text", "drop -f"]);
     let (same, _) = folder.run(&compare("m.gguf"));
     assert_eq!(number_after(&same, "PPL = "), number_after(&saved, "PPL = "));
     assert!(number_after(&same, "Mean    KLD:").abs() < 1e-3 && number_after(&same, "Same top p:") == 100.0);

@@ -25,6 +25,38 @@ fn a_model_is_calibrated_quantized_and_run() {
 }
 
 #[test]
+fn an_importance_matrix_is_of_the_model_as_the_flags_change_it() {
+    let folder = Folder::new();
+    folder.write("text", "a fugue in four voices");
+    let model = Gguf::open(folder.path("m.gguf")).unwrap();
+    let write_adapter = |name: &str, weight: &str| {
+        let [a, b] = dacapo_models::adapter::factor_names(weight);
+        let shape = &model.tensor(weight).unwrap().shape;
+        let factors = [(a, [1, shape[1]]), (b, [shape[0], 1])].map(|(name, shape)| {
+            let values: Vec<_> = (0..shape[0] * shape[1]).map(|index| (index as f32).sin()).collect();
+            Tensor::from_f32(name, shape, BlockType::F32, &values)
+        });
+        dacapo_gguf::write(folder.path(name), &dacapo_models::adapter::metadata("llama", 1), &factors)
+            .unwrap();
+    };
+    write_adapter("up.gguf", "blk.0.ffn_up.weight");
+    write_adapter("head.gguf", "output.weight");
+    let sums = |flags: &str| {
+        folder.run(&format!("imatrix -m m.gguf -f text -c 16{flags}"));
+        let file = Gguf::open(folder.path("imatrix.gguf")).unwrap();
+        ["ffn_up", "ffn_down"]
+            .map(|name| file.tensor(&format!("blk.0.{name}.weight.in_sum2")).unwrap().to_f32())
+    };
+    let near = |a: &[f32], b: &[f32]| a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-4 * a.abs());
+    let [up, down] = sums("");
+    // An adapter changes only what comes after it.
+    let adapted = sums(" --lora up.gguf");
+    assert!(near(&adapted[0], &up) && !near(&adapted[1], &down));
+    assert!(near(&sums(" --lora-scaled up.gguf:0")[1], &down) && near(&sums(" --lora head.gguf")[1], &down));
+    folder.refuses("imatrix -m m.gguf -f text -c 16 --device reference -ngl 1", &["whole model", "-ngl"]);
+}
+
+#[test]
 fn mistakes_are_named_and_leave_no_file() {
     let folder = Folder::new();
     folder.write("text", "too short");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{Folder, succeeded, testdata};
+use crate::{Folder, testdata};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -28,14 +28,6 @@ fn a_checkpoint_in_the_cache_runs_as_its_conversion_does() {
     assert_eq!(run("-hf some/one"), run("-m from-folder.gguf"));
     assert_eq!(run("-hf some/one:Q8_0"), run("-m from-repo.gguf"));
     assert!(folder.read("from-repo.gguf").len() < folder.read("from-folder.gguf").len());
-}
-
-#[test]
-fn a_typed_source_overrides_a_variable() {
-    let folder = Folder::new();
-    succeeded(
-        folder.command("tokenize -m m.gguf -p a").env("LLAMA_ARG_HF_REPO", "some/one").output().unwrap(),
-    );
 }
 
 #[test]

@@ -143,6 +143,12 @@ impl Model {
         &*self.0.device.backend
     }
 
+    /// The file, and its graph with the adapters applied, for `dacapo imatrix`. This is not part of the public API.
+    #[doc(hidden)]
+    pub fn internal_graph(&self) -> (&Gguf, &Graph) {
+        (&self.0.file, &self.0.graph)
+    }
+
     pub(crate) fn resident(&self) -> MutexGuard<'_, Option<Loaded>> {
         self.0.resident.lock().unwrap_or_else(PoisonError::into_inner)
     }

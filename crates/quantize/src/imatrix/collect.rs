@@ -1,5 +1,5 @@
 //! Collects an importance matrix on any back end, by running a graph whose result is not the logits but the
-//! inputs of all products, side by side.
+//! inputs of all matrix multiplications, side by side.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,13 +15,13 @@ use super::{Entry, Imatrix};
 use crate::role::layer;
 use crate::{Error, Result};
 
-/// A step's result is kept below this, as a token's is megabytes.
+/// A step's result is kept below this, since each token adds megabytes to it.
 const STEP_BYTES: usize = 256 << 20;
 
-/// One product. Its ranges are those of a row of the result.
+/// Where the input of one matrix multiplication lies in a row of the result.
 struct Tap {
     input: Range<usize>,
-    /// Without them, head `h` meets group `h`.
+    /// The chosen experts of a MoE layer. Without them, head `h` is multiplied by matrix `h`.
     experts: Option<Range<usize>>,
 }
 
@@ -42,7 +42,11 @@ impl Collector {
         let head =
             graph.nodes.iter().rfind(|node| matches!(node.op, Op::MatMul(_))).ok_or(Error::NoMatrices)?;
         let mut row = Row::default();
-        let last = head.inputs[0];
+        let mut last = head.inputs[0];
+        // An adapter of the head ends in two matrix multiplications in a row.
+        while let Op::MatMul(_) = graph[last].op {
+            last = graph[last].inputs[0];
+        }
         graph.nodes.truncate(last.0 + 1);
         row.place(&graph, last);
 
@@ -60,7 +64,7 @@ impl Collector {
             imatrix.entries.insert(weight.name.clone(), entry);
             let input = row.place(&graph, node.inputs[0]);
             let known = taps.entry(weight.name.clone()).or_default();
-            // The halves of one tensor may be two products.
+            // The halves of one tensor may be two multiplications.
             if known.iter().all(|tap| tap.input != input) {
                 known.push(Tap {
                     input,

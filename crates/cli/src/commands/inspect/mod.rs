@@ -9,7 +9,7 @@ use dacapo_gguf::Gguf;
 
 use super::bench::Workload;
 use crate::options::{self, ModelArgs, SessionArgs};
-use crate::output::Output;
+use crate::output::{Destination, Kind, Output};
 use crate::tasks::print_tasks;
 
 #[derive(clap::Args)]
@@ -47,7 +47,8 @@ pub fn run(args: Args) -> Result<()> {
     let open = || args.model.open_at(&path, ModelOptions::new());
     let mut out = BufWriter::new(std::io::stdout().lock());
     if let Some(tokens) = args.plan.or(args.profile.then_some(1)) {
-        let trace_file = args.trace.as_deref().map(|trace| Output::create(trace, [&path])).transpose()?;
+        let create = |trace| Destination::check(trace, Kind::Trace, args.model.files(&path))?.create();
+        let trace_file = args.trace.as_deref().map(create).transpose()?;
         print_plan(&mut out, &args, &open()?, tokens, trace_file)?;
     } else {
         ensure!(args.depth == 0, "--depth describes a step; add --plan TOKENS or --profile");

@@ -2,7 +2,7 @@ mod base;
 mod statistics;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use dacapo::{Event, Model, ModelOptions, Request};
@@ -11,7 +11,7 @@ use statistics::{Divergence, Mean, log_softmax};
 
 use crate::files;
 use crate::options::{self, Auto, ModelArgs, SessionArgs};
-use crate::output::Output;
+use crate::output::{Destination, Kind};
 
 const DEFAULT_CHUNK: usize = 512;
 /// The shortest chunk that has a token to score.
@@ -56,8 +56,11 @@ fn first_scored(chunk_len: usize) -> usize {
 
 pub fn run(args: Args) -> Result<()> {
     let path = args.model.source.path()?;
+    let inputs = args.model.files(&path);
+    let check = |path| Destination::check(path, Kind::LogProbabilities, inputs.iter().chain(&args.file));
+    let output = args.kl_divergence_base.as_deref().filter(|_| !args.kl_divergence).map(check).transpose()?;
     let model = args.model.open_at(&path, ModelOptions::new())?;
-    let (Corpus { tokens, chunk_len }, mut base) = prepare(&args, &model, &path)?;
+    let (Corpus { tokens, chunk_len }, mut base) = prepare(&args, &model, output)?;
     let sizes = args.session.options().context(chunk_len).all_logits(true).prefix_cache(false);
     let mut session = options::start(&model, &sizes)?;
     report!("scoring {} chunks of {chunk_len} tokens on {}", tokens.len() / chunk_len, model.device().name);
@@ -99,7 +102,7 @@ pub fn run(args: Args) -> Result<()> {
     }
 }
 
-fn prepare(args: &Args, model: &Model, model_path: &PathBuf) -> Result<(Corpus, Base)> {
+fn prepare(args: &Args, model: &Model, output: Option<Destination>) -> Result<(Corpus, Base)> {
     let vocabulary = model.info().vocabulary;
     let cut = |Corpus { mut tokens, chunk_len }| {
         let chunks = (tokens.len() / chunk_len).min(args.chunks.nonzero().unwrap_or(usize::MAX));
@@ -112,23 +115,33 @@ fn prepare(args: &Args, model: &Model, model_path: &PathBuf) -> Result<(Corpus, 
             let saved = corpus.chunk_len;
             let agrees = args.session.context().is_none_or(|asked| asked == saved);
             ensure!(agrees, "{} has chunks of {saved} tokens; drop -c", path.display());
+            if let Some(text) = &args.file {
+                ensure!(
+                    tokenize(text, model)?.starts_with(&corpus.tokens),
+                    "{} was saved from another text than {}; drop -f, or save it again",
+                    path.display(),
+                    text.display()
+                );
+            }
             Ok((cut(corpus), Base::Compare(file, Divergence::default())))
         }
-        path => {
+        _ => {
             let corpus = cut(read_corpus(args, model)?);
-            let Some(path) = path else { return Ok((corpus, Base::Unused)) };
-            let file = Output::create(path, args.file.iter().chain([model_path]))?;
-            let file = base::Writer::start(file, &corpus, vocabulary)?;
+            let Some(output) = output else { return Ok((corpus, Base::Unused)) };
+            let file = base::Writer::start(output.create()?, &corpus, vocabulary)?;
             Ok((corpus, Base::Save(file)))
         }
     }
 }
 
+fn tokenize(text: &Path, model: &Model) -> Result<Vec<u32>> {
+    Ok(model.tokenizer()?.encode_bytes(files::read_text(text)?.as_bytes(), true, false))
+}
+
 fn read_corpus(args: &Args, model: &Model) -> Result<Corpus> {
     let chunk_len = args.session.context().unwrap_or(DEFAULT_CHUNK);
     ensure!(chunk_len >= MIN_CHUNK, "chunks of {chunk_len} tokens have nothing to score; raise -c");
-    let text = files::read_text(args.file.as_ref().context("there is no text to score; give -f FILE")?)?;
-    let tokens = model.tokenizer()?.encode_bytes(text.as_bytes(), true, false);
+    let tokens = tokenize(args.file.as_ref().context("there is no text to score; give -f FILE")?, model)?;
     ensure!(
         tokens.len() / chunk_len >= 2,
         "the text has {} tokens, fewer than two chunks of {chunk_len}; use a longer text or a smaller -c",
