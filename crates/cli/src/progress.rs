@@ -38,6 +38,10 @@ fn start(Progress { stage, name, done, total }: Progress) -> Option<ProgressBar>
             report!("waiting for another process that is preparing {name}");
             return None;
         }
+        Stage::Fallback => {
+            report!("note: using the cached copy, which may be out of date: {name}");
+            return None;
+        }
         _ if total < WORTH_SHOWING => return None,
         Stage::Download if done > 0 => "resuming",
         Stage::Download => "downloading",

@@ -7,6 +7,7 @@
 //! dacapo/COMMIT/          ours alone: the list of the commit's files, and conversions
 //! ```
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -14,7 +15,7 @@ use std::path::{Path, PathBuf};
 use dacapo_convert::OutType;
 use dacapo_gguf::StagedFile;
 
-use crate::client::{Listing, is_hash};
+use crate::client::{Listing, RemoteFile, is_hash};
 use crate::{Error, Repo, Result};
 
 const LISTING: &str = "files.txt";
@@ -76,12 +77,34 @@ impl Cache {
         files
     }
 
+    /// Where some of the commit's files really lie, which is the same for files with the same content.
+    pub fn blobs(&self, commit: &str, wanted: impl Fn(&str) -> bool) -> BTreeMap<String, Option<PathBuf>> {
+        let files = self.present(commit).into_iter().filter(|path| wanted(path));
+        files.map(|path| (path.clone(), self.snapshot(commit).join(path).canonicalize().ok())).collect()
+    }
+
+    /// Whether the snapshot has the file at its full size, and as the blob that the hub names.
+    pub fn has_linked(&self, commit: &str, file: &RemoteFile) -> bool {
+        let link = self.snapshot(commit).join(&file.path);
+        let target = link.read_link().ok();
+        let blob =
+            target.as_ref().and_then(|target| target.file_name()?.to_str()).filter(|name| is_hash(name));
+        size(&link) == Some(file.size) && blob.zip(file.hash.as_ref()).is_none_or(|(blob, hash)| blob == hash)
+    }
+
+    /// Whether the content of all the wanted files is here.
+    pub fn holds(&self, listing: &Listing, wanted: impl Fn(&str) -> bool) -> bool {
+        let has_blob =
+            |file: &RemoteFile| file.hash.as_ref().and_then(|hash| size(&self.blob(hash))) == Some(file.size);
+        let mut files = listing.files.iter().filter(|file| wanted(&file.path));
+        files.all(|file| has_blob(file) || self.has_linked(&listing.commit, file))
+    }
+
     /// Notes what a commit holds.
     pub fn record(&self, listing: &Listing) -> Result<()> {
         let snapshot = self.snapshot(&listing.commit);
         fs::create_dir_all(&snapshot).map_err(Error::cache(&snapshot))?;
-        let paths: Vec<_> = listing.files.iter().map(|file| file.path.as_str()).collect();
-        replace(&self.own(&listing.commit).join(LISTING), &paths.join("\n"))
+        replace(&self.own(&listing.commit).join(LISTING), &listing.paths().join("\n"))
     }
 
     /// Moves the main branch. Until a commit's model is whole, other tools must still find the earlier one.
@@ -121,7 +144,15 @@ impl Cache {
     }
 }
 
+pub fn size(path: &Path) -> Option<u64> {
+    Some(path.metadata().ok()?.len())
+}
+
 fn replace(path: &Path, content: &str) -> Result<()> {
+    // A cache that is up to date may be read-only.
+    if fs::read_to_string(path).is_ok_and(|old| old == content) {
+        return Ok(());
+    }
     let write = || {
         create_parent(path)?;
         let mut file = StagedFile::create(path)?;

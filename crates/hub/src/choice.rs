@@ -1,37 +1,32 @@
 //! Which of a repository's files make the model that was asked for.
 
-use dacapo_convert::OutType;
+use dacapo_convert::{OutType, SMALL_FILES};
 use dacapo_gguf::{SplitName, limits};
 
+use crate::client::Listing;
 use crate::{Error, ModelName, Result};
 
-/// The default, then the others by how well they stand in for it.
+/// The default, then the others of four bits or more by how well they stand in for it.
+#[rustfmt::skip]
 const PREFERRED: &[&str] = &[
-    "Q4_K_M",
-    "Q4_K_L",
-    "Q5_K_M",
-    "Q5_K_S",
-    "Q4_K_S",
-    "Q6_K",
-    "Q8_0",
-    "Q5_1",
-    "Q5_0",
-    "Q4_1",
-    "Q4_0",
-    "F16",
-    "BF16",
-    "F32",
-    "MXFP4_MOE",
-    "MXFP4",
-    "IQ4_NL",
-    "IQ4_XS",
-    "Q3_K_L",
-    "Q3_K_M",
-    "Q3_K_S",
+    "Q4_K_M", "Q4_K_L", "Q4_K_XL", "Q4_K",
+    "Q5_K_M", "Q5_K_S", "Q5_K_L", "Q5_K_XL", "Q5_K", "Q4_K_S",
+    "Q6_K", "Q6_K_L", "Q6_K_XL", "Q8_0", "Q8_K_XL",
+    "Q5_1", "Q5_0", "Q4_1", "Q4_0", "MXFP4_MOE", "MXFP4", "IQ4_NL", "IQ4_XS",
+    "F16", "BF16", "F32",
 ];
+/// The ends of other names, from the largest variant to the smallest.
+const VARIANTS: &[&str] = &["_XL", "_L", "_M", "_K", "_S", "_XS", "_XXS"];
+/// Words in the names of multi-token prediction (MTP) heads and other drafts.
+const DRAFTS: &[&str] = &["MTP", "DRAFT", "EAGLE3", "DFLASH", "DSPARK"];
+/// Other words in the names of files that go with a model.
+const COMPANIONS: &[&str] = &["HEAD", "ONLY", "ASSISTANT", "PROJECTOR", "LORA", "ADAPTER", "VOCAB"];
+/// The smallest quantization is about a twentieth of F32, so a file this much smaller than another is no model.
+const TOO_SMALL: u64 = 50;
 /// How the names of quantizations start that would be refused after the download.
 const UNSUPPORTED: &[&str] = &["Q1_", "TQ1_", "TQ2_", "NVFP4"];
 
+#[derive(PartialEq)]
 pub enum Choice {
     /// One file, or all the parts of a split model in order.
     Gguf(Vec<String>),
@@ -41,18 +36,20 @@ pub enum Choice {
 impl Choice {
     /// Chooses among the paths in `files`.
     pub fn new(model: &ModelName, files: &[String]) -> Result<Self> {
-        let mut ggufs: Vec<_> = files.iter().map(String::as_str).filter(|path| is_model(path)).collect();
-        // Of several that match, the shortest name is the plain variant.
-        ggufs.sort_by_key(|path| (path.len(), *path));
-        let find = |quant: &str| ggufs.iter().copied().find(|path| has_quant(path, quant));
+        let ggufs = models(files);
         let convertible = has_checkpoint(files);
-
         let (found, out_type) = match &model.quant {
-            Some(quant) => (find(quant), quant.parse().ok()),
+            Some(quant) => {
+                let named = files.iter().map(String::as_str).find(|path| is_gguf(path) && path == quant);
+                (
+                    named.or_else(|| ggufs.iter().copied().find(|path| has_quant(path, quant))),
+                    quant.parse().ok(),
+                )
+            }
             None => {
-                let any =
-                    ggufs.iter().copied().min_by_key(|path| is_unsupported(path)).filter(|_| !convertible);
-                (PREFERRED.iter().find_map(|quant| find(quant)).or(any), Some(OutType::F16))
+                let best = ggufs.iter().copied().min_by_key(|path| rank(path));
+                let beats_converting = |path: &&str| preference(path).is_some() || bits(path) >= Some(3);
+                (best.filter(|path| !convertible || beats_converting(path)), Some(OutType::F16))
             }
         };
         match (found, out_type.filter(|_| convertible)) {
@@ -72,30 +69,86 @@ impl Choice {
             }
         }
     }
+}
 
-    /// Whether the choice would stand if the repository had more files than it was made from.
-    pub fn is_certain(&self, model: &ModelName) -> bool {
-        match self {
-            Self::Gguf(parts) => model.quant.is_some() || has_quant(&parts[0], PREFERRED[0]),
-            Self::Convert(_) => true,
-        }
-    }
+/// The paths to choose from. A name alone cannot tell `m-Q8_0.imatrix.gguf` from a model that was made with one.
+pub fn candidates(listing: &Listing) -> Vec<String> {
+    let largest =
+        listing.files.iter().filter(|file| is_gguf(&file.path)).map(|file| file.size).max().unwrap_or(0);
+    let files = listing.files.iter().filter(|file| {
+        let is_small = file.size < largest / TOO_SMALL && SplitName::parse(&file.path).is_none();
+        !(is_small && file.path.to_ascii_uppercase().contains("IMATRIX"))
+    });
+    files.map(|file| file.path.clone()).collect()
 }
 
 pub fn has_checkpoint(files: &[String]) -> bool {
-    let is_weights =
-        |path: &String| path.starts_with("model") && path.ends_with(".safetensors") && !path.contains('/');
     files.iter().any(|path| path == "config.json")
         && files.iter().any(|path| path == dacapo_convert::INDEX_FILE || is_weights(path))
 }
 
-/// Whether `path` is a GGUF model or its first part, and not a projector or draft that goes with one.
-fn is_model(path: &str) -> bool {
-    let name = format!("/{}", path.to_ascii_uppercase());
-    let is_importance_matrix =
-        name.ends_with("IMATRIX.GGUF") && !PREFERRED.iter().any(|quant| name.contains(quant));
-    let is_companion = is_importance_matrix || name.contains("MMPROJ") || name.contains("/MTP-");
-    name.ends_with(".GGUF") && !is_companion && SplitName::parse(path).is_none_or(|split| split.number == 1)
+/// Whether a conversion reads the file.
+pub fn is_checkpoint_file(path: &str) -> bool {
+    SMALL_FILES.contains(&path) || is_weights(path)
+}
+
+fn is_weights(path: &str) -> bool {
+    path.starts_with("model") && path.ends_with(".safetensors") && !path.contains('/')
+}
+
+fn is_gguf(path: &str) -> bool {
+    path.to_ascii_uppercase().ends_with(".GGUF")
+}
+
+/// The GGUF models or their first parts, shortest name first, since that is the plain variant.
+fn models(files: &[String]) -> Vec<&str> {
+    let is_first = |path: &str| SplitName::parse(path).is_none_or(|split| split.number == 1);
+    let files = files.iter().map(String::as_str);
+    let mut models: Vec<_> =
+        files.filter(|path| is_gguf(path) && is_first(path) && !is_companion(path)).collect();
+    // `m-MTP-Q8_0.gguf` is a head beside `m-Q4_0.gguf`, but a whole model where every name says MTP.
+    let marks = |path: &str| DRAFTS.iter().chain(COMPANIONS).filter(|word| has_word(path, word)).count();
+    let fewest = models.iter().map(|path| marks(path)).min();
+    models.retain(|path| Some(marks(path)) == fewest);
+    models.sort_by_key(|path| (path.len(), *path));
+    models
+}
+
+/// Whether the name alone shows a projector, an importance matrix or a draft.
+fn is_companion(path: &str) -> bool {
+    let path = path.to_ascii_uppercase();
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let starts_with = |part: &str, word: &str| part.split(['-', '_', '.']).next() == Some(word);
+    let is_imatrix = starts_with(name, "IMATRIX") || (name.contains("IMATRIX") && bits(name).is_none());
+    is_imatrix
+        || path.contains("MMPROJ")
+        || path.split('/').any(|part| DRAFTS.iter().any(|word| starts_with(part, word)))
+}
+
+fn has_word(path: &str, word: &str) -> bool {
+    path.split(|c: char| !c.is_ascii_alphanumeric()).any(|found| found.eq_ignore_ascii_case(word))
+}
+
+fn preference(path: &str) -> Option<usize> {
+    PREFERRED.iter().position(|quant| has_quant(path, quant))
+}
+
+/// The digit in a name such as `Q3_K_M` or `IQ2_XS`.
+fn bits(path: &str) -> Option<u32> {
+    path.to_ascii_uppercase().split(['-', '.', '/', '_']).rev().find_map(|word| {
+        word.trim_start_matches('I').strip_prefix('Q')?.parse().ok().filter(|bits| (1..=8).contains(bits))
+    })
+}
+
+/// Lower is better. After the preferred ones, the nearer to four bits and the larger the variant, the better.
+fn rank(path: &str) -> (bool, usize, u32, bool, usize) {
+    let shortfall = bits(path).map_or(u32::MAX, |bits| 4_u32.saturating_sub(bits));
+    let quant = quant_of(path).to_ascii_uppercase();
+    let variant = VARIANTS.iter().position(|end| quant.ends_with(end)).unwrap_or(VARIANTS.len());
+    match preference(path) {
+        Some(place) => (is_unsupported(path), place, 0, false, 0),
+        None => (is_unsupported(path), PREFERRED.len(), shortfall, quant.starts_with('I'), variant),
+    }
 }
 
 /// `Q6_K` is in `m-q6_k.gguf` but not in `m-Q6_K_L.gguf`, and `F16` is not in `m-BF16.gguf`.

@@ -23,13 +23,19 @@ const MAX_PAGES: usize = 100;
 /// The pauses before each new attempt at something that failed.
 pub const PAUSES: [Duration; 4] =
     [Duration::from_millis(100), Duration::from_millis(500), Duration::from_secs(2), Duration::from_secs(5)];
-/// Seconds that all the pauses together do not reach.
+/// A rate limit that lasts this many seconds is longer than all the pauses together.
 const LONG_WAIT: u64 = 8;
 
 /// The files of a repository's main branch.
 pub struct Listing {
     pub commit: String,
     pub files: Vec<RemoteFile>,
+}
+
+impl Listing {
+    pub fn paths(&self) -> Vec<String> {
+        self.files.iter().map(|file| file.path.clone()).collect()
+    }
 }
 
 pub struct RemoteFile {
@@ -43,10 +49,20 @@ pub struct Client<'a> {
     hub: &'a Hub,
     repo: &'a Repo,
     agent: Agent,
+    pauses: &'static [Duration],
 }
 
 impl<'a> Client<'a> {
     pub fn new(hub: &'a Hub, repo: &'a Repo) -> Self {
+        Self::with_patience(hub, repo, hub.timeout, &PAUSES)
+    }
+
+    /// Gives up soon and never tries again, for when a cached model can stand in.
+    pub fn impatient(hub: &'a Hub, repo: &'a Repo) -> Self {
+        Self::with_patience(hub, repo, hub.check_timeout, &[])
+    }
+
+    fn with_patience(hub: &'a Hub, repo: &'a Repo, timeout: Duration, pauses: &'static [Duration]) -> Self {
         #[allow(deprecated, reason = "the post-quantum provider adds minutes of C to every first build")]
         let cryptography = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder()
@@ -58,10 +74,10 @@ impl<'a> Client<'a> {
             .http_status_as_error(false)
             // Large files are redirected to storage that must not see the token.
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_resolve(Some(hub.timeout))
-            .timeout_connect(Some(hub.timeout))
-            .timeout_per_read(Some(hub.timeout));
-        Self { hub, repo, agent: config.build().new_agent() }
+            .timeout_resolve(Some(timeout))
+            .timeout_connect(Some(timeout))
+            .timeout_per_read(Some(timeout));
+        Self { hub, repo, agent: config.build().new_agent(), pauses }
     }
 
     pub fn list(&self) -> Result<Listing> {
@@ -158,7 +174,7 @@ impl<'a> Client<'a> {
 
     /// `None` if the server has nothing at `url`. A refusal is an error.
     fn get(&self, url: &str, offset: u64) -> Result<Option<Response<Body>>> {
-        let mut pauses = PAUSES.into_iter();
+        let mut pauses = self.pauses.iter().copied();
         loop {
             let mut request = self.agent.get(url).header("Accept-Encoding", "identity");
             if let Some(token) = &self.hub.token {
@@ -172,6 +188,12 @@ impl<'a> Client<'a> {
             match status.as_u16() {
                 200 | 206 => return Ok(Some(response)),
                 404 => return Ok(None),
+                401 | 403 if self.hub.withholds_token => {
+                    return Err(Error::TokenWithheld {
+                        repo: self.repo.clone(),
+                        endpoint: self.hub.endpoint.clone(),
+                    });
+                }
                 401 | 403 if header(&response, "x-error-code") == Some("GatedRepo") => {
                     return Err(self.gated());
                 }

@@ -9,7 +9,7 @@ use sha1::Sha1;
 use sha2::digest::DynDigest;
 use sha2::{Digest, Sha256};
 
-use crate::cache::{Cache, create_parent};
+use crate::cache::{Cache, create_parent, size};
 use crate::client::{Client, PAUSES, RemoteFile};
 use crate::{Error, Progress, Result, Stage};
 
@@ -22,8 +22,7 @@ pub fn fetch(
     file: &RemoteFile,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<()> {
-    let has_size = |path: &Path| path.metadata().is_ok_and(|found| found.len() == file.size);
-    let is_linked = || has_size(&cache.snapshot(commit).join(&file.path));
+    let is_linked = || cache.has_linked(commit, file);
     if is_linked() {
         return Ok(());
     }
@@ -36,8 +35,12 @@ pub fn fetch(
     }
 
     let blob = cache.blob(hash);
-    if !has_size(&blob) {
+    if size(&blob) != Some(file.size) {
         let path = blob.with_extension("incomplete");
+        // A truncated blob is resumed like any partial download. The checksum shows whether its start was sound.
+        if size(&blob) > size(&path) && !blob.is_symlink() {
+            fs::rename(&blob, &path).map_err(Error::cache(&path))?;
+        }
         let mut partial = Partial::open(&path, file.size, hash).map_err(Error::cache(&path))?;
         let mut complete = |partial: &mut Partial| {
             partial.complete(client, commit, &file.path, &mut |done| report(Stage::Download, done))

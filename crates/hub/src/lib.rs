@@ -1,18 +1,20 @@
 //! Downloads models into the Hugging Face cache. Internal to dacapo.
 //!
-//! The cache is asked first, so a model that is there starts without a word to the network.
+//! The hub is asked for the latest files first. The cache stands in when the hub cannot be had.
 
 mod cache;
 mod choice;
 mod client;
 mod download;
 mod error;
-mod hub;
 mod name;
+mod progress;
+mod resolve;
 mod settings;
 
 pub use error::Error;
-pub use hub::{Hub, Progress, Stage};
-pub use name::{ModelName, Repo};
+pub use name::{BadName, ModelName, Repo};
+pub use progress::{Progress, Stage};
+pub use settings::Hub;
 
 use error::Result;

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Error;
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a model's name; write USER/REPO or USER/REPO:QUANT")]
+pub struct BadName(String);
 
 /// The hub's own limit on each half of a name.
 const MAX_LEN: usize = 96;
@@ -27,10 +29,10 @@ impl Repo {
 }
 
 impl FromStr for Repo {
-    type Err = Error;
+    type Err = BadName;
 
     /// Also takes the address of the repository's page.
-    fn from_str(text: &str) -> Result<Self, Error> {
+    fn from_str(text: &str) -> Result<Self, BadName> {
         let is_valid = |part: &str| {
             (1..=MAX_LEN).contains(&part.len())
                 && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
@@ -42,7 +44,7 @@ impl FromStr for Repo {
             [user, name] | ["huggingface.co" | "hf.co", user, name] if is_valid(user) && is_valid(name) => {
                 Ok(Self { user: user.into(), name: name.into() })
             }
-            _ => Err(Error::Name(text.into())),
+            _ => Err(BadName(text.into())),
         }
     }
 }
@@ -62,13 +64,13 @@ pub struct ModelName {
 }
 
 impl FromStr for ModelName {
-    type Err = Error;
+    type Err = BadName;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
+    fn from_str(text: &str) -> Result<Self, BadName> {
         match without_scheme(text).split_once(':') {
             None => Ok(Self { repo: text.parse()?, quant: None }),
             Some((repo, "latest")) => Ok(Self { repo: repo.parse()?, quant: None }),
-            Some((_, "")) => Err(Error::Name(text.into())),
+            Some((_, "")) => Err(BadName(text.into())),
             Some((repo, quant)) => Ok(Self { repo: repo.parse()?, quant: Some(quant.into()) }),
         }
     }

@@ -1,14 +1,33 @@
-//! The environment variables that Hugging Face's own tools obey.
+//! The environment variables that Hugging Face's own tools and llama.cpp obey.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
-use crate::{Error, Hub, Result};
+use crate::{Error, Result};
 
 const ENDPOINT: &str = "https://huggingface.co";
 const TIMEOUT: Duration = Duration::from_secs(30);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Where models come from and where they go.
+#[derive(Clone)]
+pub struct Hub {
+    pub cache: PathBuf,
+    /// Hugging Face's own cache, if `cache` is another. A model that is there is not downloaded again.
+    pub second_cache: Option<PathBuf>,
+    /// Without a final slash.
+    pub endpoint: String,
+    pub token: Option<String>,
+    /// Whether the user has a token that is meant for another host.
+    pub withholds_token: bool,
+    /// How long the server may stay silent.
+    pub timeout: Duration,
+    /// The same, while it is asked whether a cached model is up to date.
+    pub check_timeout: Duration,
+    pub offline: bool,
+}
 
 impl Hub {
     pub fn from_env() -> Result<Self> {
@@ -20,7 +39,8 @@ impl Hub {
         let lookup = |name: &str| lookup(name).filter(|value| !value.is_empty());
         let text = |name: &str| lookup(name).map(|value| value.to_string_lossy().into_owned());
         let flag = |name| {
-            text(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+            text(name)
+                .is_some_and(|value| ["1", "on", "yes", "true", "enabled"].contains(&&*value.to_lowercase()))
         };
         let user_home = lookup("HOME").or_else(|| lookup("USERPROFILE")).map(PathBuf::from);
         let path = |name: &str| {
@@ -35,8 +55,10 @@ impl Hub {
 
         let user_cache = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
         let home = path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
-        let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
-        let cache = cache.or_else(|| Some(home.as_ref()?.join("hub"))).ok_or(Error::Variable {
+        let standard = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
+        let mut caches =
+            path("LLAMA_CACHE").into_iter().chain(standard.or_else(|| Some(home.as_ref()?.join("hub"))));
+        let cache = caches.next().ok_or(Error::Variable {
             name: "HOME",
             problem: "it is not set; set HF_HOME to the folder that models should go in",
         })?;
@@ -51,20 +73,31 @@ impl Hub {
             return Err(Error::Variable { name: "HF_TOKEN", problem });
         }
 
-        let endpoint = text("HF_ENDPOINT").as_deref().unwrap_or(ENDPOINT).trim_end_matches('/').to_owned();
-        if !endpoint.starts_with("https://") && !endpoint.starts_with("http://") {
-            return Err(Error::Variable {
-                name: "HF_ENDPOINT",
-                problem: "it must start with https:// or http://",
-            });
-        }
-
-        let name = "HF_HUB_DOWNLOAD_TIMEOUT";
-        let timeout = match text(name).map(|seconds| seconds.parse::<u32>()) {
-            None => TIMEOUT,
-            Some(Ok(seconds @ 1..)) => Duration::from_secs(seconds.into()),
-            Some(_) => return Err(Error::Variable { name, problem: "it must be a whole number of seconds" }),
+        let address = |name| match text(name) {
+            Some(url) if !url.starts_with("https://") && !url.starts_with("http://") => {
+                Err(Error::Variable { name, problem: "it must start with https:// or http://" })
+            }
+            url => Ok(url.map(|url| url.trim_end_matches('/').to_owned())),
         };
-        Ok(Self { cache, endpoint, token, timeout, offline: flag("HF_HUB_OFFLINE") })
+        // The token is for Hugging Face, or for the mirror that its tools use. Other programs set MODEL_ENDPOINT too.
+        let token_endpoint = address("HF_ENDPOINT")?.unwrap_or_else(|| ENDPOINT.into());
+        let endpoint = address("MODEL_ENDPOINT")?.unwrap_or_else(|| token_endpoint.clone());
+        let withholds_token = token.is_some() && endpoint != token_endpoint;
+
+        let seconds = |name, default| match text(name).map(|seconds| seconds.parse::<u32>()) {
+            None => Ok(default),
+            Some(Ok(seconds @ 1..)) => Ok(Duration::from_secs(seconds.into())),
+            Some(_) => Err(Error::Variable { name, problem: "it must be a whole number of seconds" }),
+        };
+        Ok(Self {
+            cache,
+            second_cache: caches.next(),
+            endpoint,
+            token: token.filter(|_| !withholds_token),
+            withholds_token,
+            timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT", TIMEOUT)?,
+            check_timeout: seconds("HF_HUB_ETAG_TIMEOUT", CHECK_TIMEOUT)?,
+            offline: ["HF_HUB_OFFLINE", "LLAMA_OFFLINE", "LLAMA_ARG_OFFLINE"].into_iter().any(flag),
+        })
     }
 }

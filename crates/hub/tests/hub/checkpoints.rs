@@ -26,9 +26,25 @@ fn a_checkpoint_is_converted_once() {
     assert_eq!(model.metadata().require::<&str>("general.name").unwrap(), "tiny");
     assert_eq!(model.tensor("token_embd.weight").unwrap().block_type, BlockType::F16);
 
-    let requests = mock.state().requests;
-    assert_eq!(mock.hub.model(&REPO.parse().unwrap(), &mut |at| panic!("{at:?}")).unwrap(), path);
-    assert_eq!(mock.state().requests, requests);
+    let again = || mock.hub.model(&REPO.parse().unwrap(), &mut |at| panic!("{at:?}")).unwrap();
+    assert_eq!(again(), path);
+    mock.state().commit = "b".repeat(40);
+    mock.state().files.insert("README.md".into(), "a new model card".into());
+    assert_eq!(again(), path);
+}
+
+#[test]
+fn a_changed_checkpoint_or_a_truncated_conversion_is_converted_again() {
+    let mock = repository();
+    let first = mock.model("").unwrap();
+    let whole = fs::read(&first).unwrap();
+    fs::write(&first, &whole[..whole.len() / 2]).unwrap();
+    assert!(fs::read(mock.model("").unwrap()).unwrap() == whole);
+
+    mock.state().commit = "b".repeat(40);
+    mock.state().files.insert("chat_template.jinja".into(), "{{ 'new' }}".into());
+    let model = Gguf::open(mock.model("").unwrap()).unwrap();
+    assert_eq!(model.metadata().require::<&str>("tokenizer.chat_template").unwrap(), "{{ 'new' }}");
 }
 
 #[test]

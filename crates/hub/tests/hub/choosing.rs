@@ -48,6 +48,60 @@ fn without_the_default_the_next_best_that_runs_is_taken() {
 }
 
 #[test]
+fn the_default_is_the_nearest_to_four_bits() {
+    let order = [
+        "m-UD-Q4_K_XL.gguf",
+        "m-UD-Q6_K_XL.gguf",
+        "m-IQ4_XS.gguf",
+        "m-BF16.gguf",
+        "m-UD-Q3_K_XL.gguf",
+        "m-Q3_K_S.gguf",
+        "m-IQ3_M.gguf",
+        "m-IQ3_XXS.gguf",
+        "m-Q2_K.gguf",
+        "m-IQ2_XS.gguf",
+        "m-IQ1_M.gguf",
+        "m-IQ1_S.gguf",
+    ];
+    for first in 0..order.len() {
+        assert_eq!(chosen(&order[first..], ""), [order[first]]);
+    }
+}
+
+#[test]
+fn a_file_that_goes_with_the_model_is_never_taken_for_it() {
+    let model = "a-long-name-IQ3_M.gguf";
+    for companion in [
+        "mtp-m-Q8_0.gguf",
+        "MTP/m-Q8_0.gguf",
+        "m-MTP-Q8_0.gguf",
+        "m-Q8_0.mtp.gguf",
+        "m_mtp_Q8_0.gguf",
+        "m-DRAFT-0.5B-Q8_0.gguf",
+        "eagle3-m-Q8_0.gguf",
+        "m-dflash-Q8_0.gguf",
+        "m.mmproj-Q8_0.gguf",
+        "imatrix-Q8_0.gguf",
+        "m-BF16-imatrix.gguf",
+        "imatrix_maker.gguf",
+    ] {
+        assert_eq!(chosen(&[companion, model], ""), [model]);
+        assert!(
+            Mock::new(&[companion, model]).error(":Q8_0").contains("choose one of IQ3_M,"),
+            "{companion}"
+        );
+    }
+    assert!(Mock::new(&["mtp-m-Q8_0.gguf"]).error("").contains("neither GGUF files nor"));
+
+    // The same words are in the names of whole models.
+    assert_eq!(chosen(&["m-MTP-IQ3_M.gguf", "m-MTP-head-Q8_0.gguf"], ""), ["m-MTP-IQ3_M.gguf"]);
+    assert_eq!(chosen(&["m-MTP-Q8_0.gguf", model], ":m-MTP-Q8_0.gguf"), ["m-MTP-Q8_0.gguf"]);
+    let mock = Mock::new(&["m-IQ4_XS-imatrix.gguf", "m-F16.gguf"]);
+    mock.state().files.insert("m-Q8_0.imatrix.gguf".into(), vec![0; 10]);
+    assert!(mock.model("").unwrap().ends_with("m-IQ4_XS-imatrix.gguf"));
+}
+
+#[test]
 fn all_parts_of_a_split_model_are_downloaded() {
     let parts = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
     assert_eq!(chosen(&parts, ":Q8_0"), parts);
@@ -59,7 +113,7 @@ fn refusals_come_before_any_download() {
     let mock = Mock::new(MANY);
     assert_eq!(
         mock.error(":Q4_K"),
-        "ada/tiny has no Q4_K; choose one of BF16, Q4_K_M, Q6_K_L, TQ1_0, fp16, q6_k"
+        "ada/tiny has no Q4_K; choose one of BF16, Q4_K_M, Q6_K_L, TQ1_0, fp16, q6_k, or a file's name"
     );
     assert!(mock.error(":TQ1_0").contains("does not support"));
     assert!(mock.error("-typo").contains("ada/tiny-typo was not found"));

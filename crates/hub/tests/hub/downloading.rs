@@ -39,29 +39,6 @@ fn a_download_reports_progress_and_has_the_standard_layout() {
 }
 
 #[test]
-fn a_cached_model_asks_the_network_nothing() {
-    let mock = Mock::new(&[OTHER, "m-F16.gguf"]);
-    let path = mock.model("").unwrap();
-    // Fetching another file moves the branch on.
-    mock.state().commit = "b".repeat(40);
-    mock.model(":F16").unwrap();
-    let requests = mock.state().requests;
-    assert_eq!(mock.model("").unwrap(), path);
-    assert_eq!(mock.model(":q8_0").unwrap(), path);
-    assert_eq!(mock.state().requests, requests);
-}
-
-#[test]
-fn what_another_tool_cached_is_used() {
-    let mock = Mock::new(&[FILE]);
-    mock.model("").unwrap();
-    fs::remove_dir_all(mock.folder().join("dacapo")).unwrap();
-    let requests = mock.state().requests;
-    assert_whole(&mock);
-    assert_eq!(mock.state().requests, requests);
-}
-
-#[test]
 fn another_cached_quantization_stands_in_only_while_offline() {
     let mut mock = Mock::new(&[FILE, OTHER]);
     let other = mock.model(":Q8_0").unwrap();

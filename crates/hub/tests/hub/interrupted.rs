@@ -28,7 +28,7 @@ fn neither_a_full_disk_nor_a_kill_leaves_a_model_or_harms_one() {
         let mut shell = Command::new("sh");
         shell.arg("-c").arg(format!("{trap}; ulimit -f 1; exec \"$0\" interrupted::"));
         shell.arg(env::current_exe().unwrap()).env(AS_CHILD, "1");
-        shell.env("HF_ENDPOINT", &mock.hub.endpoint).env("HF_HUB_CACHE", &mock.hub.cache);
+        shell.env("MODEL_ENDPOINT", &mock.hub.endpoint).env("LLAMA_CACHE", &mock.hub.cache);
         let output = shell.output().unwrap();
         assert_eq!(output.status.code(), status, "{output:?}");
 

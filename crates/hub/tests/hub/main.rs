@@ -6,3 +6,4 @@ mod downloading;
 mod interrupted;
 mod mock;
 mod settings;
+mod updating;

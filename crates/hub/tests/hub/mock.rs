@@ -44,6 +44,7 @@ pub struct State {
     pub requests: usize,
     /// The path and the offset of each download.
     pub downloads: Vec<(String, usize)>,
+    pub saw_token: bool,
     pub storage_saw_token: bool,
 }
 
@@ -71,7 +72,10 @@ impl Mock {
         let hub = Hub {
             cache: cache.path().into(),
             endpoint: format!("http://127.0.0.1:{port}"),
+            second_cache: None,
             token: None,
+            withholds_token: false,
+            check_timeout: Duration::from_secs(60),
             timeout: Duration::from_secs(60),
             offline: false,
         };
@@ -144,6 +148,7 @@ fn serve(mut stream: TcpStream, port: u16, state: &mut State) {
     let small = format!("/api/resolve-cache/models/{REPO}/{}/", state.commit);
     let tree = format!("{api}/tree/{}", if state.lists_only_branches { "main" } else { &state.commit });
     let token = header("authorization: Bearer ");
+    state.saw_token |= token.is_some();
     let path = if state.outages > 0 {
         state.outages -= 1;
         return reply(503, "", b"", 0);
