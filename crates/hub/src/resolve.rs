@@ -74,7 +74,8 @@ impl<'a> Stored<'a> {
             Some(Self { cache, commit: commit.clone(), choice: Choice::new(model, &files).ok()? })
         };
         let commits = cache.commits();
-        let mut listed = commits.iter().filter_map(|commit| among(commit, cache.listed(commit)?));
+        let known = |commit: &String| cache.listed(commit).unwrap_or_else(|| cache.present(commit));
+        let mut listed = commits.iter().filter_map(|commit| among(commit, known(commit)));
         let whole = listed.find(|stored| stored.files().iter().all(|path| path.is_file()));
         whole.or_else(|| commits.iter().find_map(|commit| among(commit, cache.present(commit))))
     }
