@@ -22,7 +22,10 @@ fn every_command_in_a_block_parses() {
         let text = text.replace("\\\n", " ");
         let blocks = text.split("```").filter_map(|block| block.strip_prefix("sh"));
         for line in blocks.flat_map(str::lines).filter(|line| line.starts_with("dacapo ")) {
-            let words = shlex::split(line).unwrap().into_iter().take_while(|word| word != ">" && word != "|");
+            let words = shlex::split(line)
+                .unwrap()
+                .into_iter()
+                .take_while(|word| !["<", ">", "|"].contains(&word.as_str()));
             assert!(
                 flags::parse::<Command>(words.map(Into::into), &Default::default()).is_ok(),
                 "{}: {line}",

@@ -65,13 +65,11 @@ pub fn run(args: Args) -> Result<()> {
         _ => bail!("only one adapter can be trained further; give --lora once"),
     };
     let (text, path) = (files::read_text(&args.file)?, args.model.source.path()?);
-    let inputs = args.model.files(&path);
-    let check = |path: &Path, kind| Destination::check(path, kind, inputs.iter().chain([&args.file]));
-    let output = args.output.as_deref().filter(|_| !args.profile);
-    if let Some(output) = output {
-        check(output, Kind::Adapter)?;
-        check(&output.with_added_extension("checkpoint"), Kind::TrainingCheckpoint)?;
-    }
+    let (inputs, output) = (args.model.files(&path), args.output.as_deref().filter(|_| !args.profile));
+    // The checkpoint needs no check: an existing file under its name is resumed from, or refused.
+    output
+        .map(|output| Destination::check(output, Kind::Adapter, inputs.iter().chain([&args.file])))
+        .transpose()?;
 
     let model = args.model.open_unadapted(&path, ModelOptions::new())?;
     let data =

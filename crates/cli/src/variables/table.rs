@@ -15,7 +15,7 @@ const OPENS: &[&str] = &[
     "bench", "kernels", "tokenize",
 ];
 
-const ROPE: &str = "rope is as the model's file states it";
+const ROPE: &str = "rope is as the model's file states it, so change its keys with --override-kv";
 const ONE_GPU: &str = "dacapo runs on one GPU, which CUDA_VISIBLE_DEVICES chooses";
 const PLACEMENT: &str = "placement is automatic, and -ngl, -ncmoe and --gpu-memory bound it";
 const NO_DRAFTS: &str = "this command has no speculative decoding";

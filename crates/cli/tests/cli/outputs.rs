@@ -52,7 +52,7 @@ fn only_a_file_of_the_same_kind_is_replaced() {
     }
     // Training also writes beside its output.
     folder.write("new.checkpoint", folder.read("m.gguf"));
-    folder.refuses(&WRITERS[2].0.replace("OUT", "new"), &["new.checkpoint is a model"]);
+    folder.refuses(&WRITERS[2].0.replace("OUT", "new"), &["new.checkpoint", "no checkpoint"]);
 }
 
 #[test]
