@@ -114,14 +114,14 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// The tokens sampled, one that ends the text included.
     pub generated_tokens: usize,
-    /// The tokens that [speculation](crate::SessionOptions::speculation) guessed.
+    /// The tokens that [speculation](crate::SessionOptions::speculation) drafted.
     pub drafted_tokens: usize,
-    /// Those of them that held, and so saved a step.
+    /// Those of them that were accepted, and so saved a step.
     pub accepted_tokens: usize,
     /// From submission to the request's first step.
     pub queue_time: Duration,
-    /// From then to the end of the prompt, which gives the first token.
+    /// The prefill: from then to the end of the prompt, which gives the first token.
     pub prompt_time: Duration,
-    /// From then to the last token.
+    /// The decode: from then to the last token.
     pub generation_time: Duration,
 }

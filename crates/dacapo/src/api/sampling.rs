@@ -30,7 +30,7 @@ pub struct Sampling {
     pub min_p: f32,
     /// Divides the logits that are left. 0 takes the likeliest token; 0.8 by default.
     pub temperature: f32,
-    /// The same seed draws the same tokens from the same logits. Random by default.
+    /// The same seed gives the same tokens from the same logits. Random by default.
     pub seed: Option<u64>,
 }
 

@@ -107,14 +107,14 @@ impl SessionOptions {
     }
 
     /// Prepares for steady service of many users. Memory is taken and plans are built at the start
-    /// rather than on first use, and prompts are cut by the clock: into steps of about 50 ms while
+    /// rather than on first use, and prefill is chunked by time: into steps of about 50 ms while
     /// other requests generate, and of about half a second otherwise.
     pub fn serving(self, serving: bool) -> Self {
         Self { serving, ..self }
     }
 
-    /// Checks several guessed tokens in a step, which is faster as far as the guesses hold. Tokens are
-    /// drawn just as without it, so neither their distribution changes nor, but for rounding, what a
+    /// Verifies a draft of several tokens in a step, which is faster if they are accepted. Tokens are
+    /// sampled just as without it, so neither their distribution changes nor, but for rounding, what a
     /// seed gives. There is none by default.
     pub fn speculation(self, speculation: impl Into<Option<Speculation>>) -> Self {
         Self { speculation: speculation.into(), ..self }
@@ -133,9 +133,9 @@ impl SessionOptions {
             ("the number of sequences (-np)", Some(self.sequences), MAX_SEQUENCES),
             ("the number of whole contexts", Some(self.whole_contexts), self.sequences),
         ];
-        ranges.into_iter().try_for_each(|(name, value, most)| match value {
-            Some(value) if !(1..=most).contains(&value) => {
-                Err(Error::Invalid(format!("{name} is {value}, but must be from 1 to {most}")))
+        ranges.into_iter().try_for_each(|(name, value, max)| match value {
+            Some(value) if !(1..=max).contains(&value) => {
+                Err(Error::Invalid(format!("{name} is {value}, but must be from 1 to {max}")))
             }
             _ => Ok(()),
         })

@@ -1,8 +1,8 @@
 //! Drafts from a smaller model. Each is an ordinary greedy request to a session of its own, whose
-//! prefix cache takes it back to the last page that held, whatever kind of layers it has.
+//! prefix cache rolls it back to the last accepted page, whatever kind of layers it has.
 
 use super::session::Session;
-use super::speculation::{Proposer, Wish};
+use super::speculation::{DraftRequest, Proposer};
 use crate::api::{Event, Request, Sampling};
 
 pub struct DraftModel {
@@ -19,14 +19,15 @@ impl DraftModel {
 
 impl Proposer for DraftModel {
     /// A sequence that this model cannot continue, as one past its context, goes without a draft.
-    fn propose(&mut self, wishes: &[Wish<'_>]) -> Vec<Vec<u32>> {
-        let request =
-            |wish: &Wish<'_>| Request::new(wish.tokens).sampling(Sampling::greedy()).max_tokens(wish.room);
-        let requests: Vec<_> = wishes.iter().map(|wish| self.session.submit(request(wish)).ok()).collect();
-        let mut drafts = vec![Vec::new(); wishes.len()];
+    fn propose(&mut self, requests: &[DraftRequest<'_>]) -> Vec<Vec<u32>> {
+        let greedy = |request: &DraftRequest<'_>| {
+            Request::new(request.tokens).sampling(Sampling::greedy()).max_tokens(request.max_tokens)
+        };
+        let ids: Vec<_> = requests.iter().map(|request| self.session.submit(greedy(request)).ok()).collect();
+        let mut drafts = vec![Vec::new(); requests.len()];
         for event in self.session.events() {
             if let Event::Token { request, id, .. } = event
-                && let Some(place) = requests.iter().position(|&known| known == Some(request))
+                && let Some(place) = ids.iter().position(|&known| known == Some(request))
             {
                 drafts[place].push(id);
             }

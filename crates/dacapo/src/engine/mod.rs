@@ -1,8 +1,8 @@
 //! The generation loop: continuous batching of requests over one paged KV cache.
 
 mod draft_model;
-mod job;
 mod kv;
+mod request_state;
 mod sampling;
 mod scheduler;
 mod session;

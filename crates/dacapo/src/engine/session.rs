@@ -6,9 +6,9 @@ use std::time::Instant;
 use dacapo_graph::{Draw, Executor, Limits, Step};
 use rayon::prelude::*;
 
-use super::job::Job;
+use super::request_state::RequestState;
 use super::scheduler::{Chunk, Scheduler, Sequence};
-use super::speculation::{Drafter, Wish};
+use super::speculation::{DraftRequest, Drafter};
 use super::warm_up::build_plans;
 use crate::api::{Event, Request, RequestId, Task, Usage};
 use crate::error::{Error, Result};
@@ -48,7 +48,7 @@ pub struct Session {
     executor: Box<dyn Executor>,
     scheduler: Scheduler,
     drafter: Option<Drafter>,
-    jobs: HashMap<RequestId, Job>,
+    requests: HashMap<RequestId, RequestState>,
     submitted: u64,
     /// What [`events`](Self::events) has computed but not yet handed out.
     unread: VecDeque<Event>,
@@ -84,17 +84,18 @@ impl Session {
             // A step that streams weights takes long whatever its size, so cutting it gains nothing.
             let streams =
                 layout.offload.is_some_and(|offload| offload.streams) && !layout.limits.deterministic;
-            scheduler.keep_pace(streams);
+            scheduler.limit_step_time(streams);
             executor.claim_memory();
             if model.device().device.is_gpu() {
                 // Beside a generating request, the clock leaves a split model short steps only.
-                let most = layout.offload.map_or(usize::MAX, |_| SPLIT_STEP_TOKENS.max(2 * layout.sequences));
-                let limits = Limits { tokens: layout.limits.tokens.min(most), ..layout.limits.clone() };
+                let max_tokens =
+                    layout.offload.map_or(usize::MAX, |_| SPLIT_STEP_TOKENS.max(2 * layout.sequences));
+                let limits = Limits { tokens: layout.limits.tokens.min(max_tokens), ..layout.limits.clone() };
                 build_plans(&mut *executor, &limits).map_err(Error::backend)?;
             }
         }
-        let (jobs, unread) = (HashMap::new(), VecDeque::new());
-        Ok(Self { model, layout, executor, scheduler, drafter, jobs, submitted: 0, unread })
+        let (requests, unread) = (HashMap::new(), VecDeque::new());
+        Ok(Self { model, layout, executor, scheduler, drafter, requests, submitted: 0, unread })
     }
 
     /// The sizes that the session was given.
@@ -112,16 +113,16 @@ impl Session {
             (true, true) => tokens.len(),
             (true, false) => usize::MAX,
         };
-        let job = Job::new(request, tokens.len(), &self.model, self.layout.context)?;
+        let state = RequestState::new(request, tokens.len(), &self.model, self.layout.context)?;
         let id = RequestId(self.submitted);
         self.submitted += 1;
         self.scheduler.add(Sequence {
             id,
-            logits_from: job.first_logits(0, tokens.len()),
+            logits_from: state.first_logits(0, tokens.len()),
             tokens,
             shared_len,
         });
-        self.jobs.insert(id, job);
+        self.requests.insert(id, state);
         Ok(id)
     }
 
@@ -131,11 +132,11 @@ impl Session {
         let not_manual = || Error::Invalid("only a manual request that is still open can be fed".into());
         let old_len = self.scheduler.sequence(request).ok_or_else(not_manual)?.tokens.len();
         self.check_tokens(old_len, tokens, false)?;
-        let job = self.jobs.get(&request).filter(|job| job.is_manual()).ok_or_else(not_manual)?;
+        let state = self.requests.get(&request).filter(|state| state.is_manual()).ok_or_else(not_manual)?;
         let sequence = self.scheduler.sequence(request).ok_or_else(not_manual)?;
         sequence.tokens.extend(tokens);
         if sequence.logits_from == old_len {
-            sequence.logits_from = job.first_logits(old_len, sequence.tokens.len());
+            sequence.logits_from = state.first_logits(old_len, sequence.tokens.len());
         }
         Ok(())
     }
@@ -156,15 +157,15 @@ impl Session {
     /// Ends a request at once, with no further event. Returns its usage, unless it had ended already.
     pub fn cancel(&mut self, request: RequestId) -> Option<Usage> {
         self.unread.retain(|event| event.request() != request);
-        self.end(request).map(|job| job.usage())
+        self.end(request).map(|state| state.usage())
     }
 
-    fn end(&mut self, request: RequestId) -> Option<Job> {
+    fn end(&mut self, request: RequestId) -> Option<RequestState> {
         self.scheduler.remove(request);
         if let Some(drafter) = &mut self.drafter {
             drafter.forget(request);
         }
-        self.jobs.remove(&request)
+        self.requests.remove(&request)
     }
 
     /// Whether [`step`](Self::step) has nothing to do.
@@ -196,26 +197,26 @@ impl Session {
             }
             events.extend(outcome);
         }
-        self.scheduler.took(&chunks, started.elapsed());
+        self.scheduler.record_step_time(&chunks, started.elapsed());
         events
     }
 
     fn add_drafts(&mut self, chunks: &mut [Chunk]) {
         let Some(drafter) = &mut self.drafter else { return };
-        let useful = |chunk: &Chunk| self.jobs[&chunk.id].draft_room();
-        let rooms = self.scheduler.draft_room(chunks, |chunk| useful(chunk) > 0);
-        let (mut takers, mut wishes) = (Vec::new(), Vec::new());
+        let useful = |chunk: &Chunk| self.requests[&chunk.id].max_draft_tokens();
+        let rooms = self.scheduler.max_draft_tokens(chunks, |chunk| useful(chunk) > 0);
+        let (mut drafting, mut draft_requests) = (Vec::new(), Vec::new());
         for (chunk, room) in chunks.iter_mut().zip(rooms).filter(|(_, room)| *room > 0) {
             let tokens = &self.scheduler.sequence_of(chunk).tokens;
-            wishes.push(Wish { id: chunk.id, tokens, room: room.min(useful(chunk)) });
-            takers.push(chunk);
+            draft_requests.push(DraftRequest { id: chunk.id, tokens, max_tokens: room.min(useful(chunk)) });
+            drafting.push(chunk);
         }
-        for (chunk, draft) in takers.into_iter().zip(drafter.draft(&mut wishes)) {
+        for (chunk, draft) in drafting.into_iter().zip(drafter.draft(&mut draft_requests)) {
             self.scheduler.add_draft(chunk, &draft);
         }
     }
 
-    /// Only a request that may shift its context goes on until it is full.
+    /// Appends a sampled token, and shifts the context if it overflows. Without context shift, a request ends first.
     fn append(&mut self, id: RequestId, token: u32) {
         let sequence = self.scheduler.sequence(id).expect("it has just run");
         sequence.tokens.push(token);
@@ -236,7 +237,7 @@ impl Session {
     }
 
     /// A draw for each output, if the device can do all of the step's sampling. It rounds differently
-    /// from the host, so that company would matter, and it would run ahead of a drafter in vain.
+    /// from the host, so that batch composition would matter, and it would run ahead of a drafter in vain.
     fn draws(&mut self, chunks: &[Chunk]) -> Option<Vec<Draw>> {
         let outputs = chunks.iter().map(|chunk| chunk.outputs).sum();
         if self.layout.limits.deterministic
@@ -247,7 +248,7 @@ impl Session {
         }
         let draw = |chunk: &Chunk| {
             let tokens = &self.scheduler.sequence_of(chunk).tokens;
-            self.jobs
+            self.requests
                 .get_mut(&chunk.id)
                 .filter(|_| (chunk.outputs, chunk.end) == (1, tokens.len()))?
                 .draw(tokens)
@@ -263,13 +264,13 @@ impl Session {
     ) -> Result<Vec<Vec<Event>>> {
         let step = Step { spans: &self.scheduler.spans(chunks) };
         let mut drawn = self.executor.draw(step, draws).map_err(Error::backend)?.into_iter();
-        let settle = |chunk: &Chunk| {
-            let job = self.jobs.get_mut(&chunk.id).expect("every sequence has a job");
-            job.ran(chunk.start, started);
-            self.scheduler.settle(chunk, 0);
-            drawn.by_ref().take(chunk.outputs).flat_map(|drawn| job.read_drawn(chunk.id, drawn)).collect()
+        let commit = |chunk: &Chunk| {
+            let state = self.requests.get_mut(&chunk.id).expect("every sequence has a state");
+            state.ran(chunk.start, started);
+            self.scheduler.commit(chunk, 0);
+            drawn.by_ref().take(chunk.outputs).flat_map(|drawn| state.read_drawn(chunk.id, drawn)).collect()
         };
-        Ok(chunks.iter().map(settle).collect())
+        Ok(chunks.iter().map(commit).collect())
     }
 
     fn run_to_logits(&mut self, chunks: &[Chunk], started: Instant) -> Result<Vec<Vec<Event>>> {
@@ -279,28 +280,28 @@ impl Session {
         let is_large = logits.len() >= PARALLEL_LOGITS;
         let mut work = Vec::with_capacity(chunks.len());
         for chunk in chunks {
-            let mut job = self.jobs.remove(&chunk.id).expect("every sequence has a job");
-            job.ran(chunk.start, started);
+            let mut state = self.requests.remove(&chunk.id).expect("every sequence has a state");
+            state.ran(chunk.start, started);
             let rows = logits.split_off(..chunk.outputs * width).expect("every output has a row");
-            work.push((chunk, job, rows));
+            work.push((chunk, state, rows));
         }
         let scheduler = &self.scheduler;
-        let read = |(chunk, job, rows): &mut (&Chunk, Job, &[f32])| {
-            job.read(scheduler.sequence_of(chunk), chunk, rows.chunks_exact(width), usable)
+        let read = |(chunk, state, rows): &mut (&Chunk, RequestState, &[f32])| {
+            state.read(scheduler.sequence_of(chunk), chunk, rows.chunks_exact(width), usable)
         };
         let outcomes: Vec<_> = match is_large && work.len() > 1 {
             true => work.par_iter_mut().map(read).collect(),
             false => work.iter_mut().map(read).collect(),
         };
-        self.jobs.extend(work.into_iter().map(|(chunk, job, _)| (chunk.id, job)));
-        let settle = |(chunk, (events, accepted)): (&Chunk, _)| {
-            self.scheduler.settle(chunk, accepted);
+        self.requests.extend(work.into_iter().map(|(chunk, state, _)| (chunk.id, state)));
+        let commit = |(chunk, (events, accepted)): (&Chunk, _)| {
+            self.scheduler.commit(chunk, accepted);
             if let Some(drafter) = self.drafter.as_mut().filter(|_| chunk.drafted > 0) {
-                drafter.judge(chunk.id, chunk.drafted, accepted);
+                drafter.record_acceptance(chunk.id, chunk.drafted, accepted);
             }
             events
         };
-        Ok(chunks.iter().zip(outcomes).map(settle).collect())
+        Ok(chunks.iter().zip(outcomes).map(commit).collect())
     }
 
     /// The events of all steps from now until the session is idle. Steps run as they are needed.

@@ -40,8 +40,8 @@ mod tests {
     #[test]
     fn text_ends_before_the_first_complete_stop_however_it_is_cut() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut word = |most| -> String {
-            (0..random.usize(1..=most)).map(|_| ['a', 'b', 'é', '\n'][random.usize(..4)]).collect()
+        let mut word = |max_len| -> String {
+            (0..random.usize(1..=max_len)).map(|_| ['a', 'b', 'é', '\n'][random.usize(..4)]).collect()
         };
         let mut stopped = 0;
         for _ in 0..2000 {

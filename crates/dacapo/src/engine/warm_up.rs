@@ -7,12 +7,13 @@ use super::scheduler::mixed_step_tokens;
 
 /// Runs a step of each size that can occur while a sequence decodes. The cache must be empty.
 pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {
-    let most = mixed_step_tokens(limits, limits.sequences).min(limits.context);
-    let tokens = vec![0; most];
-    // The results are not wanted, so all sequences can scribble on the same pages.
-    let table = |&count: &usize| (0..most.div_ceil(PAGE_TOKENS)).map(|page| (page % count) as u32).collect();
+    let max_tokens = mixed_step_tokens(limits, limits.sequences).min(limits.context);
+    let tokens = vec![0; max_tokens];
+    // The results are not wanted, so all sequences can write to the same pages.
+    let table =
+        |&count: &usize| (0..max_tokens.div_ceil(PAGE_TOKENS)).map(|page| (page % count) as u32).collect();
     let pages: Vec<Vec<u32>> = limits.pages.iter().map(table).collect();
-    for (count, outputs, spans) in shapes(most, limits) {
+    for (count, outputs, spans) in shapes(max_tokens, limits) {
         let span = |index: usize| {
             let share = |total: usize| if index == 0 { total + 1 - spans } else { 1 };
             let state = StateSlots { from: None, to: index as u32 };
@@ -43,11 +44,11 @@ pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {
     Ok(())
 }
 
-/// Tokens, outputs and spans: of steps that only decode, then of those with a part of a prompt.
-fn shapes(most: usize, limits: &Limits) -> Vec<(usize, usize, usize)> {
-    let decoding = most.min(limits.sequences).min(limits.outputs);
+/// Tokens, outputs and spans: of steps that only decode, then of those that also have a prefill chunk.
+fn shapes(max_tokens: usize, limits: &Limits) -> Vec<(usize, usize, usize)> {
+    let decoding = max_tokens.min(limits.sequences).min(limits.outputs);
     let mut shapes: Vec<_> = capacities(decoding).map(|count| (count, count, count)).collect();
-    for tokens in capacities(most).skip(1) {
+    for tokens in capacities(max_tokens).skip(1) {
         let mixed = |outputs: usize| (tokens, outputs, outputs.min(tokens - 1));
         shapes.extend(capacities(decoding.min(tokens)).map(mixed));
     }

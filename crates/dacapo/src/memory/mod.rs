@@ -1,4 +1,4 @@
-//! Settles a session's sizes by dry runs, so that what loads cannot run out of memory later.
+//! Memory planning: chooses a session's sizes by dry runs, so that what loads cannot run out of memory later.
 
 mod micro_batch;
 mod model;
@@ -20,10 +20,10 @@ use crate::error::{Error, Result};
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
-/// The most that keys and values take unasked: for one sequence, and for several.
-const MODEST_CACHE: [u64; 2] = [4 * GIB, 16 * GIB];
-/// The most that logits take unasked, and likewise checkpoints of recurrent state.
-const MODEST_EXTRA: u64 = GIB;
+/// The largest automatic KV cache: for one sequence, and for several.
+const MAX_AUTO_CACHE: [u64; 2] = [4 * GIB, 16 * GIB];
+/// The automatic limit for logits, and likewise for checkpoints of recurrent state.
+const MAX_AUTO_EXTRA: u64 = GIB;
 /// A chat needs two checkpoints near its prompt's end and one that follows its answer.
 const CHECKPOINTS: std::ops::RangeInclusive<u64> = 3..=8;
 /// Automatic sizes leave this much to the driver and to other programs, or a tenth of a small device.
@@ -91,7 +91,7 @@ struct Sizes {
 }
 
 impl Sizes {
-    /// With a smaller cache, if that is ours to choose and can shrink.
+    /// With a smaller cache, if its size is automatic and can shrink.
     fn with_less_cache(self, keep_quarters: usize, options: &SessionOptions) -> Option<Self> {
         let grain = MIN_CONTEXT * options.whole_contexts;
         // A small context would clamp an explicit micro-batch, which is to be refused instead.
@@ -112,7 +112,7 @@ impl Sizes {
         (sequences < self.sequences).then_some(Self { sequences, ..self })
     }
 
-    /// With half the micro-batch, if that is ours to choose and above `floor`.
+    /// With half the micro-batch, if it is automatic and above `floor`.
     fn with_smaller_steps(self, floor: usize, options: &SessionOptions) -> Option<Self> {
         (options.micro_batch.is_none() && self.micro_batch > floor)
             .then(|| Self { micro_batch: (self.micro_batch / 2).max(floor), ..self })
@@ -122,25 +122,25 @@ impl Sizes {
 impl Planner<'_> {
     pub fn plan(&self, options: &SessionOptions) -> Result<Layout> {
         options.validate()?;
-        self.settle(self.modest(options)?.0, options)
+        self.fit(self.target_sizes(options)?.0, options)
     }
 
-    fn settle(&self, modest: Sizes, options: &SessionOptions) -> Result<Layout> {
-        self.layout(self.shrunk(modest, options)?, modest, options)
+    fn fit(&self, target: Sizes, options: &SessionOptions) -> Result<Layout> {
+        self.layout(self.shrunk(target, options)?, target, options)
     }
 
     fn free(&self) -> u64 {
         self.room(|free| free)
     }
 
-    /// `usable` is of the device's own free bytes. A user's limit needs no headroom besides.
+    /// The bytes available. `usable` takes headroom off the device's free bytes, but not off the user's limit.
     fn room(&self, usable: impl Fn(u64) -> u64) -> u64 {
         let [free, allowed] = [self.backend.free_memory(), self.allowed]
             .map(|bytes| bytes.map_or(u64::MAX, |bytes| bytes.saturating_add(self.reclaimed)));
         usable(free).min(allowed)
     }
 
-    fn is_comfortable(&self, needs: MemoryNeeds) -> bool {
+    fn fits_with_headroom(&self, needs: MemoryNeeds) -> bool {
         self.new_bytes(needs) <= self.room(|free| free - HEADROOM.min(free / 10))
     }
 
@@ -153,13 +153,13 @@ impl Planner<'_> {
         loop {
             let needs = self.needs(sizes, options)?;
             match self.shrink(sizes, needs, options) {
-                Some(smaller) if !self.is_comfortable(needs) => sizes = smaller,
+                Some(smaller) if !self.fits_with_headroom(needs) => sizes = smaller,
                 _ => return Ok(sizes),
             }
         }
     }
 
-    fn layout(&self, sizes: Sizes, modest: Sizes, options: &SessionOptions) -> Result<Layout> {
+    fn layout(&self, sizes: Sizes, target: Sizes, options: &SessionOptions) -> Result<Layout> {
         let (needs, free) = (self.needs(sizes, options)?, self.free());
         if self.new_bytes(needs) > free {
             return Err(self.refusal(sizes, needs, free));
@@ -176,7 +176,7 @@ impl Planner<'_> {
             scratch_bytes: needs.scratch,
             driver_bytes: self.backend.driver_bytes(),
             host_bytes: host_bytes.unwrap_or(0),
-            notes: placement.into_iter().chain(self.notes(sizes, modest, options)).collect(),
+            notes: placement.into_iter().chain(self.notes(sizes, target, options)).collect(),
             offload: self.offload,
             limits: self.limits(sizes, options),
             prefix_cache: options.prefix_cache,
@@ -184,8 +184,8 @@ impl Planner<'_> {
         })
     }
 
-    /// The sizes that a device with endless memory would get.
-    fn modest(&self, options: &SessionOptions) -> Result<(Sizes, MemoryNeeds)> {
+    /// The sizes that a device with unlimited memory would get.
+    fn target_sizes(&self, options: &SessionOptions) -> Result<(Sizes, MemoryNeeds)> {
         let context = options.context.unwrap_or(self.trained_context.clamp(1, MAX_CONTEXT));
         let contexts = if options.context.is_some() { options.whole_contexts } else { options.sequences };
         let tuned = self.tuned.as_ref().ok().copied().flatten();
@@ -206,7 +206,7 @@ impl Planner<'_> {
             let needs = self.needs(sizes, options)?;
             let paged = needs.caches.saturating_sub(self.state_bytes(sizes, options));
             match sizes.with_less_cache(2, options) {
-                Some(smaller) if paged > self.modest_cache(smaller.context == context, options) => {
+                Some(smaller) if paged > self.max_auto_cache(smaller.context == context, options) => {
                     sizes = smaller
                 }
                 _ => return Ok((sizes, needs)),
@@ -214,17 +214,17 @@ impl Planner<'_> {
         }
     }
 
-    /// The most that keys and values take unasked, if the context would or would not survive a cut.
-    fn modest_cache(&self, keeps_context: bool, options: &SessionOptions) -> u64 {
-        // A server takes all of its cache at once, and on the CPU that memory is everybody's.
+    /// The largest automatic KV cache. `keeps_context` says that halving it would not shorten the context.
+    fn max_auto_cache(&self, keeps_context: bool, options: &SessionOptions) -> u64 {
+        // A server takes all of its cache at once, and on the CPU other programs need that memory too.
         match (options.serving && !self.is_gpu, keeps_context) {
-            (true, true) => MODEST_EXTRA,
-            (true, false) => MODEST_CACHE[0],
-            (false, _) => MODEST_CACHE[usize::from(options.sequences > 1)],
+            (true, true) => MAX_AUTO_EXTRA,
+            (true, false) => MAX_AUTO_CACHE[0],
+            (false, _) => MAX_AUTO_CACHE[usize::from(options.sequences > 1)],
         }
     }
 
-    /// The next attempt, which gives up what is missed least.
+    /// The next smaller sizes to try. The reductions are ordered from least to most harmful.
     fn shrink(&self, sizes: Sizes, needs: MemoryNeeds, options: &SessionOptions) -> Option<Sizes> {
         let floor = if self.streams(options) { STREAMED_MICRO_BATCHES[1] } else { micro_batch::DEFAULT };
         (sizes.with_smaller_steps(floor, options))
@@ -241,10 +241,10 @@ impl Planner<'_> {
 
     fn limits(&self, sizes: Sizes, options: &SessionOptions) -> Limits {
         let Sizes { context, cache_tokens, micro_batch, sequences } = sizes;
-        let modest_rows = MODEST_EXTRA as usize / (self.graph.output_width() * size_of::<f32>());
+        let max_auto_rows = MAX_AUTO_EXTRA as usize / (self.graph.output_width() * size_of::<f32>());
         let outputs = match (options.all_logits, options.micro_batch) {
             (false, _) => sequences,
-            (true, None) => modest_rows.max(sequences),
+            (true, None) => max_auto_rows.max(sequences),
             (true, Some(_)) => micro_batch,
         };
         let whole = cache_tokens.div_ceil(PAGE_TOKENS);
@@ -265,8 +265,8 @@ impl Planner<'_> {
     }
 
     fn state_slots(&self, sizes: Sizes, options: &SessionOptions) -> usize {
-        let Some(modest) = MODEST_EXTRA.checked_div(self.slot_bytes()) else { return 0 };
-        let checkpoints = modest.clamp(*CHECKPOINTS.start(), *CHECKPOINTS.end()) as usize;
+        let Some(affordable) = MAX_AUTO_EXTRA.checked_div(self.slot_bytes()) else { return 0 };
+        let checkpoints = affordable.clamp(*CHECKPOINTS.start(), *CHECKPOINTS.end()) as usize;
         // A draft's state goes to a slot of its own.
         let own = if options.speculation.is_some() { 2 } else { 1 };
         own * sizes.sequences + if options.prefix_cache { checkpoints } else { 0 }
@@ -312,14 +312,14 @@ impl Planner<'_> {
         ))
     }
 
-    fn notes(&self, sizes: Sizes, modest: Sizes, options: &SessionOptions) -> Vec<String> {
+    fn notes(&self, sizes: Sizes, target: Sizes, options: &SessionOptions) -> Vec<String> {
         let (context, trained) = (sizes.context, self.trained_context);
         let mut notes = Vec::from_iter(self.tuned.clone().err().filter(|_| options.micro_batch.is_none()));
         if context > trained {
             notes.push(format!(
                 "the context of {context} tokens is past the {trained} that the model is made for"
             ));
-        } else if context < modest.context {
+        } else if context < target.context {
             notes.push(format!(
                 "the context is {context} tokens, not the model's {trained}, to fit into memory"
             ));
@@ -328,7 +328,7 @@ impl Planner<'_> {
                 "the context is {context} tokens to save memory; -c {trained} gives the model's"
             ));
         }
-        if sizes.sequences < modest.sequences {
+        if sizes.sequences < target.sequences {
             notes.push(format!("only {} requests run at once, to fit into memory", sizes.sequences));
         }
         notes

@@ -49,7 +49,7 @@ impl Model {
         });
         let taken = backend.committed_bytes().max(placed.map_or(0, |placed| placed.bytes));
         let allowed = self.options().gpu_memory.map(|limit| limit.saturating_sub(taken));
-        let (planner, wishes) = (Planner { allowed, ..planner }, self.options().wishes);
-        Placer { planner, wishes, placed, host_memory: &host_memory }.plan(options)
+        let (planner, offload_options) = (Planner { allowed, ..planner }, self.options().offload_options);
+        Placer { planner, offload_options, placed, host_memory: &host_memory }.plan(options)
     }
 }

@@ -2,7 +2,7 @@
 
 use dacapo_graph::{PAGE_TOKENS, Window};
 
-/// How far before a prompt's end the next prompt is expected to differ from it at the earliest.
+/// The next prompt usually differs from the previous one only within this many tokens of its end.
 pub const REWIND: usize = 256;
 
 /// The pages that a pool needs for `sequences` at once, if a pool without a window has `whole`.
@@ -13,7 +13,7 @@ pub fn pool_pages(window: Window, whole: usize, sequences: usize, micro_batch: u
     whole.min(sequences.saturating_mul(window_pages(count)).saturating_add(shared.div_ceil(PAGE_TOKENS)))
 }
 
-/// A window starts and ends inside pages.
+/// The pages that a sliding window can touch: it may start and end within a page.
 pub fn window_pages(count: usize) -> usize {
     count.div_ceil(PAGE_TOKENS) + 2
 }

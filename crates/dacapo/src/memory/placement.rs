@@ -5,9 +5,9 @@ use dacapo_graph::{Offload, Split};
 use super::{GIB, Layout, MIB, Planner, Sizes};
 use crate::api::SessionOptions;
 use crate::error::{Error, Result};
-use crate::model::Wishes;
+use crate::model::OffloadOptions;
 
-/// An automatic context shrinks to this before any weight moves, and a split model gets no more unasked.
+/// An automatic context shrinks to this before any weight moves, and a split model gets no more automatically.
 const USEFUL_CONTEXT: usize = 4096;
 /// How many such contexts the sequences of a split model share at most.
 const SHARED_CONTEXTS: usize = 4;
@@ -29,7 +29,7 @@ pub(crate) struct Placed {
 pub(crate) struct Placer<'a> {
     /// For the whole model, with nothing loaded.
     pub planner: Planner<'a>,
-    pub wishes: Wishes,
+    pub offload_options: OffloadOptions,
     pub placed: Option<Placed>,
     /// Asked only of a model that is split.
     pub host_memory: &'a dyn Fn() -> Option<u64>,
@@ -42,7 +42,7 @@ impl Placer<'_> {
         let Some(placed) = self.placed else { return self.place(&self.planner, options) };
         let kept =
             Planner { offload: placed.offload, weights_loaded: true, ..self.planner.clone() }.plan(options);
-        if placed.in_use || self.wishes != Wishes::default() {
+        if placed.in_use || self.offload_options != OffloadOptions::default() {
             return kept;
         }
         let sizes =
@@ -56,31 +56,33 @@ impl Placer<'_> {
     }
 
     fn place(&self, whole: &Planner<'_>, options: &SessionOptions) -> Result<Layout> {
-        if self.wishes != Wishes::default() {
-            let wished = Planner { offload: self.wished(), ..whole.clone() };
-            return wished.plan(options).and_then(|layout| self.counted_once(layout, whole)).map_err(
-                |error| match error {
+        if self.offload_options != OffloadOptions::default() {
+            let requested = Planner { offload: self.requested(), ..whole.clone() };
+            return requested
+                .plan(options)
+                .and_then(|layout| self.check_shared_memory(layout, whole))
+                .map_err(|error| match error {
                     Error::OutOfMemory(message) => Error::OutOfMemory(format!(
                         "{message}, or let weights move by dropping -ngl and -ncmoe"
                     )),
                     error => error,
-                },
-            );
+                });
         }
-        let (modest, needs) = whole.modest(options)?;
+        let (target, needs) = whole.target_sizes(options)?;
         if needs.weights > whole.free() {
             return self.split(whole, options);
         }
-        match whole.settle(modest, options) {
-            Ok(layout) if layout.context >= modest.context.min(USEFUL_CONTEXT) => Ok(layout),
+        match whole.fit(target, options) {
+            Ok(layout) if layout.context >= target.context.min(USEFUL_CONTEXT) => Ok(layout),
             Ok(cramped) => self.split(whole, options).or(Ok(cramped)),
             Err(Error::OutOfMemory(_)) => self.split(whole, options),
             Err(error) => Err(error),
         }
     }
 
-    fn wished(&self) -> Option<Offload> {
-        let (graph, Wishes { gpu_layers, cpu_expert_layers }) = (self.planner.graph, self.wishes);
+    fn requested(&self) -> Option<Offload> {
+        let (graph, OffloadOptions { gpu_layers, cpu_expert_layers }) =
+            (self.planner.graph, self.offload_options);
         let all = Split::layers(graph);
         let layers = gpu_layers.map_or(0, |count| all.saturating_sub(count));
         let expert_layers = cpu_expert_layers.filter(|_| graph.profile().experts).unwrap_or(0).min(all);
@@ -101,7 +103,7 @@ impl Placer<'_> {
         Offload { streams: streams.unwrap_or_else(has_room), ..offload }
     }
 
-    /// Settles the sizes with all that can go on the CPU, then brings back what fits: layers first, then experts.
+    /// Chooses the sizes with everything possible on the CPU, then brings back what fits: layers first, then experts.
     fn split(&self, whole: &Planner<'_>, options: &SessionOptions) -> Result<Layout> {
         let layers = Split::layers(whole.graph);
         let experts = if whole.graph.profile().experts { layers } else { 0 };
@@ -113,12 +115,12 @@ impl Placer<'_> {
             offload: Some(Offload { layers, expert_layers: experts, streams: true }),
             ..whole.clone()
         };
-        let (modest, _) = emptiest.modest(options)?;
-        let mut sizes = emptiest.shrunk(emptiest.sparing(modest, options)?, options)?;
+        let (target, _) = emptiest.target_sizes(options)?;
+        let mut sizes = emptiest.shrunk(emptiest.reduced_for_split(target, options)?, options)?;
         let (mut fewest, mut enough) = (0, experts + layers);
         while fewest < enough {
             let count = fewest.midpoint(enough);
-            if moving(count).needs(sizes, options).map(|needs| whole.is_comfortable(needs))? {
+            if moving(count).needs(sizes, options).map(|needs| whole.fits_with_headroom(needs))? {
                 enough = count;
             } else {
                 fewest = count + 1;
@@ -128,11 +130,11 @@ impl Placer<'_> {
         if !planner.streams(options) && options.micro_batch.is_none() {
             sizes.micro_batch = sizes.micro_batch.min(super::micro_batch::DEFAULT);
         }
-        self.counted_once(planner.layout(sizes, modest, options)?, whole)
+        self.check_shared_memory(planner.layout(sizes, target, options)?, whole)
     }
 
     /// Where the device's memory is the host's, both sides of a split must fit into it together.
-    fn counted_once(&self, layout: Layout, whole: &Planner<'_>) -> Result<Layout> {
+    fn check_shared_memory(&self, layout: Layout, whole: &Planner<'_>) -> Result<Layout> {
         let needed = layout.weight_bytes + layout.cache_bytes + layout.scratch_bytes + layout.host_bytes;
         let shared = whole.backend.shares_host_memory().then(self.host_memory).flatten();
         match shared.map(|free| free + whole.reclaimed) {
@@ -149,8 +151,8 @@ impl Placer<'_> {
 }
 
 impl Planner<'_> {
-    /// Automatic sizes for a device on which each of their bytes pushes a weight out.
-    fn sparing(&self, mut sizes: Sizes, options: &SessionOptions) -> Result<Sizes> {
+    /// Reduces automatic sizes for a split model, where each byte of cache or scratch displaces weights.
+    fn reduced_for_split(&self, mut sizes: Sizes, options: &SessionOptions) -> Result<Sizes> {
         if options.context.is_none() {
             sizes.context = sizes.context.min(USEFUL_CONTEXT.max(sizes.micro_batch));
             let contexts = options.sequences.min(SHARED_CONTEXTS).max(options.whole_contexts);

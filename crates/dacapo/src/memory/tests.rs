@@ -4,7 +4,7 @@ use dacapo_graph::{Device, Node, Op, Profile, Reference, Resident, Rows, Shape, 
 
 use super::placement::Placer;
 use super::*;
-use crate::model::Wishes;
+use crate::model::OffloadOptions;
 
 /// A card for a model like Llama 8B: 5 GiB of weights, 128 KiB a cached token, 256 KiB a step's token.
 struct Card {
@@ -203,7 +203,12 @@ fn a_split_counts_memory_that_the_device_shares_with_the_host_once() {
             offload: None,
             tuned: Ok(None),
         };
-        let placer = Placer { planner, wishes: Wishes::default(), placed: None, host_memory: &|| Some(host) };
+        let placer = Placer {
+            planner,
+            offload_options: OffloadOptions::default(),
+            placed: None,
+            host_memory: &|| Some(host),
+        };
         placer.plan(&SessionOptions::new().context(64).micro_batch(4))
     };
     let whole = place(GIB, true, GIB).unwrap();

@@ -15,7 +15,7 @@ use dacapo_text::{ChatFormat, ChatTemplate, GrammarCompiler};
 use self::device::Opened;
 pub(crate) use self::device::host_memory;
 pub use self::device::{Device, DeviceInfo};
-pub(crate) use self::options::Wishes;
+pub(crate) use self::options::OffloadOptions;
 pub use self::options::{CacheType, ModelOptions};
 pub use self::tokenizer::Tokenizer;
 use crate::error::{Error, Result};
@@ -179,8 +179,8 @@ impl Model {
 
     /// Whether the options hold part of the model back from its GPU.
     pub(crate) fn is_held_back(&self) -> bool {
-        let ModelOptions { wishes, gpu_memory, .. } = self.0.options;
-        let is_partial = wishes.gpu_layers.is_some_and(|count| count < self.info().layers);
+        let ModelOptions { offload_options, gpu_memory, .. } = self.0.options;
+        let is_partial = offload_options.gpu_layers.is_some_and(|count| count < self.info().layers);
         self.device().device.is_gpu() && (is_partial || gpu_memory.is_some())
     }
 

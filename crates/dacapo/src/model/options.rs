@@ -27,9 +27,9 @@ impl CacheType {
     }
 }
 
-/// What the options say of placement.
+/// The layers and experts that the user has asked to offload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Wishes {
+pub(crate) struct OffloadOptions {
     pub gpu_layers: Option<usize>,
     pub cpu_expert_layers: Option<usize>,
 }
@@ -47,7 +47,7 @@ pub struct ModelOptions {
     /// Each with the bits of its strength.
     pub(super) adapters: Vec<(PathBuf, u32)>,
     pub(super) cache_types: [CacheType; 2],
-    pub(crate) wishes: Wishes,
+    pub(crate) offload_options: OffloadOptions,
     pub(crate) gpu_memory: Option<u64>,
 }
 
@@ -62,7 +62,7 @@ impl Default for ModelOptions {
             overrides: Vec::new(),
             adapters: Vec::new(),
             cache_types: Default::default(),
-            wishes: Wishes::default(),
+            offload_options: OffloadOptions::default(),
             gpu_memory: None,
         }
     }
@@ -89,12 +89,15 @@ impl ModelOptions {
     /// With neither this nor [`cpu_expert_layers`](Self::cpu_expert_layers) set, a model that does not fit
     /// is split as needed: experts go to the CPU first, then whole layers. Caches always stay on the GPU.
     pub fn gpu_layers(self, layers: impl Into<Option<usize>>) -> Self {
-        Self { wishes: Wishes { gpu_layers: layers.into(), ..self.wishes }, ..self }
+        Self { offload_options: OffloadOptions { gpu_layers: layers.into(), ..self.offload_options }, ..self }
     }
 
     /// Leaves the experts of this many first layers to the CPU.
     pub fn cpu_expert_layers(self, layers: impl Into<Option<usize>>) -> Self {
-        Self { wishes: Wishes { cpu_expert_layers: layers.into(), ..self.wishes }, ..self }
+        Self {
+            offload_options: OffloadOptions { cpu_expert_layers: layers.into(), ..self.offload_options },
+            ..self
+        }
     }
 
     /// The most bytes of the GPU's memory that the process may hold once a session of this model has

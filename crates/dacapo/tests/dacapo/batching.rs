@@ -1,4 +1,4 @@
-//! Company, pre-emption and cache hits change nothing. In a deterministic session that holds to the bit.
+//! Batch composition, preemption and cache hits change nothing. In a deterministic session that holds to the bit.
 
 use dacapo::{Finish, Request, Sampling, SessionOptions};
 
@@ -25,22 +25,22 @@ fn requests_in_a_tiny_cache_get_what_they_get_alone() {
     for name in MODELS {
         let model = open(fixture(name));
         let mut alone = model.session(&options().context(160).prefix_cache(false)).unwrap();
-        let mut crowd = model.session(&options().context(160).sequences(4).micro_batch(29)).unwrap();
-        let cancelled = crowd.submit(request(&shared, 100)).unwrap();
-        assert!(crowd.events().nth(3).is_some());
+        let mut batched = model.session(&options().context(160).sequences(4).micro_batch(29)).unwrap();
+        let cancelled = batched.submit(request(&shared, 100)).unwrap();
+        assert!(batched.events().nth(3).is_some());
         for prompt in &prompts {
-            crowd.submit(request(prompt, 45)).unwrap();
+            batched.submit(request(prompt, 45)).unwrap();
         }
-        assert_eq!(crowd.cancel(cancelled).unwrap().generated_tokens, 4);
+        assert_eq!(batched.cancel(cancelled).unwrap().generated_tokens, 4);
 
-        let together = answers(&mut crowd);
+        let together = answers(&mut batched);
         assert_eq!(together.len(), prompts.len());
         for (prompt, together) in prompts.iter().zip(together.values()) {
             let alone = answer(&mut alone, request(prompt, 45));
             assert_eq!(together.end, Some(Ok(Finish::MaxTokens)));
             assert_eq!((&together.tokens, &together.logprobs), (&alone.tokens, &alone.logprobs), "{name}");
         }
-        let stats = crowd.stats();
+        let stats = batched.stats();
         assert!(stats.preemptions > 0 && stats.running + stats.waiting == 0, "{name}: {stats:?}");
         assert!(together.values().any(|answer| answer.usage.cached_tokens > 0), "{name}");
     }

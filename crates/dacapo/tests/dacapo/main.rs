@@ -1,7 +1,7 @@
 //! The public interface, on the tiny models of testdata/fixtures.
 
 mod batching;
-mod drawing;
+mod device_sampling;
 mod file_defaults;
 mod placement;
 mod requests;

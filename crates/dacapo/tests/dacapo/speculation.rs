@@ -69,12 +69,12 @@ fn greedy_and_seeded_answers_are_those_of_plain_decoding_to_the_bit() {
 
 #[test]
 fn tokens_after_a_draft_are_distributed_as_without_it_under_other_seeds() {
-    const DRAWS: u64 = 1500;
+    const SAMPLES: u64 = 1500;
     let model = open(fixture("llama"));
     let histogram = |options: SessionOptions, first_seed: u64| {
         let mut session = model.session(&options).unwrap();
         let (mut counts, mut accepted) = (vec![0.0; model.info().vocabulary], 0);
-        for seed in first_seed..first_seed + DRAWS {
+        for seed in first_seed..first_seed + SAMPLES {
             let mut sampling = seeded(seed, 1.0);
             sampling.top_k = 3;
             let answer = answer(&mut session, request(&[5, 6], sampling, 3));
@@ -85,15 +85,15 @@ fn tokens_after_a_draft_are_distributed_as_without_it_under_other_seeds() {
         (counts, accepted)
     };
     let (want, _) = histogram(options(), 0);
-    let (got, accepted) = histogram(options().speculation(Speculation::model(model.clone())), DRAWS);
-    assert!((DRAWS / 10..DRAWS * 9 / 10).contains(&accepted), "{accepted}");
+    let (got, accepted) = histogram(options().speculation(Speculation::model(model.clone())), SAMPLES);
+    assert!((SAMPLES / 10..SAMPLES * 9 / 10).contains(&accepted), "{accepted}");
     for (got, want) in got.into_iter().zip(want) {
-        assert!(f64::abs(got - want) <= 4.0 * f64::sqrt(got + want), "{got} draws, not about {want}");
+        assert!(f64::abs(got - want) <= 4.0 * f64::sqrt(got + want), "{got} samples, not about {want}");
     }
 }
 
 #[test]
-fn drafts_that_hold_save_steps_and_leave_the_answer_in_the_prefix_cache() {
+fn accepted_drafts_save_steps_and_leave_the_answer_in_the_prefix_cache() {
     for name in MODELS {
         let model = open(fixture(name));
         let mut session = model.session(&options().speculation(Speculation::model(model.clone()))).unwrap();
@@ -109,12 +109,12 @@ fn drafts_that_hold_save_steps_and_leave_the_answer_in_the_prefix_cache() {
 }
 
 #[test]
-fn a_crowd_in_a_tiny_cache_stops_shifts_and_is_preempted_as_without_drafts() {
+fn a_batch_in_a_tiny_cache_stops_shifts_and_is_preempted_as_without_drafts() {
     for name in MODELS {
         let model = open(fixture(name));
         let mut plain = model.session(&options().context(96)).unwrap();
-        let crowded = options().context(96).sequences(4).micro_batch(21);
-        let mut crowd = model.session(&crowded.speculation(Speculation::model(blurred(name)))).unwrap();
+        let batching = options().context(96).sequences(4).micro_batch(21);
+        let mut batched = model.session(&batching.speculation(Speculation::model(blurred(name)))).unwrap();
         let request = |seed: u64| {
             let request = request(&random_prompt(seed % 4, 3 + 7 * seed as usize), seeded(seed, 0.1), 70);
             if seed.is_multiple_of(3) {
@@ -123,11 +123,11 @@ fn a_crowd_in_a_tiny_cache_stops_shifts_and_is_preempted_as_without_drafts() {
                 request.context_shift(seed % 3 == 1)
             }
         };
-        let cancelled = crowd.submit(request(1)).unwrap();
-        assert!(crowd.events().nth(5).is_some());
-        (0..8).for_each(|seed| _ = crowd.submit(request(seed)).unwrap());
-        crowd.cancel(cancelled);
-        let together = answers(&mut crowd);
+        let cancelled = batched.submit(request(1)).unwrap();
+        assert!(batched.events().nth(5).is_some());
+        (0..8).for_each(|seed| _ = batched.submit(request(seed)).unwrap());
+        batched.cancel(cancelled);
+        let together = answers(&mut batched);
         for (seed, got) in (0..).zip(together.values()) {
             let want = answer(&mut plain, request(seed));
             assert_eq!(
@@ -137,7 +137,7 @@ fn a_crowd_in_a_tiny_cache_stops_shifts_and_is_preempted_as_without_drafts() {
             );
         }
         assert!(together.len() == 8 && together.values().any(|got| got.usage.accepted_tokens > 0), "{name}");
-        assert!(crowd.stats().preemptions > 0, "{name}");
+        assert!(batched.stats().preemptions > 0, "{name}");
     }
 }
 

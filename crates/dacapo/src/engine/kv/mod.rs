@@ -1,4 +1,4 @@
-//! Which pages and state slots each sequence holds, and which of them later sequences can reuse.
+//! The paged KV cache: the pages and state slots of each sequence, and the prefix cache that shares them.
 //!
 //! Every whole page is published in the prefix tree as soon as it is computed, and stays there
 //! until its room is needed. Recurrent state is one more pool: a slot that stops at the end of a
@@ -9,7 +9,7 @@ mod prefix;
 
 use dacapo_graph::{Limits, NO_PAGE, PAGE_TOKENS, StateSlots, Window};
 
-use self::pool::Pool;
+use self::pool::PagePool;
 use self::prefix::{BlockId, PrefixTree, ROOT};
 use crate::memory::pages::{REWIND, window_pages};
 
@@ -18,50 +18,52 @@ fn block_start(position: usize) -> usize {
 }
 
 /// The first page that a sequence keeps: enough to resume from the start of its last block.
-fn first_held(window: Window, computed: usize) -> usize {
+fn first_kept_page(window: Window, computed: usize) -> usize {
     window.first_seen(block_start(computed)) / PAGE_TOKENS
 }
 
-/// A running sequence's part of the cache.
-pub struct Lease {
+/// A running sequence's pages of the KV cache, and its slots of recurrent state.
+pub struct BlockTable {
     /// The positions whose keys, values and state are in the cache.
     pub computed: usize,
-    pub tables: Vec<Vec<u32>>,
+    /// For each pool, the page that holds each block of tokens.
+    pub pages: Vec<Vec<u32>>,
     /// The slot with the state after `computed` tokens, and the one reserved for the next state.
     state: Option<u32>,
     next_state: Option<u32>,
     /// The last published block. Nothing past `shared_len` is published.
     tip: BlockId,
     shared_len: usize,
-    /// Where later prompts are likely to branch off: where this one resumed and where it left the
-    /// known tokens, then `REWIND` before its end and just before its end.
+    /// Where later prompts are likely to branch off: the end of the restored prefix, the end of the
+    /// matched prefix, `REWIND` tokens before the prompt's end, and the prompt's last block.
     branches: [usize; 4],
 }
 
-impl Lease {
+impl BlockTable {
     pub fn state_slots(&self) -> StateSlots {
         StateSlots { from: self.state, to: self.next_state.unwrap_or(0) }
     }
 
     /// Whether a prompt that branches off at a likely place needs this page.
-    fn values(&self, window: Window, page: usize) -> bool {
+    fn is_worth_keeping(&self, window: Window, page: usize) -> bool {
         let [resumed, matched, early, late] = self.branches;
-        let needs = |(first, last)| (first_held(window, first)..last / PAGE_TOKENS).contains(&page);
+        let needs = |(first, last)| (first_kept_page(window, first)..last / PAGE_TOKENS).contains(&page);
         [(resumed, resumed), (matched, matched), (early, late)].into_iter().any(needs)
     }
 }
 
-pub struct Cache {
+pub struct KvCache {
     windows: Vec<Window>,
     /// One for each window, then that of the state slots.
-    pools: Vec<Pool>,
+    pools: Vec<PagePool>,
     recurrent: bool,
     tree: PrefixTree,
 }
 
-impl Cache {
+impl KvCache {
     pub fn new(windows: &[Window], limits: &Limits) -> Self {
-        let pools: Vec<_> = limits.pages.iter().chain([&limits.state_slots]).map(|&n| Pool::new(n)).collect();
+        let pools: Vec<_> =
+            limits.pages.iter().chain([&limits.state_slots]).map(|&n| PagePool::new(n)).collect();
         let tree = PrefixTree::new(pools.len());
         Self { windows: windows.to_vec(), pools, recurrent: limits.state_slots > 0, tree }
     }
@@ -72,43 +74,43 @@ impl Cache {
 
     /// Starts a sequence from its longest cached prefix of at most `reusable` tokens, if there is
     /// room for all of `tokens`.
-    pub fn open(&mut self, tokens: &[u32], reusable: usize, shared_len: usize) -> Option<Lease> {
+    pub fn open(&mut self, tokens: &[u32], reusable: usize, shared_len: usize) -> Option<BlockTable> {
         let path = self.tree.path(&tokens[..reusable.min(shared_len)]);
         let restored = &path[..self.restorable(&path)];
         let (computed, tip) = (restored.len() * PAGE_TOKENS, restored.last().copied().unwrap_or(ROOT));
         self.tree.hold(tip);
-        let mut tables = Vec::new();
+        let mut pages = Vec::new();
         for pool in 0..self.windows.len() {
-            let mut table = vec![NO_PAGE; first_held(self.windows[pool], computed)];
-            table.extend(restored[table.len()..].iter().filter_map(|&block| self.share(block, pool)));
-            tables.push(table);
+            let mut list = vec![NO_PAGE; first_kept_page(self.windows[pool], computed)];
+            list.extend(restored[list.len()..].iter().filter_map(|&block| self.share(block, pool)));
+            pages.push(list);
         }
         let state = self.share(tip, self.states());
         let before_end = |count| block_start(tokens.len().min(shared_len).saturating_sub(count));
         let branches = [computed, path.len() * PAGE_TOKENS, before_end(REWIND), before_end(1)];
-        let mut lease = Lease { computed, tables, state, next_state: None, tip, shared_len, branches };
+        let mut table = BlockTable { computed, pages, state, next_state: None, tip, shared_len, branches };
 
         let pages = tokens.len().div_ceil(PAGE_TOKENS);
         let has_room = self.windows.iter().zip(&self.pools).all(|(&window, pool)| {
-            let most = match window {
+            let needed = match window {
                 Window::Full => pages,
-                Window::Last(count) => pages.min(first_held(window, computed) + window_pages(count)),
+                Window::Last(count) => pages.min(first_kept_page(window, computed) + window_pages(count)),
             };
-            most <= restored.len() + pool.available()
+            needed <= restored.len() + pool.available()
         });
         if !has_room {
-            self.close(lease);
+            self.close(table);
             return None;
         }
         for pool in 0..self.windows.len() {
             if self.windows[pool] == Window::Full {
-                self.grow(&mut lease, pool, pages);
+                self.grow(&mut table, pool, pages);
             }
         }
-        Some(lease)
+        Some(table)
     }
 
-    /// The most blocks of `path` after which every pool can resume.
+    /// The length of the longest prefix of `path` that every pool can restore.
     fn restorable(&self, path: &[BlockId]) -> usize {
         let mut unbroken_since = vec![0; self.windows.len()];
         let mut longest = 0;
@@ -118,7 +120,7 @@ impl Cache {
                 if self.tree.page(block, pool).is_none() {
                     *since = count;
                 }
-                whole &= *since <= first_held(self.windows[pool], count * PAGE_TOKENS);
+                whole &= *since <= first_kept_page(self.windows[pool], count * PAGE_TOKENS);
             }
             if whole {
                 longest = count;
@@ -128,25 +130,25 @@ impl Cache {
     }
 
     /// Makes room for a span that ends at `end` at the latest, and returns where it does end.
-    pub fn reserve(&mut self, lease: &mut Lease, end: usize) -> Option<usize> {
-        let mut end = self.reach(lease, end);
-        if end <= lease.computed {
+    pub fn reserve(&mut self, table: &mut BlockTable, end: usize) -> Option<usize> {
+        let mut end = self.reach(table, end);
+        if end <= table.computed {
             return None;
         }
         if self.recurrent {
-            // State is only ever seen at the end of a span.
-            end = lease.branches.into_iter().filter(|&at| at > lease.computed).fold(end, usize::min);
-            lease.next_state = Some(self.writable_state(lease.state)?);
+            // State can be checkpointed only at the end of a span, so spans end at the branch points.
+            end = table.branches.into_iter().filter(|&at| at > table.computed).fold(end, usize::min);
+            table.next_state = Some(self.writable_state(table.state)?);
         }
         for pool in 0..self.windows.len() {
-            self.grow(lease, pool, end.div_ceil(PAGE_TOKENS));
+            self.grow(table, pool, end.div_ceil(PAGE_TOKENS));
         }
         Some(end)
     }
 
-    /// How far towards `end` the pages that are left would take a sequence.
-    fn reach(&self, lease: &Lease, end: usize) -> usize {
-        let pages = lease.tables.iter().zip(&self.pools).map(|(table, pool)| table.len() + pool.available());
+    /// The furthest position, up to `end`, for which the sequence can get pages.
+    fn reach(&self, table: &BlockTable, end: usize) -> usize {
+        let pages = table.pages.iter().zip(&self.pools).map(|(list, pool)| list.len() + pool.available());
         pages.fold(end, |end, pages| end.min(pages * PAGE_TOKENS))
     }
 
@@ -155,22 +157,23 @@ impl Cache {
         if self.recurrent { block_start(start) + PAGE_TOKENS } else { usize::MAX }
     }
 
-    /// Lengthens a span that is `reserved` up to there towards `end`, sparing the state that it reads.
-    pub fn reserve_draft(&mut self, lease: &mut Lease, reserved: usize, end: usize) -> Option<usize> {
-        let end = Some(self.reach(lease, end)).filter(|&end| end > reserved)?;
-        if self.recurrent && lease.next_state == lease.state {
-            lease.next_state = Some(self.take(self.states())?);
+    /// Extends a span from `reserved` towards `end` for a draft. Its state goes to a slot of its own, so
+    /// that the state before the draft survives a rejection.
+    pub fn reserve_draft(&mut self, table: &mut BlockTable, reserved: usize, end: usize) -> Option<usize> {
+        let end = Some(self.reach(table, end)).filter(|&end| end > reserved)?;
+        if self.recurrent && table.next_state == table.state {
+            table.next_state = Some(self.take(self.states())?);
         }
         for pool in 0..self.windows.len() {
-            self.grow(lease, pool, end.div_ceil(PAGE_TOKENS));
+            self.grow(table, pool, end.div_ceil(PAGE_TOKENS));
         }
         Some(end)
     }
 
     /// Discards the state that a span with a draft wrote, and says whether there was any.
-    pub fn drop_next_state(&mut self, lease: &mut Lease) -> bool {
+    pub fn drop_next_state(&mut self, table: &mut BlockTable) -> bool {
         let states = self.states();
-        lease.next_state.take().map(|slot| self.pools[states].release(slot, false)).is_some()
+        table.next_state.take().map(|slot| self.pools[states].release(slot, false)).is_some()
     }
 
     fn writable_state(&mut self, current: Option<u32>) -> Option<u32> {
@@ -186,50 +189,50 @@ impl Cache {
     }
 
     /// Records that the reserved span has run, so that `tokens` are now all computed.
-    pub fn advance(&mut self, lease: &mut Lease, tokens: &[u32]) {
-        let start = std::mem::replace(&mut lease.computed, tokens.len());
-        let blocks = tokens[..tokens.len().min(lease.shared_len)].as_chunks().0;
+    pub fn advance(&mut self, table: &mut BlockTable, tokens: &[u32]) {
+        let start = std::mem::replace(&mut table.computed, tokens.len());
+        let blocks = tokens[..tokens.len().min(table.shared_len)].as_chunks().0;
         for (index, &block) in blocks.iter().enumerate().skip(start / PAGE_TOKENS) {
-            lease.tip = self.tree.descend(lease.tip, block);
-            for (pool, table) in lease.tables.iter_mut().enumerate() {
-                table[index] = self.publish(lease.tip, pool, table[index]);
+            table.tip = self.tree.descend(table.tip, block);
+            for (pool, list) in table.pages.iter_mut().enumerate() {
+                list[index] = self.publish(table.tip, pool, list[index]);
             }
         }
-        if let Some(mut slot) = lease.next_state.take() {
+        if let Some(mut slot) = table.next_state.take() {
             let states = self.states();
-            if let Some(previous) = lease.state.filter(|&previous| previous != slot) {
-                self.pools[states].release(previous, lease.branches.contains(&start));
+            if let Some(previous) = table.state.filter(|&previous| previous != slot) {
+                self.pools[states].release(previous, table.branches.contains(&start));
             }
             if blocks.len() * PAGE_TOKENS == tokens.len() {
-                slot = self.publish(lease.tip, states, slot);
+                slot = self.publish(table.tip, states, slot);
             }
-            lease.state = Some(slot);
+            table.state = Some(slot);
         }
         for (pool, &window) in self.windows.iter().enumerate() {
-            for index in first_held(window, start)..first_held(window, tokens.len()) {
-                let page = std::mem::replace(&mut lease.tables[pool][index], NO_PAGE);
-                self.pools[pool].release(page, lease.values(window, index));
+            for index in first_kept_page(window, start)..first_kept_page(window, tokens.len()) {
+                let page = std::mem::replace(&mut table.pages[pool][index], NO_PAGE);
+                self.pools[pool].release(page, table.is_worth_keeping(window, index));
             }
         }
     }
 
-    pub fn close(&mut self, lease: Lease) {
-        for ((table, pool), &window) in lease.tables.iter().zip(&mut self.pools).zip(&self.windows) {
+    pub fn close(&mut self, table: BlockTable) {
+        for ((list, pool), &window) in table.pages.iter().zip(&mut self.pools).zip(&self.windows) {
             // Last page first: a page is of no use once one before it is evicted.
-            table[first_held(window, lease.computed)..]
+            list[first_kept_page(window, table.computed)..]
                 .iter()
                 .rev()
                 .for_each(|&page| pool.release(page, true));
         }
         let states = self.states();
-        let next_state = lease.next_state.filter(|&slot| Some(slot) != lease.state);
-        for slot in lease.state.into_iter().chain(next_state) {
+        let next_state = table.next_state.filter(|&slot| Some(slot) != table.state);
+        for slot in table.state.into_iter().chain(next_state) {
             self.pools[states].release(slot, false);
         }
-        if let Some(checkpoint) = self.tree.page(lease.tip, states) {
-            self.pools[states].value(checkpoint);
+        if let Some(checkpoint) = self.tree.page(table.tip, states) {
+            self.pools[states].prioritise(checkpoint);
         }
-        self.tree.release(lease.tip);
+        self.tree.release(table.tip);
     }
 
     /// Offers `page` as the block's. If the block has one already, that one replaces it.
@@ -255,9 +258,9 @@ impl Cache {
         Some(page)
     }
 
-    fn grow(&mut self, lease: &mut Lease, pool: usize, pages: usize) {
-        while lease.tables[pool].len() < pages {
-            lease.tables[pool].push(self.take(pool).expect("the room was checked"));
+    fn grow(&mut self, table: &mut BlockTable, pool: usize, pages: usize) {
+        while table.pages[pool].len() < pages {
+            table.pages[pool].push(self.take(pool).expect("the room was checked"));
         }
     }
 

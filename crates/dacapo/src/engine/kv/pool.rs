@@ -1,4 +1,4 @@
-//! Numbered pages, shared by counting their users, and kept for reuse until the room is needed.
+//! A pool of reference-counted pages. Unused ones stay cached, and are evicted least recently used first.
 
 use std::collections::BTreeSet;
 
@@ -10,12 +10,12 @@ struct Page {
     /// The block of the prefix tree that offers this page to later sequences.
     block: Option<BlockId>,
     /// Likely to be asked for again, so evicted only after all others.
-    valued: bool,
+    is_priority: bool,
     released_at: u64,
 }
 
 /// Pages of keys and values, or slots of recurrent state.
-pub struct Pool {
+pub struct PagePool {
     pages: Vec<Page>,
     free: Vec<u32>,
     /// Published pages without users, in the order of their eviction.
@@ -23,7 +23,7 @@ pub struct Pool {
     clock: u64,
 }
 
-impl Pool {
+impl PagePool {
     pub fn new(count: usize) -> Self {
         let free = (0..count as u32).rev().collect();
         Self { pages: vec![Page::default(); count], free, idle: BTreeSet::new(), clock: 0 }
@@ -60,28 +60,28 @@ impl Pool {
     pub fn share(&mut self, page: u32) {
         let entry = &mut self.pages[page as usize];
         if entry.users == 0 {
-            self.idle.remove(&(entry.valued, entry.released_at, page));
+            self.idle.remove(&(entry.is_priority, entry.released_at, page));
         }
         entry.users += 1;
     }
 
-    pub fn release(&mut self, page: u32, valued: bool) {
+    pub fn release(&mut self, page: u32, is_priority: bool) {
         let entry = &mut self.pages[page as usize];
         entry.users -= 1;
-        entry.valued |= valued;
+        entry.is_priority |= is_priority;
         match (entry.users, entry.block) {
             (0, None) => self.free.push(page),
             (0, Some(_)) => {
                 self.clock += 1;
                 entry.released_at = self.clock;
-                self.idle.insert((entry.valued, self.clock, page));
+                self.idle.insert((entry.is_priority, self.clock, page));
             }
             _ => {}
         }
     }
 
     /// Moves a published page to the back of the queue for eviction.
-    pub fn value(&mut self, page: u32) {
+    pub fn prioritise(&mut self, page: u32) {
         self.share(page);
         self.release(page, true);
     }

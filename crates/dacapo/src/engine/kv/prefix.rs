@@ -1,4 +1,4 @@
-//! The tree of token blocks that earlier sequences have computed.
+//! The index of the prefix cache: a tree of the token blocks that earlier sequences have computed.
 
 use std::collections::HashMap;
 
@@ -10,14 +10,14 @@ pub struct BlockId(usize);
 /// The empty prefix.
 pub const ROOT: BlockId = BlockId(0);
 
-/// A block is found by its parent and its very tokens, so no collision of hashes can be a hit.
+/// A block is found by its parent and its exact tokens, so a hash collision cannot cause a false hit.
 type Key = (BlockId, [u32; PAGE_TOKENS]);
 
 struct Block {
     key: Key,
     /// For each pool, what is still cached of this block.
     pages: Vec<Option<u32>>,
-    /// Its children, its cached pages and the sequences that end here. At zero it is dropped.
+    /// The reference count: its children, its cached pages and the sequences that end here.
     holds: usize,
 }
 

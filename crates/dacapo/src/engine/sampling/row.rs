@@ -14,7 +14,7 @@ const BLOCK_CHUNKS: usize = 8;
 const BLOCK: usize = BLOCK_CHUNKS * LANES;
 /// Logits fresh from a GPU are in no cache, and several streams fetch them faster than one.
 const STREAMS: usize = 4;
-/// Instead of a block's largest logit: it is broken or edited, and has to be read closely.
+/// Stands for the largest logit of a block that has a NaN, a mask or an adjustment, and must be read in full.
 const UNKNOWN: f32 = f32::INFINITY;
 
 /// A token and its logit.
@@ -86,24 +86,24 @@ impl<'a> Row<'a> {
         let order = |a: &Candidate, b: &Candidate| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
         let count = count.clamp(1, self.logits.len());
         let peaks = self.peaks();
-        let (mut bar, mut broken) = (first_bar(&peaks, count), false);
+        let (mut threshold, mut broken) = (first_threshold(&peaks, count), false);
         best.clear();
         for (block, &peak) in peaks.iter().enumerate() {
-            if peak <= bar {
+            if peak <= threshold {
                 continue;
             }
             self.for_each_chunk(block * BLOCK_CHUNKS..(block + 1) * BLOCK_CHUNKS, |first, values| {
-                if values.iter().fold(true, |below, &value| below & (value <= bar)) {
+                if values.iter().fold(true, |below, &value| below & (value <= threshold)) {
                     return;
                 }
                 for (token, &value) in (first as u32..).zip(values) {
                     broken |= is_broken(value);
-                    if value > bar {
+                    if value > threshold {
                         best.push((token, value));
                     }
                 }
                 if best.len() >= 2 * count {
-                    bar = best.select_nth_unstable_by(count - 1, order).1.1;
+                    threshold = best.select_nth_unstable_by(count - 1, order).1.1;
                     best.truncate(count);
                 }
             });
@@ -162,7 +162,7 @@ fn peaks_of(blocks: [&[f32; BLOCK]; STREAMS]) -> [f32; STREAMS] {
 }
 
 /// A value that at least `count` logits are above, or else `-inf`.
-fn first_bar(peaks: &[f32], count: usize) -> f32 {
+fn first_threshold(peaks: &[f32], count: usize) -> f32 {
     let mut known: Vec<_> = peaks.iter().copied().filter(|&peak| peak != UNKNOWN).collect();
     match known.len().checked_sub(count) {
         Some(place) => known.select_nth_unstable_by(place, f32::total_cmp).1.next_down(),

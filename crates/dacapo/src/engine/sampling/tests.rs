@@ -31,8 +31,8 @@ fn definition(settings: &Sampling, logits: &[f32], history: &[u32], allowed: &[u
 }
 
 #[test]
-fn draws_follow_the_plain_definition_of_every_stage() {
-    const DRAWS: usize = 1500;
+fn samples_follow_the_plain_definition_of_every_stage() {
+    const SAMPLES: usize = 1500;
     for seed in 0..120 {
         let mut random = fastrand::Rng::with_seed(seed);
         let count = random.usize(40..300);
@@ -57,27 +57,27 @@ fn draws_follow_the_plain_definition_of_every_stage() {
         let expected = definition(&settings, &logits, &history, &allowed);
         let mut sampler = Sampler::new(settings.clone(), Vec::new());
         let mut counts = vec![0.0; count];
-        for _ in 0..DRAWS {
+        for _ in 0..SAMPLES {
             counts[sampler.sample(&logits, &history, &allowed).unwrap() as usize] += 1.0;
         }
         for (seen, probability) in counts.into_iter().zip(expected) {
-            let mean = probability * DRAWS as f64;
+            let mean = probability * SAMPLES as f64;
             let slack = if probability > 0.0 { 5.0 * (mean * (1.0 - probability)).sqrt() + 3.0 } else { 0.0 };
-            assert!((seen - mean).abs() <= slack, "{seen} draws, not {mean}, with {settings:?}");
+            assert!((seen - mean).abs() <= slack, "{seen} samples, not {mean}, with {settings:?}");
         }
     }
 }
 
 #[test]
-fn a_seed_repeats_its_draws_and_another_does_not() {
+fn a_seed_repeats_its_samples_and_another_does_not() {
     let logits = random_logits(&mut fastrand::Rng::with_seed(1), 1000, 1.0);
-    let draws = |seed| {
+    let samples = |seed| {
         let mut sampler = Sampler::new(Sampling { seed, ..Sampling::default() }, Vec::new());
         Vec::from_iter((0..20).map(|_| sampler.sample(&logits, &[], &[]).unwrap()))
     };
-    assert_eq!(draws(Some(5)), draws(Some(5)));
-    assert_ne!(draws(Some(5)), draws(Some(6)));
-    assert_ne!(draws(None), draws(None));
+    assert_eq!(samples(Some(5)), samples(Some(5)));
+    assert_ne!(samples(Some(5)), samples(Some(6)));
+    assert_ne!(samples(None), samples(None));
 }
 
 #[test]
@@ -134,7 +134,7 @@ fn values_outside_their_range_are_refused_by_name() {
 }
 
 #[test]
-fn a_draw_for_a_device_chooses_what_the_host_does() {
+fn a_device_chooses_what_the_host_does() {
     for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
         let logits = random_logits(&mut random, 300, 4.0);

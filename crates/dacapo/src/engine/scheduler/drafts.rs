@@ -1,9 +1,9 @@
-//! Drafted tokens ride along in a step, in room that nothing else wanted, and leave no trace.
+//! Scheduling of speculative decoding: drafts use a step's spare room, and rejected tokens are rolled back.
 //!
-//! Keys and values need no undoing: the cache advances only over the tokens that held, so no page is
-//! published or released behind a window too early, and the rest are overwritten. Recurrent state
-//! cannot go back. It is written to a spare slot, which is dropped unless the whole draft held, and
-//! the next step then computes the tokens that did hold once more.
+//! The KV cache needs no rollback: it advances only over accepted tokens, so no page is published or
+//! released behind a window too early, and rejected entries are overwritten. Recurrent state cannot be
+//! rolled back. It is written to a spare slot, which is dropped unless the whole draft is accepted, and
+//! the next step then computes the accepted tokens again.
 
 use super::{Chunk, Running, Scheduler};
 
@@ -12,7 +12,7 @@ const MAX_REPLAY: usize = 4;
 
 impl Scheduler {
     /// The drafted tokens that each chunk of a step may take, if it `generates`.
-    pub fn draft_room(&self, chunks: &[Chunk], generates: impl Fn(&Chunk) -> bool) -> Vec<usize> {
+    pub fn max_draft_tokens(&self, chunks: &[Chunk], generates: impl Fn(&Chunk) -> bool) -> Vec<usize> {
         let tokens: usize = chunks.iter().map(|chunk| chunk.end - chunk.start).sum();
         let outputs: usize = chunks.iter().map(|chunk| chunk.outputs).sum();
         let spare = self.step_tokens().saturating_sub(tokens).min(self.limits.outputs - outputs);
@@ -29,26 +29,26 @@ impl Scheduler {
     }
 
     /// Appends as much of `draft` to a scheduled chunk as the cache has room for. It must be within
-    /// [`draft_room`](Self::draft_room), and the chunk then goes to [`settle`](Self::settle).
+    /// [`max_draft_tokens`](Self::max_draft_tokens), and the chunk then goes to [`commit`](Self::commit).
     pub fn add_draft(&mut self, chunk: &mut Chunk, draft: &[u32]) {
         if draft.is_empty() {
             return;
         }
         let place = self.scheduled(chunk);
-        let Running { sequence, lease } = &mut self.running[place];
-        let Some(end) = self.cache.reserve_draft(lease, chunk.end, chunk.end + draft.len()) else { return };
+        let Running { sequence, table } = &mut self.running[place];
+        let Some(end) = self.cache.reserve_draft(table, chunk.end, chunk.end + draft.len()) else { return };
         let drafted = end - chunk.end;
         sequence.tokens.extend(&draft[..drafted]);
         *chunk = Chunk { end, outputs: chunk.outputs + drafted, drafted, ..*chunk };
     }
 
-    /// As [`advance`](Self::advance), for a chunk of whose drafted tokens only `accepted` held.
-    pub fn settle(&mut self, chunk: &Chunk, accepted: usize) {
+    /// As [`advance`](Self::advance), after the first `accepted` tokens of the chunk's draft were accepted.
+    pub fn commit(&mut self, chunk: &Chunk, accepted: usize) {
         let (place, end) = (self.scheduled(chunk), chunk.end - chunk.drafted + accepted);
-        let Running { sequence, lease } = &mut self.running[place];
+        let Running { sequence, table } = &mut self.running[place];
         if end < chunk.end {
             sequence.tokens.truncate(end);
-            if self.cache.drop_next_state(lease) {
+            if self.cache.drop_next_state(table) {
                 sequence.logits_from = end;
                 return;
             }

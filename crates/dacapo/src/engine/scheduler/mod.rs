@@ -1,26 +1,26 @@
-//! Decides which tokens of which sequences make up each step. It holds no tensors.
+//! Continuous batching with chunked prefill: picks the tokens of each step. It holds no tensors.
 //!
-//! Sequences are served in the order of their arrival. When the cache is full, the youngest give
-//! up their pages and wait; they resume from whatever the prefix cache has kept of them. The oldest
+//! Sequences are served in the order of their arrival. When the cache is full, the youngest are
+//! preempted and wait; they resume from whatever the prefix cache has kept of them. The oldest
 //! sequence can thus always go on, and none fails for another's sake.
 
 mod drafts;
-mod pace;
 #[cfg(test)]
 mod tests;
+mod token_budget;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use dacapo_graph::{Limits, Span, Window};
 
-use pace::Pace;
+use token_budget::TokenBudget;
 
-use super::kv::{Cache, Lease};
+use super::kv::{BlockTable, KvCache};
 use crate::api::RequestId;
 
-/// While some sequences decode, a step is cut to this share of the micro-batch, so that a long
-/// prompt does not stall their streams, but not to fewer tokens than keep a device busy.
+/// While sequences decode, a step is limited to this fraction of the micro-batch, so that a long prefill
+/// does not stall them. The minimum keeps the device busy.
 const MIXED_STEP_DIVISOR: usize = 4;
 const MIXED_STEP_MIN_TOKENS: usize = 128;
 
@@ -32,7 +32,7 @@ pub fn mixed_step_tokens(limits: &Limits, decoding: usize) -> usize {
 pub struct Sequence {
     pub id: RequestId,
     pub tokens: Vec<u32>,
-    /// Logits are still owed for this position and all later ones.
+    /// Logits are still needed for this position and all later ones.
     pub logits_from: usize,
     /// Only this many tokens are looked up in the prefix cache, or added to it.
     pub shared_len: usize,
@@ -40,12 +40,12 @@ pub struct Sequence {
 
 struct Running {
     sequence: Sequence,
-    lease: Lease,
+    table: BlockTable,
 }
 
 impl Running {
     fn pending(&self) -> usize {
-        self.sequence.tokens.len() - self.lease.computed
+        self.sequence.tokens.len() - self.table.computed
     }
 }
 
@@ -57,40 +57,40 @@ pub struct Chunk {
     pub end: usize,
     /// Logits are computed for this many positions before `end`.
     pub outputs: usize,
-    /// This many tokens before `end` are only guesses.
+    /// This many tokens before `end` are a draft, which the step verifies.
     pub drafted: usize,
 }
 
-/// What is left of a step.
+/// The tokens and rows of logits that a step still has room for.
 #[derive(Clone, Copy)]
-struct Budget {
+struct StepRoom {
     tokens: usize,
     outputs: usize,
 }
 
-impl Budget {
+impl StepRoom {
     fn without(self, tokens: usize, outputs: usize) -> Self {
         Self { tokens: self.tokens.saturating_sub(tokens), outputs: self.outputs.saturating_sub(outputs) }
     }
 
-    /// How far a sequence could get.
-    fn reach(self, Running { sequence, lease }: &Running) -> usize {
-        let first_output = sequence.logits_from.max(lease.computed);
-        sequence.tokens.len().min(lease.computed + self.tokens).min(first_output + self.outputs)
+    /// The position up to which this budget would take a sequence.
+    fn reach(self, Running { sequence, table }: &Running) -> usize {
+        let first_output = sequence.logits_from.max(table.computed);
+        sequence.tokens.len().min(table.computed + self.tokens).min(first_output + self.outputs)
     }
 }
 
 pub struct Scheduler {
     limits: Limits,
-    cache: Cache,
+    cache: KvCache,
     /// Both are ordered by id, which is the order of arrival.
     running: Vec<Running>,
     waiting: VecDeque<Sequence>,
     /// The first waiting sequence did not fit, and nothing has happened since that could change it.
     full: bool,
     preemptions: u64,
-    /// Present if steps are cut by the clock.
-    pace: Option<Pace>,
+    /// Present if steps are limited by time.
+    token_budget: Option<TokenBudget>,
     /// The sequences that had one token to compute when the last step was scheduled.
     decoding: usize,
 }
@@ -98,20 +98,25 @@ pub struct Scheduler {
 impl Scheduler {
     /// `limits` must leave room for any one sequence alone, as [`pool_pages`](crate::memory::pages::pool_pages) does.
     pub fn new(windows: &[Window], limits: Limits) -> Self {
-        let cache = Cache::new(windows, &limits);
+        let cache = KvCache::new(windows, &limits);
         let (running, waiting) = (Vec::new(), VecDeque::new());
-        Self { limits, cache, running, waiting, full: false, preemptions: 0, pace: None, decoding: 0 }
+        Self { limits, cache, running, waiting, full: false, preemptions: 0, token_budget: None, decoding: 0 }
     }
 
-    /// From now on, steps are sized by the times that [`took`](Self::took) hears.
-    pub fn keep_pace(&mut self, only_beside_streams: bool) {
-        self.pace = Some(if only_beside_streams { Pace::only_beside_streams() } else { Pace::new() });
+    /// From now on, limits prefill by the times given to [`record_step_time`](Self::record_step_time).
+    pub fn limit_step_time(&mut self, only_with_decode: bool) {
+        self.token_budget =
+            Some(if only_with_decode { TokenBudget::only_with_decode() } else { TokenBudget::new() });
     }
 
-    /// Notes how long the last step took.
-    pub fn took(&mut self, chunks: &[Chunk], time: Duration) {
-        if let Some(pace) = &mut self.pace {
-            pace.observe(chunks.iter().map(|chunk| chunk.end - chunk.start).sum(), self.decoding, time);
+    /// Records how long the last step took.
+    pub fn record_step_time(&mut self, chunks: &[Chunk], time: Duration) {
+        if let Some(token_budget) = &mut self.token_budget {
+            token_budget.observe(
+                chunks.iter().map(|chunk| chunk.end - chunk.start).sum(),
+                self.decoding,
+                time,
+            );
         }
     }
 
@@ -121,7 +126,7 @@ impl Scheduler {
 
     pub fn remove(&mut self, id: RequestId) {
         match self.place(id) {
-            Some(place) => self.cache.close(self.running.remove(place).lease),
+            Some(place) => self.cache.close(self.running.remove(place).table),
             None => self.waiting.retain(|sequence| sequence.id != id),
         }
         self.full = false;
@@ -147,7 +152,7 @@ impl Scheduler {
         self.running.iter().any(|running| running.pending() > 0) || self.next_waiting().is_some()
     }
 
-    /// A sequence that owes no logits has nothing to compute until it gets more tokens.
+    /// A sequence that needs no logits has nothing to compute until it gets more tokens.
     fn next_waiting(&self) -> Option<usize> {
         self.waiting.iter().position(|sequence| sequence.logits_from < sequence.tokens.len())
     }
@@ -174,29 +179,31 @@ impl Scheduler {
             if !chunks.is_empty() || !self.has_work() {
                 return chunks;
             }
-            // Whatever is in the way gives way, down to the oldest sequence, which fits alone.
+            // Nothing fits, so preempt. The oldest sequence always fits alone.
             assert!(self.preempt_after(0), "the cache cannot hold one sequence");
         }
     }
 
     fn step_tokens(&self) -> usize {
-        let most = match self.decoding {
+        let max_tokens = match self.decoding {
             0 => self.limits.tokens,
             decoding => mixed_step_tokens(&self.limits, decoding),
         };
-        self.pace.as_ref().map_or(most, |pace| pace.tokens(self.decoding).min(most))
+        self.token_budget
+            .as_ref()
+            .map_or(max_tokens, |token_budget| token_budget.tokens(self.decoding).min(max_tokens))
     }
 
-    fn continue_running(&mut self, chunks: &mut Vec<Chunk>) -> Budget {
+    fn continue_running(&mut self, chunks: &mut Vec<Chunk>) -> StepRoom {
         let count_decoding = |all: &[Running]| all.iter().filter(|running| running.pending() == 1).count();
         self.decoding = count_decoding(&self.running);
-        let mut budget = Budget { tokens: self.step_tokens(), outputs: self.limits.outputs };
+        let mut budget = StepRoom { tokens: self.step_tokens(), outputs: self.limits.outputs };
         let mut place = 0;
         while let Some(running) = self.running.get(place) {
-            // A prompt leaves room for the sequences behind it that decode.
+            // A prefill leaves room for the younger sequences that decode.
             let behind = if running.pending() > 1 { count_decoding(&self.running[place..]) } else { 0 };
             let (id, end) = (running.sequence.id, budget.without(behind, behind).reach(running));
-            while end > self.running[place].lease.computed {
+            while end > self.running[place].table.computed {
                 if let Some(chunk) = self.reserve(place, end) {
                     budget = budget.without(chunk.end - chunk.start, chunk.outputs);
                     chunks.push(chunk);
@@ -206,14 +213,14 @@ impl Scheduler {
                 if !self.preempt_after(place) {
                     break;
                 }
-                place = self.place(id).expect("no sequence pre-empts itself");
+                place = self.place(id).expect("no sequence preempts itself");
             }
             place += 1;
         }
         budget
     }
 
-    fn admit_waiting(&mut self, mut budget: Budget, chunks: &mut Vec<Chunk>) {
+    fn admit_waiting(&mut self, mut budget: StepRoom, chunks: &mut Vec<Chunk>) {
         while budget.tokens > 0 && budget.outputs > 0 && (!self.full || chunks.is_empty()) {
             let Some(next) = self.next_waiting() else { return };
             let admitted = self.admit(next, budget);
@@ -224,14 +231,14 @@ impl Scheduler {
         }
     }
 
-    fn admit(&mut self, next: usize, budget: Budget) -> Option<Chunk> {
+    fn admit(&mut self, next: usize, budget: StepRoom) -> Option<Chunk> {
         if self.running.len() == self.limits.sequences {
             return None;
         }
         let Sequence { id, ref tokens, logits_from, shared_len } = self.waiting[next];
-        let lease = self.cache.open(tokens, logits_from, shared_len)?;
+        let table = self.cache.open(tokens, logits_from, shared_len)?;
         let place = self.running.partition_point(|other| other.sequence.id < id);
-        self.running.insert(place, Running { sequence: self.waiting.remove(next)?, lease });
+        self.running.insert(place, Running { sequence: self.waiting.remove(next)?, table });
         let chunk = self.reserve(place, budget.reach(&self.running[place]));
         if chunk.is_none() {
             self.suspend(place);
@@ -240,8 +247,8 @@ impl Scheduler {
     }
 
     fn reserve(&mut self, place: usize, end: usize) -> Option<Chunk> {
-        let Running { sequence, lease } = &mut self.running[place];
-        let (start, end) = (lease.computed, self.cache.reserve(lease, end)?);
+        let Running { sequence, table } = &mut self.running[place];
+        let (start, end) = (table.computed, self.cache.reserve(table, end)?);
         Some(Chunk {
             id: sequence.id,
             start,
@@ -262,20 +269,20 @@ impl Scheduler {
     }
 
     fn suspend(&mut self, place: usize) {
-        let Running { sequence, lease } = self.running.remove(place);
-        self.cache.close(lease);
+        let Running { sequence, table } = self.running.remove(place);
+        self.cache.close(table);
         self.add(sequence);
     }
 
     pub fn spans(&self, chunks: &[Chunk]) -> Vec<Span<'_>> {
         let span = |chunk: &Chunk| {
-            let Running { sequence, lease } = &self.running[self.scheduled(chunk)];
+            let Running { sequence, table } = &self.running[self.scheduled(chunk)];
             Span {
                 tokens: &sequence.tokens[chunk.start..chunk.end],
                 position: chunk.start,
                 outputs: chunk.outputs,
-                pages: &lease.tables,
-                state: lease.state_slots(),
+                pages: &table.pages,
+                state: table.state_slots(),
             }
         };
         chunks.iter().map(span).collect()
@@ -288,10 +295,10 @@ impl Scheduler {
     /// Records that a chunk has run, and returns its sequence.
     pub fn advance(&mut self, chunk: &Chunk) -> &mut Sequence {
         let place = self.scheduled(chunk);
-        let Running { sequence, lease } = &mut self.running[place];
-        self.cache.advance(lease, &sequence.tokens[..chunk.end]);
+        let Running { sequence, table } = &mut self.running[place];
+        self.cache.advance(table, &sequence.tokens[..chunk.end]);
         sequence.logits_from = sequence.logits_from.max(chunk.end);
-        // A prompt's pages may be what the waiting sequence lacks, or be released behind a window.
+        // A prefill may publish pages that the waiting sequence shares, or free some behind a window.
         self.full &= chunk.end - chunk.start == 1;
         sequence
     }

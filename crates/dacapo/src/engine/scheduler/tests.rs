@@ -116,7 +116,7 @@ struct Simulation {
     submitted: u64,
     /// The tokens and the cached count of each finished sequence.
     finished: Vec<(Vec<u32>, usize)>,
-    /// Drafted tokens that were rejected, and those that held.
+    /// Drafted tokens that were rejected, and those that were accepted.
     drafted: [usize; 2],
 }
 
@@ -202,7 +202,7 @@ impl Simulation {
 
     /// Adds drafts that are right but for about one token in six.
     fn draft(&mut self, chunks: &mut [Chunk]) {
-        let rooms = self.scheduler.draft_room(chunks, |chunk| !self.clients[&chunk.id].slow);
+        let rooms = self.scheduler.max_draft_tokens(chunks, |chunk| !self.clients[&chunk.id].slow);
         for (chunk, room) in chunks.iter_mut().zip(rooms) {
             let client = self.clients.get_mut(&chunk.id).unwrap();
             if client.truth.is_empty() {
@@ -216,14 +216,14 @@ impl Simulation {
         }
     }
 
-    /// Settles a chunk, and returns it without the drafted tokens that were wrong, as it leaves `logits`.
-    fn settle(&mut self, chunk: &Chunk, logits: &mut Vec<u64>) -> Chunk {
+    /// Verifies and commits a chunk. Its rejected tokens are cut from `logits` and from the result.
+    fn commit(&mut self, chunk: &Chunk, logits: &mut Vec<u64>) -> Chunk {
         let draft = &self.scheduler.sequence_of(chunk).tokens[chunk.end - chunk.drafted..chunk.end];
         let accepted =
             draft.iter().zip(&*logits).take_while(|&(&guess, &logits)| guess == token(logits)).count();
         let rejected = chunk.drafted - accepted;
         self.drafted = [self.drafted[0] + rejected, self.drafted[1] + accepted];
-        self.scheduler.settle(chunk, accepted);
+        self.scheduler.commit(chunk, accepted);
         logits.truncate(logits.len() - rejected);
         Chunk { end: chunk.end - rejected, ..*chunk }
     }
@@ -238,7 +238,7 @@ impl Simulation {
         }
         let logits = if had_work { self.execute(&chunks) } else { Vec::new() };
         for (chunk, mut logits) in chunks.iter().zip(logits) {
-            let chunk = self.settle(chunk, &mut logits);
+            let chunk = self.commit(chunk, &mut logits);
             let (sequence, client) =
                 (self.scheduler.sequence(chunk.id).unwrap(), self.clients.get_mut(&chunk.id).unwrap());
             let cached = *client.cached.get_or_insert(chunk.start);
@@ -326,7 +326,7 @@ fn every_request_gets_the_tokens_that_it_gets_alone_and_no_page_leaks() {
         let random = &mut fastrand::Rng::with_seed(seed);
         let mut simulation = Simulation::new(random_setup(random));
         if seed % 3 == 0 {
-            simulation.scheduler.keep_pace(false);
+            simulation.scheduler.limit_step_time(false);
         }
         while simulation.submitted < 20 || !simulation.clients.is_empty() {
             if simulation.submitted < 20 && random.u8(..8) == 0 {
@@ -347,10 +347,10 @@ fn every_request_gets_the_tokens_that_it_gets_alone_and_no_page_leaks() {
                 simulation.scheduler.schedule().iter().for_each(|chunk| simulation.cancel(chunk.id));
             }
             let chunks = simulation.step();
-            simulation.scheduler.took(&chunks, Duration::from_millis(1 << random.u8(..11)));
+            simulation.scheduler.record_step_time(&chunks, Duration::from_millis(1 << random.u8(..11)));
         }
         simulation.assert_nothing_leaked();
-        drafted = [0, 1].map(|held| drafted[held] + simulation.drafted[held]);
+        drafted = [0, 1].map(|index| drafted[index] + simulation.drafted[index]);
         finished += simulation.finished.len();
         hits += simulation.finished.iter().filter(|(_, cached)| *cached > 0).count();
         preemptions += simulation.scheduler.preemptions();
@@ -416,16 +416,16 @@ fn decoding_sequences_join_every_step_of_a_long_prompt_which_then_takes_smaller_
 }
 
 #[test]
-fn a_paced_prompt_takes_what_fits_between_a_streams_tokens() {
+fn the_token_budget_limits_prefill_to_what_fits_between_two_decode_steps() {
     let mut simulation = Simulation::new(Setup { sequences: 2, ..Setup::new(&[Window::Full], false) });
-    simulation.scheduler.keep_pace(false);
+    simulation.scheduler.limit_step_time(false);
     simulation.ask(&[1; 10], 200);
     simulation.step();
     simulation.ask(&[2; 6000], 1);
     let mut step_at = |microseconds_a_token: u64| {
         let chunks = simulation.step();
         let tokens = (chunks[1].end - chunks[1].start) as u64;
-        simulation.scheduler.took(&chunks, Duration::from_micros(tokens * microseconds_a_token));
+        simulation.scheduler.record_step_time(&chunks, Duration::from_micros(tokens * microseconds_a_token));
         tokens
     };
     // The quickest steps are still held to a quarter of the micro-batch.

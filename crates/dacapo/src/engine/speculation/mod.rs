@@ -1,9 +1,9 @@
-//! Guesses the next tokens, so that one step can check several.
+//! Speculative decoding: proposes drafts of the next tokens, which one step then verifies.
 //!
-//! A guess is never output. Each token is drawn from the model's own logits by the request's own
-//! sampler, and a right guess only means that the next token's logits are at hand already.
+//! A draft is never output. Each token is sampled from the target model's logits by the request's own
+//! sampler. If it equals the drafted token, that one is accepted, and the next logits are already there.
 
-mod repetition;
+mod ngram;
 
 use std::collections::HashMap;
 
@@ -11,25 +11,25 @@ use crate::api::RequestId;
 
 const FIRST_LENGTH: usize = 3;
 
-/// A sequence that has room for a draft of `room` tokens.
-pub(crate) struct Wish<'a> {
+/// Asks for a draft that continues `tokens`.
+pub(crate) struct DraftRequest<'a> {
     pub id: RequestId,
     pub tokens: &'a [u32],
-    pub room: usize,
+    pub max_tokens: usize,
 }
 
 /// A source of drafts.
 pub(crate) trait Proposer: Send {
-    /// A draft for each wish, which may be empty.
-    fn propose(&mut self, wishes: &[Wish<'_>]) -> Vec<Vec<u32>>;
+    /// A draft for each request, which may be empty.
+    fn propose(&mut self, requests: &[DraftRequest<'_>]) -> Vec<Vec<u32>>;
 }
 
 /// Proposes what followed the latest tokens earlier in the sequence.
 pub(crate) struct Ngrams;
 
 impl Proposer for Ngrams {
-    fn propose(&mut self, wishes: &[Wish<'_>]) -> Vec<Vec<u32>> {
-        wishes.iter().map(|wish| repetition::draft(wish.tokens, wish.room)).collect()
+    fn propose(&mut self, requests: &[DraftRequest<'_>]) -> Vec<Vec<u32>> {
+        requests.iter().map(|request| ngram::draft(request.tokens, request.max_tokens)).collect()
     }
 }
 
@@ -45,17 +45,18 @@ impl Drafter {
         Self { proposer, max_tokens, lengths: HashMap::new() }
     }
 
-    /// A draft for each wish, which may be empty.
-    pub fn draft(&mut self, wishes: &mut [Wish<'_>]) -> Vec<Vec<u32>> {
-        for wish in wishes.iter_mut() {
-            wish.room = wish.room.min(self.lengths.get(&wish.id).copied().unwrap_or(FIRST_LENGTH));
-            wish.room = wish.room.min(self.max_tokens);
+    /// A draft for each request, which may be empty.
+    pub fn draft(&mut self, requests: &mut [DraftRequest<'_>]) -> Vec<Vec<u32>> {
+        for request in requests.iter_mut() {
+            request.max_tokens =
+                request.max_tokens.min(self.lengths.get(&request.id).copied().unwrap_or(FIRST_LENGTH));
+            request.max_tokens = request.max_tokens.min(self.max_tokens);
         }
-        self.proposer.propose(wishes)
+        self.proposer.propose(requests)
     }
 
-    /// Lengthens a request's drafts quickly while they hold, and shortens them slowly otherwise.
-    pub fn judge(&mut self, id: RequestId, drafted: usize, accepted: usize) {
+    /// Lengthens a request's drafts quickly while they are accepted, and shortens them slowly otherwise.
+    pub fn record_acceptance(&mut self, id: RequestId, drafted: usize, accepted: usize) {
         let length = self.lengths.entry(id).or_insert(FIRST_LENGTH);
         *length = if accepted == drafted { *length + 2 } else { *length - 1 }.clamp(1, self.max_tokens);
     }

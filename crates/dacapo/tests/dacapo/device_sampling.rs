@@ -7,12 +7,12 @@ use dacapo::{Device, Model, ModelOptions, Request, Sampling, SessionOptions};
 use crate::{answers, fixture, random_prompt};
 
 /// A two-sample chi-squared test of the first token, with different seeds on each side.
-fn check_distribution(device: Device, draws: u64) {
+fn check_distribution(device: Device, samples: u64) {
     let model = Model::open(fixture("qwen2"), &ModelOptions::new().device(device)).unwrap();
     let mut session = model.session(&SessionOptions::new().sequences(16)).unwrap();
     let mut counts = BTreeMap::<u32, [f64; 2]>::new();
     for side in 0..2 {
-        for seed in side * draws..(side + 1) * draws {
+        for seed in side * samples..(side + 1) * samples {
             let mut sampling = Sampling::default();
             (sampling.seed, sampling.top_k, sampling.temperature, sampling.repeat_penalty) =
                 (Some(seed), 12, 1.5, 1.3);
@@ -51,14 +51,14 @@ fn check_same_text(device: Device, name: &str) {
 }
 
 #[test]
-fn the_reference_draws_as_the_host_does() {
+fn the_reference_samples_as_the_host_does() {
     check_distribution(Device::Reference, 400);
     check_same_text(Device::Reference, "gemma3");
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn draws_match_the_host_on_the_card() {
+fn samples_match_the_host_on_the_card() {
     check_distribution(Device::Cuda, 20_000);
     for name in ["llama", "gemma3", "qwen35"] {
         check_same_text(Device::Cuda, name);

@@ -1,57 +1,57 @@
-//! Sizes steps by how long earlier ones took, since a token's cost depends on the device, the model
-//! and its depth in the context.
+//! The token budget of chunked prefill. It follows the times of earlier steps, since a token's cost depends
+//! on the device, the model and the token's position.
 
 use std::time::Duration;
 
-/// The prompt tokens that fit into a stretch of time.
-struct Allowance {
+/// The prefill tokens that fit into a target step time.
+struct TimeTarget {
     time: Duration,
     /// Fewer would waste most of a step on reading the weights.
-    least: usize,
+    min_tokens: usize,
     tokens: usize,
 }
 
-impl Allowance {
-    fn new(milliseconds: u64, least: usize) -> Self {
-        Self { time: Duration::from_millis(milliseconds), least, tokens: least }
+impl TimeTarget {
+    fn new(milliseconds: u64, min_tokens: usize) -> Self {
+        Self { time: Duration::from_millis(milliseconds), min_tokens, tokens: min_tokens }
     }
 
-    /// Part of a step's time is fixed, so scaling a quick step up errs on the short side.
+    /// Part of a step's time is fixed, so extrapolating from a quick step underestimates, which is safe.
     fn observe(&mut self, tokens: usize, took: Duration) {
         let scaled = (tokens as f64 * self.time.div_duration_f64(took)) as usize;
-        self.tokens = if took > self.time { scaled.max(self.least) } else { scaled.max(self.tokens) };
+        self.tokens = if took > self.time { scaled.max(self.min_tokens) } else { scaled.max(self.tokens) };
     }
 }
 
-pub struct Pace {
+pub struct TokenBudget {
     /// Half of the 100 ms that a reader notices, which leaves room for misjudged steps.
-    beside_streams: Allowance,
+    with_decode: TimeTarget,
     /// Arrivals and cancellations wait for the step in progress.
-    alone: Allowance,
+    prefill_only: TimeTarget,
 }
 
-impl Pace {
+impl TokenBudget {
     pub fn new() -> Self {
-        Self { beside_streams: Allowance::new(50, 4), alone: Allowance::new(500, 32) }
+        Self { with_decode: TimeTarget::new(50, 4), prefill_only: TimeTarget::new(500, 32) }
     }
 
-    /// Cuts only the steps that have a generating request.
-    pub fn only_beside_streams() -> Self {
-        Self { alone: Allowance::new(0, usize::MAX), ..Self::new() }
+    /// Limits only the steps in which a sequence decodes.
+    pub fn only_with_decode() -> Self {
+        Self { prefill_only: TimeTarget::new(0, usize::MAX), ..Self::new() }
     }
 
-    /// The most tokens in a step. However slow decoding is, prompts may have as much of it.
+    /// The most tokens in a step. Prefill always gets at least as many as decode, so it cannot starve.
     pub fn tokens(&self, decoding: usize) -> usize {
         match decoding {
-            0 => self.alone.tokens,
-            _ => self.beside_streams.tokens.max(decoding).saturating_add(decoding),
+            0 => self.prefill_only.tokens,
+            _ => self.with_decode.tokens.max(decoding).saturating_add(decoding),
         }
     }
 
     pub fn observe(&mut self, tokens: usize, decoding: usize, took: Duration) {
-        let allowance = if decoding == 0 { &mut self.alone } else { &mut self.beside_streams };
+        let target = if decoding == 0 { &mut self.prefill_only } else { &mut self.with_decode };
         if tokens > decoding {
-            allowance.observe(tokens - decoding, took);
+            target.observe(tokens - decoding, took);
         }
     }
 }
@@ -62,11 +62,11 @@ mod tests {
 
     /// The milliseconds of each step of a prompt of 8,192 tokens, whose last costs thrice its first.
     fn step_times(decoding: usize, fixed: f64, per_token: f64) -> Vec<f64> {
-        let (mut pace, mut done, mut times) = (Pace::new(), 0, Vec::new());
+        let (mut token_budget, mut done, mut times) = (TokenBudget::new(), 0, Vec::new());
         while done < 8192 {
-            let tokens = pace.tokens(decoding).min(decoding + 2048);
+            let tokens = token_budget.tokens(decoding).min(decoding + 2048);
             let time = fixed + per_token * tokens as f64 * (1.0 + done as f64 / 4096.0);
-            pace.observe(tokens, decoding, Duration::from_secs_f64(time / 1e3));
+            token_budget.observe(tokens, decoding, Duration::from_secs_f64(time / 1e3));
             times.push(time);
             done += tokens - decoding;
         }

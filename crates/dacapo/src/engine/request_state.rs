@@ -12,13 +12,13 @@ use crate::api::{Constraint, Event, Finish, Logprobs, Request, RequestId, Usage}
 use crate::error::{Error, Result};
 use crate::model::{Model, Tokenizer};
 
-pub struct Job {
+pub struct RequestState {
     manual: bool,
     logits: Option<usize>,
     prompt_logprobs: Option<usize>,
     logprobs: Option<usize>,
     /// Absent if nothing is to be generated.
-    writer: Option<Writer>,
+    generator: Option<Generator>,
     /// The number of tokens at which generation ends at the latest, and why.
     limit: (usize, Finish),
     usage: Usage,
@@ -26,7 +26,7 @@ pub struct Job {
     started: Option<Instant>,
 }
 
-impl Job {
+impl RequestState {
     /// Takes all of the request but its prompt, which the scheduler keeps.
     pub fn new(request: Request, prompt_tokens: usize, model: &Model, context: usize) -> Result<Self> {
         let Request { manual, logits, prompt_logprobs, logprobs, max_tokens, .. } = request;
@@ -39,10 +39,20 @@ impl Job {
                 "a model opened for embeddings cannot generate or score tokens".into(),
             ));
         }
-        let writer = generates.then(|| Writer::new(request, model)).transpose()?;
+        let generator = generates.then(|| Generator::new(request, model)).transpose()?;
         let usage = Usage { prompt_tokens, ..Usage::default() };
         let submitted = Instant::now();
-        Ok(Self { manual, logits, prompt_logprobs, logprobs, writer, limit, usage, submitted, started: None })
+        Ok(Self {
+            manual,
+            logits,
+            prompt_logprobs,
+            logprobs,
+            generator,
+            limit,
+            usage,
+            submitted,
+            started: None,
+        })
     }
 
     pub fn is_manual(&self) -> bool {
@@ -54,7 +64,7 @@ impl Job {
     }
 
     /// The most drafted tokens that could be of use. There are none until the first token is out.
-    pub fn draft_room(&self) -> usize {
+    pub fn max_draft_tokens(&self) -> usize {
         match self.usage.generated_tokens {
             0 => 0,
             generated => self.limit.0 - generated - 1,
@@ -110,9 +120,9 @@ impl Job {
     /// How a device can choose the token that follows `history`, if nothing else needs its logits.
     pub fn draw(&mut self, history: &[u32]) -> Option<Draw> {
         let wants_logits = self.logits.or(self.prompt_logprobs).or(self.logprobs).is_some();
-        self.writer
+        self.generator
             .as_mut()
-            .filter(|writer| !wants_logits && writer.constraint.is_none())?
+            .filter(|generator| !wants_logits && generator.constraint.is_none())?
             .sampler
             .draw(history)
     }
@@ -120,7 +130,8 @@ impl Job {
     /// Takes what the device made of [`draw`](Self::draw), and returns events as [`read`](Self::read) does.
     pub fn read_drawn(&mut self, request: RequestId, drawn: Drawn) -> Vec<Event> {
         let mut events = Vec::new();
-        let outcome = self.generate(request, &mut events, |writer| Ok((writer.sampler.accept(drawn)?, None)));
+        let outcome =
+            self.generate(request, &mut events, |generator| Ok((generator.sampler.accept(drawn)?, None)));
         events.extend(self.ending(request, outcome));
         events
     }
@@ -154,8 +165,8 @@ impl Job {
             return Ok(None);
         }
         let alternatives = self.logprobs;
-        self.generate(request, events, |writer| {
-            let id = writer.sample(&logits[..usable], tokens)?;
+        self.generate(request, events, |generator| {
+            let id = generator.sample(&logits[..usable], tokens)?;
             Ok((id, alternatives.map(|top| sampling::logprobs(logits, id, top)).transpose()?))
         })
     }
@@ -164,27 +175,27 @@ impl Job {
         &mut self,
         request: RequestId,
         events: &mut Vec<Event>,
-        choose: impl FnOnce(&mut Writer) -> Result<(u32, Option<Logprobs>)>,
+        choose: impl FnOnce(&mut Generator) -> Result<(u32, Option<Logprobs>)>,
     ) -> Result<Option<Finish>> {
         let elapsed = self.started.map(|started| started.elapsed()).unwrap_or_default();
         match self.usage.generated_tokens {
             0 => self.usage.prompt_time = elapsed,
             _ => self.usage.generation_time = elapsed - self.usage.prompt_time,
         }
-        let Some(writer) = &mut self.writer else { return Ok(Some(Finish::MaxTokens)) };
-        let (id, logprobs) = choose(writer)?;
+        let Some(generator) = &mut self.generator else { return Ok(Some(Finish::MaxTokens)) };
+        let (id, logprobs) = choose(generator)?;
         self.usage.generated_tokens += 1;
         // After a shift of the context, generated tokens take the prompt's positions.
         self.prompt_logprobs = None;
         let at_limit = (self.usage.generated_tokens == self.limit.0).then(|| self.limit.1.clone());
-        let (text, finish) = writer.write(id, at_limit);
+        let (text, finish) = generator.write(id, at_limit);
         events.push(Event::Token { request, id, text, logprobs });
         Ok(finish)
     }
 }
 
 /// Chooses tokens and spells them.
-struct Writer {
+struct Generator {
     tokenizer: Tokenizer,
     sampler: Sampler,
     constraint: Option<Box<dyn Constraint>>,
@@ -194,7 +205,7 @@ struct Writer {
     stops: StopFilter,
 }
 
-impl Writer {
+impl Generator {
     fn new(request: Request, model: &Model) -> Result<Self> {
         let tokenizer = model.tokenizer()?.clone();
         let ends = if request.ignore_end { tokenizer.0.end_of_generation() } else { &[] };
