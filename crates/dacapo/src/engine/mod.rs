@@ -1,6 +1,7 @@
 //! The generation loop: continuous batching of requests over one paged KV cache.
 
 mod draft_model;
+mod generator;
 mod kv;
 mod request_state;
 mod sampling;
@@ -8,7 +9,5 @@ mod scheduler;
 mod session;
 mod speculation;
 mod start;
-mod stop;
-mod warm_up;
 
 pub use session::{Session, Stats};

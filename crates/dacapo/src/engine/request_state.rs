@@ -3,14 +3,13 @@
 use std::time::Instant;
 
 use dacapo_graph::{Draw, Drawn};
-use dacapo_text::StreamDecoder;
 
-use super::sampling::{self, Sampler};
+use super::generator::Generator;
+use super::sampling;
 use super::scheduler::{Chunk, Sequence};
-use super::stop::StopFilter;
-use crate::api::{Constraint, Event, Finish, Logprobs, Request, RequestId, Usage};
+use crate::api::{Event, Finish, Logprobs, Request, RequestId, Usage};
 use crate::error::{Error, Result};
-use crate::model::{Model, Tokenizer};
+use crate::model::Model;
 
 pub struct RequestState {
     manual: bool,
@@ -28,7 +27,8 @@ pub struct RequestState {
 
 impl RequestState {
     /// Takes all of the request but its prompt, which the scheduler keeps.
-    pub fn new(request: Request, prompt_tokens: usize, model: &Model, context: usize) -> Result<Self> {
+    pub fn new(request: Request, prompt: &[u32], model: &Model, context: usize) -> Result<Self> {
+        let prompt_tokens = prompt.len();
         let Request { manual, logits, prompt_logprobs, logprobs, max_tokens, .. } = request;
         let room = if request.context_shift { usize::MAX } else { context - prompt_tokens };
         let limit =
@@ -86,10 +86,12 @@ impl RequestState {
         }
     }
 
-    /// Takes a chunk's rows of logits, `usable` of each being tokens that the model can read back. A
-    /// sampled token, or else the request's end, is the last of the events. Drafted tokens count for as
-    /// long as they are the ones sampled; how many do is returned too.
-    pub fn read<'a>(
+    /// Turns a chunk's rows of logits into events, of which the last is a sampled token or the request's
+    /// end. Only the first `usable` logits of a row belong to tokens that the model can read back.
+    ///
+    /// This also verifies the chunk's draft: drafted tokens are accepted for as long as they equal the
+    /// sampled ones, and their number is returned.
+    pub fn read_logits<'a>(
         &mut self,
         sequence: &Sequence,
         chunk: &Chunk,
@@ -117,21 +119,16 @@ impl RequestState {
         (events, accepted)
     }
 
-    /// How a device can choose the token that follows `history`, if nothing else needs its logits.
-    pub fn draw(&mut self, history: &[u32]) -> Option<Draw> {
+    /// How a device can sample the token that follows `history`, if nothing else needs its logits.
+    pub fn device_params(&self, history: &[u32]) -> Option<Draw> {
         let wants_logits = self.logits.or(self.prompt_logprobs).or(self.logprobs).is_some();
-        self.generator
-            .as_mut()
-            .filter(|generator| !wants_logits && generator.constraint.is_none())?
-            .sampler
-            .draw(history)
+        self.generator.as_ref().filter(|_| !wants_logits)?.device_params(history)
     }
 
-    /// Takes what the device made of [`draw`](Self::draw), and returns events as [`read`](Self::read) does.
-    pub fn read_drawn(&mut self, request: RequestId, drawn: Drawn) -> Vec<Event> {
+    /// Like [`read_logits`](Self::read_logits), for a token that the device has sampled.
+    pub fn read_sampled(&mut self, request: RequestId, sampled: Drawn) -> Vec<Event> {
         let mut events = Vec::new();
-        let outcome =
-            self.generate(request, &mut events, |generator| Ok((generator.sampler.accept(drawn)?, None)));
+        let outcome = self.generate(request, &mut events, |_| Ok((sampling::token_of(sampled)?, None)));
         events.extend(self.ending(request, outcome));
         events
     }
@@ -188,63 +185,8 @@ impl RequestState {
         // After a shift of the context, generated tokens take the prompt's positions.
         self.prompt_logprobs = None;
         let at_limit = (self.usage.generated_tokens == self.limit.0).then(|| self.limit.1.clone());
-        let (text, finish) = generator.write(id, at_limit);
+        let (text, finish) = generator.accept(id, at_limit)?;
         events.push(Event::Token { request, id, text, logprobs });
         Ok(finish)
-    }
-}
-
-/// Chooses tokens and spells them.
-struct Generator {
-    tokenizer: Tokenizer,
-    sampler: Sampler,
-    constraint: Option<Box<dyn Constraint>>,
-    allowed: Vec<u32>,
-    control_text: bool,
-    decoder: StreamDecoder,
-    stops: StopFilter,
-}
-
-impl Generator {
-    fn new(request: Request, model: &Model) -> Result<Self> {
-        let tokenizer = model.tokenizer()?.clone();
-        let ends = if request.ignore_end { tokenizer.0.end_of_generation() } else { &[] };
-        let banned = [ends, tokenizer.0.suppressed()].concat();
-        Ok(Self {
-            tokenizer,
-            sampler: Sampler::new(request.sampling.map_or_else(|| model.sampling(), Ok)?, banned),
-            constraint: request.constraint,
-            allowed: Vec::new(),
-            control_text: request.control_text,
-            decoder: StreamDecoder::new(),
-            stops: StopFilter::new(request.stops),
-        })
-    }
-
-    fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
-        let Some(constraint) = &mut self.constraint else { return self.sampler.sample(logits, history, &[]) };
-        self.allowed.clear();
-        self.allowed.resize(logits.len().div_ceil(u32::BITS as usize), u32::MAX);
-        constraint.mask(&mut self.allowed).map_err(Error::Constraint)?;
-        let token = self.sampler.sample(logits, history, &self.allowed)?;
-        constraint.accept(token).map_err(Error::Constraint)?;
-        Ok(token)
-    }
-
-    /// The text to show for a token, and why it is the last, if it is.
-    fn write(&mut self, token: u32, at_limit: Option<Finish>) -> (String, Option<Finish>) {
-        let vocabulary = &self.tokenizer.0;
-        let ends = vocabulary.is_end_of_generation(token);
-        let hidden = ends || (vocabulary.is_control(token) && !self.control_text);
-        let finish = if ends { Some(Finish::EndOfText) } else { at_limit };
-        let mut characters = self.decoder.push(if hidden { &[] } else { vocabulary.piece(token) });
-        if finish.is_some() {
-            characters += &self.decoder.finish();
-        }
-        match self.stops.push(&characters) {
-            (text, Some(stop)) => (text, Some(Finish::Stop(stop))),
-            (text, None) if finish.is_some() => (text + &self.stops.finish(), finish),
-            (text, None) => (text, None),
-        }
     }
 }

@@ -2,6 +2,9 @@
 
 /// What is used if no device has a preference, and the least that a CPU asks for.
 pub const DEFAULT: usize = 512;
+/// Every long step streams all of the CPU's weights, so it should be long. The first is what a split
+/// model starts from, and it gives up cache before it goes below the second.
+pub const STREAMED_MICRO_BATCHES: [usize; 2] = [4096, 2048];
 
 /// What one device in use would like.
 #[derive(Clone, Copy, Debug)]

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::layout::Layout;
 use super::placement::{Placed, Placer};
-use super::{Layout, Planner, tuning};
+use super::planner::Planner;
+use super::tuning;
 use crate::api::SessionOptions;
 use crate::error::Result;
 use crate::model::{Device, Loaded, Model, host_memory};

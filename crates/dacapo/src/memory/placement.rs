@@ -1,8 +1,10 @@
 //! Decides what of a model goes to the CPU: as little as leaves room for a useful context.
 
-use dacapo_graph::{Offload, Split};
+use dacapo_graph::{Offload, PAGE_TOKENS, Split};
 
-use super::{GIB, Layout, MIB, Planner, Sizes};
+use super::layout::Layout;
+use super::micro_batch::{self, STREAMED_MICRO_BATCHES};
+use super::planner::{GIB, MIB, Planner, Sizes};
 use crate::api::SessionOptions;
 use crate::error::{Error, Result};
 use crate::model::OffloadOptions;
@@ -11,9 +13,6 @@ use crate::model::OffloadOptions;
 const USEFUL_CONTEXT: usize = 4096;
 /// How many such contexts the sequences of a split model share at most.
 const SHARED_CONTEXTS: usize = 4;
-/// Every long step streams all of the CPU's weights, so it should be long. The first is what a split
-/// model starts from, and it gives up cache before it goes below the second.
-pub(super) const STREAMED_MICRO_BATCHES: [usize; 2] = [4096, 2048];
 /// What is left of the host's memory, at least, once it holds its weights a second time for streaming.
 const HOST_HEADROOM: u64 = 2 * GIB;
 
@@ -128,7 +127,7 @@ impl Placer<'_> {
         }
         let planner = moving(enough);
         if !planner.streams(options) && options.micro_batch.is_none() {
-            sizes.micro_batch = sizes.micro_batch.min(super::micro_batch::DEFAULT);
+            sizes.micro_batch = sizes.micro_batch.min(micro_batch::DEFAULT);
         }
         self.check_shared_memory(planner.layout(sizes, target, options)?, whole)
     }
@@ -157,7 +156,7 @@ impl Planner<'_> {
             sizes.context = sizes.context.min(USEFUL_CONTEXT.max(sizes.micro_batch));
             let contexts = options.sequences.min(SHARED_CONTEXTS).max(options.whole_contexts);
             sizes.cache_tokens =
-                sizes.cache_tokens.min(sizes.context.next_multiple_of(super::PAGE_TOKENS) * contexts);
+                sizes.cache_tokens.min(sizes.context.next_multiple_of(PAGE_TOKENS) * contexts);
         }
         loop {
             let needs = self.needs(sizes, options)?;
@@ -168,33 +167,5 @@ impl Planner<'_> {
                 _ => return Ok(sizes),
             }
         }
-    }
-
-    /// The bytes of weights on the CPU, pinned copies included, and the line that says what went where.
-    pub(super) fn describe(&self, offload: Offload, sizes: Sizes, options: &SessionOptions) -> (u64, String) {
-        let (split, all) = (Split::new(self.graph, offload), Split::layers(self.graph));
-        let (tables, matrices) = (split.bytes(&split.tables), split.bytes(&split.matrices));
-        let more_experts = offload.expert_layers.saturating_sub(offload.layers);
-        let more = if offload.layers > 0 { "more".into() } else { format!("of {all} layers") };
-        let held = [
-            (tables > 0).then(|| "the embeddings".into()),
-            (offload.layers > 0).then(|| format!("{} of {all} layers", offload.layers)),
-            (more_experts > 0).then(|| format!("the experts of {more_experts} {more}")),
-        ];
-        let held = held.into_iter().flatten().collect::<Vec<String>>().join(" and ");
-        let streams = split.streams(sizes.micro_batch, &self.limits(sizes, options));
-        let prompts = match &split.streaming {
-            Some(streaming) if streams => {
-                format!(", and streams the CPU's part from {} tokens on", streaming.from_tokens)
-            }
-            None if matrices > 0 => {
-                "; prompts are slow, as the host lacks the memory to stream its part".into()
-            }
-            _ => String::new(),
-        };
-        let (mib, device) = ((tables + matrices).div_ceil(MIB), self.backend.device().name);
-        let line =
-            format!("the CPU has {held} ({mib} MiB); {device} has the other weights and the cache{prompts}");
-        (tables + matrices * (1 + u64::from(streams)), line)
     }
 }

@@ -1,9 +1,15 @@
 use std::sync::Arc;
 
-use dacapo_graph::{Device, Node, Op, Profile, Reference, Resident, Rows, Shape, Window};
+use dacapo_graph::{
+    Backend, Device, Graph, Limits, MemoryNeeds, Node, Op, PAGE_TOKENS, Profile, Reference, Resident, Rows,
+    Shape, Split, Window,
+};
 
+use super::layout::Layout;
 use super::placement::Placer;
-use super::*;
+use super::planner::{GIB, MIB, Planner};
+use crate::api::SessionOptions;
+use crate::error::{Error, Result};
 use crate::model::OffloadOptions;
 
 /// A card for a model like Llama 8B: 5 GiB of weights, 128 KiB a cached token, 256 KiB a step's token.

@@ -23,6 +23,7 @@ fn check_distribution(device: Device, samples: u64) {
         answers(&mut session)
             .values()
             .for_each(|answer| counts.entry(answer.tokens[0]).or_default()[side as usize] += 1.0);
+        assert_eq!(session.internal_device_sampled_tokens(), samples, "the first side alone is the device's");
     }
     let chi_squared: f64 =
         counts.values().map(|[device, host]| (device - host).powi(2) / (device + host)).sum();
@@ -45,7 +46,9 @@ fn check_same_text(device: Device, name: &str) {
                 .ignore_end_of_text(true);
             session.submit(if on_host { request.logprobs(0) } else { request }).unwrap();
         }
-        Vec::from_iter(answers(&mut session).into_values().map(|answer| answer.tokens))
+        let tokens = Vec::from_iter(answers(&mut session).into_values().map(|answer| answer.tokens));
+        assert_eq!(session.internal_device_sampled_tokens(), if on_host { 0 } else { 70 + 9 }, "{name}");
+        tokens
     };
     assert_eq!(generate(false), generate(true), "{name}");
 }

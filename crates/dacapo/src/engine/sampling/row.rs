@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use crate::error::{Error, Result};
-
 /// The tokens of one word of a mask.
 const LANES: usize = u32::BITS as usize;
 
@@ -80,14 +78,14 @@ impl<'a> Row<'a> {
         peaks
     }
 
-    /// Fills `best` with the `count` largest logits above `-inf`, largest first and the lower token
-    /// first among equals. Only blocks that may hold one of them, or a NaN, are read a second time.
-    pub fn top(self, count: usize, best: &mut Vec<Candidate>) -> Result<()> {
+    /// The `count` largest logits above `-inf`, largest first and the lower token first among equals, or
+    /// `None` if a logit is broken. Only blocks that may hold one of them, or a NaN, are read a second time.
+    pub fn top(self, count: usize) -> Option<Vec<Candidate>> {
         let order = |a: &Candidate, b: &Candidate| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
         let count = count.clamp(1, self.logits.len());
         let peaks = self.peaks();
         let (mut threshold, mut broken) = (first_threshold(&peaks, count), false);
-        best.clear();
+        let mut best = Vec::new();
         for (block, &peak) in peaks.iter().enumerate() {
             if peak <= threshold {
                 continue;
@@ -110,7 +108,7 @@ impl<'a> Row<'a> {
         }
         best.sort_unstable_by(order);
         best.truncate(count);
-        if broken { Err(Error::NotANumber) } else { Ok(()) }
+        (!broken).then_some(best)
     }
 
     /// The sum of `exp((logit - peak) * scale)`, where `peak` is the largest logit.
@@ -246,12 +244,12 @@ mod tests {
                 logit.is_finite() && allowed[token as usize / LANES] >> (token % 32) & 1 == 1
             });
             expected.sort_by(|a, b| b.1.total_cmp(&a.1));
-            let (count, mut best) = ([1, 5, 40, 500][random.usize(..4)], Vec::new());
-            Row { logits: &logits, replaced: &replaced, allowed: &allowed }.top(count, &mut best).unwrap();
+            let count = [1, 5, 40, 500][random.usize(..4)];
+            let best = Row { logits: &logits, replaced: &replaced, allowed: &allowed }.top(count).unwrap();
             assert_eq!(best, expected[..count.min(expected.len())], "seed {seed}");
 
             logits[random.usize(..len)] = [f32::NAN, -f32::NAN, f32::INFINITY][random.usize(..3)];
-            assert_eq!(Row::plain(&logits).top(count, &mut best), Err(Error::NotANumber), "seed {seed}");
+            assert_eq!(Row::plain(&logits).top(count), None, "seed {seed}");
         }
     }
 }

@@ -1,5 +1,13 @@
 use super::*;
 
+impl Sampler {
+    fn sample(&mut self, logits: &[f32], history: &[u32], allowed: &[u32]) -> Result<u32> {
+        let token = token_of(choose(&self.params(history), logits, allowed))?;
+        self.accept();
+        Ok(token)
+    }
+}
+
 fn random_logits(random: &mut fastrand::Rng, count: usize, spread: f32) -> Vec<f32> {
     (0..count).map(|_| (random.f32() + random.f32() - 1.0) * spread).collect()
 }
@@ -152,15 +160,13 @@ fn a_device_chooses_what_the_host_does() {
             seed: Some(seed),
             ..Sampling::default()
         };
-        let [mut host, mut device] = [(); 2].map(|()| Sampler::new(settings.clone(), vec![7]));
+        let mut sampler = Sampler::new(settings.clone(), vec![7]);
         for _ in 0..10 {
-            let drawn = device.draw(&history).unwrap().choose(&logits);
-            assert_eq!(
-                device.accept(drawn).unwrap(),
-                host.sample(&logits, &history, &[]).unwrap(),
-                "{settings:?}"
-            );
+            let on_device = token_of(sampler.params(&history).choose(&logits));
+            assert_eq!(on_device, sampler.sample(&logits, &history, &[]), "{settings:?}");
         }
     }
-    assert_eq!(Sampler::new(Sampling { top_k: 0, ..Sampling::default() }, Vec::new()).draw(&[]), None);
+    let fits =
+        |top_k| fits_device(&Sampler::new(Sampling { top_k, ..Sampling::default() }, Vec::new()).params(&[]));
+    assert_eq!([0, 1, 128, 129].map(fits), [false, true, true, false]);
 }

@@ -3,7 +3,7 @@
 
 use dacapo_graph::{Draw, Executor, Limits, PAGE_TOKENS, Result, Span, StateSlots, Step, capacities};
 
-use super::scheduler::mixed_step_tokens;
+use crate::engine::scheduler::mixed_step_tokens;
 
 /// Runs a step of each size that can occur while a sequence decodes. The cache must be empty.
 pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {

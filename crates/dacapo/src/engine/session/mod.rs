@@ -1,0 +1,224 @@
+//! A KV cache on the device, the requests that share it, and the step loop.
+
+mod sampling;
+mod scheduling;
+mod speculation;
+mod warm_up;
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
+
+use dacapo_graph::{Executor, Step};
+
+use super::request_state::RequestState;
+use super::scheduler::{Chunk, Scheduler};
+use super::speculation::Drafter;
+use crate::api::{Event, Request, RequestId, Task, Usage};
+use crate::error::{Error, Result};
+use crate::memory::Layout;
+use crate::model::Model;
+
+/// Runs requests, batching them continuously over one cache. [`Model::session`] makes one.
+///
+/// Nothing happens in the background: the owner calls [`step`](Self::step), or reads
+/// [`events`](Self::events), and may submit and cancel requests between any two steps.
+///
+/// ```
+/// use dacapo::{Event, Request, SessionOptions};
+///
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/fixtures")).unwrap();
+/// # let model = dacapo::Model::open("llama.gguf", &dacapo::ModelOptions::new())?;
+/// let mut session = model.session(&SessionOptions::new().sequences(2))?;
+/// let kept = session.submit(Request::new(model.tokenizer()?.encode("a fugue")).max_tokens(8))?;
+/// let dropped = session.submit(Request::new(model.tokenizer()?.encode("a canon")))?;
+/// let mut events = session.step();
+/// session.cancel(dropped);
+/// while !session.is_idle() {
+///     events.extend(session.step());
+/// }
+/// assert!(matches!(events.last(), Some(Event::Finished { request, .. }) if *request == kept));
+/// # Ok::<(), dacapo::Error>(())
+/// ```
+pub struct Session {
+    model: Model,
+    layout: Layout,
+    executor: Box<dyn Executor>,
+    scheduler: Scheduler,
+    drafter: Option<Drafter>,
+    requests: HashMap<RequestId, RequestState>,
+    submitted: u64,
+    device_sampled_tokens: u64,
+    /// What [`events`](Self::events) has computed but not yet handed out.
+    unread: VecDeque<Event>,
+}
+
+/// A session's load, and its totals so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Requests that hold a part of the cache.
+    pub running: usize,
+    /// Requests that wait for one.
+    pub waiting: usize,
+    /// How often a request gave up its part of the cache, to resume later.
+    pub preemptions: u64,
+    /// Steps run.
+    pub steps: u64,
+    /// Plans compiled. Each size of step needs one, once.
+    pub plans_built: u64,
+    /// Replays of a device graph, which only GPUs have.
+    pub graph_launches: u64,
+}
+
+impl Session {
+    pub(crate) fn new(
+        model: Model,
+        layout: Layout,
+        executor: Box<dyn Executor>,
+        drafter: Option<Drafter>,
+    ) -> Result<Self> {
+        let mut session = Self {
+            scheduler: Scheduler::new(&model.graph().pools, layout.limits.clone()),
+            model,
+            layout,
+            executor,
+            drafter,
+            requests: HashMap::new(),
+            submitted: 0,
+            device_sampled_tokens: 0,
+            unread: VecDeque::new(),
+        };
+        if session.layout.serving {
+            session.prepare_to_serve()?;
+        }
+        Ok(session)
+    }
+
+    /// The sizes that the session was given.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Queues a request. One that is accepted waits for room if it must, and never fails for lack of it.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        request.validate()?;
+        self.check_tokens(0, &request.prompt, request.max_tokens > 0 && !request.manual)?;
+        let id = RequestId(self.submitted);
+        self.enqueue(id, request)?;
+        self.submitted += 1;
+        Ok(id)
+    }
+
+    /// Appends tokens to a [manual](Request::manual) request. The next steps compute them, and the
+    /// logits that follow the last.
+    pub fn feed(&mut self, request: RequestId, tokens: &[u32]) -> Result<()> {
+        let not_manual = || Error::Invalid("only a manual request that is still open can be fed".into());
+        let old_len = self.scheduler.sequence(request).ok_or_else(not_manual)?.tokens.len();
+        self.check_tokens(old_len, tokens, false)?;
+        let state = self.requests.get(&request).filter(|state| state.is_manual()).ok_or_else(not_manual)?;
+        let sequence = self.scheduler.sequence(request).ok_or_else(not_manual)?;
+        sequence.tokens.extend(tokens);
+        if sequence.logits_from == old_len {
+            sequence.logits_from = state.first_logits(old_len, sequence.tokens.len());
+        }
+        Ok(())
+    }
+
+    fn check_tokens(&self, position: usize, tokens: &[u32], generates: bool) -> Result<()> {
+        let (context, vocabulary) = (self.layout.context, self.model.info().vocabulary);
+        if position + tokens.len() + usize::from(generates) > context {
+            return Err(Error::PromptTooLong { tokens: position + tokens.len(), context });
+        }
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(token) => Err(Error::Invalid(format!(
+                "token {token} is outside the model's vocabulary of {vocabulary}; use this model's tokenizer"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Ends a request at once, with no further event. Returns its usage, unless it had ended already.
+    pub fn cancel(&mut self, request: RequestId) -> Option<Usage> {
+        self.unread.retain(|event| event.request() != request);
+        self.end(request).map(|state| state.usage())
+    }
+
+    /// Whether [`step`](Self::step) has nothing to do.
+    pub fn is_idle(&self) -> bool {
+        self.unread.is_empty() && !self.scheduler.has_work()
+    }
+
+    /// Runs one micro-batch and returns its events, of which there may be none. If the device fails,
+    /// every request of the step is reported as failed.
+    pub fn step(&mut self) -> Vec<Event> {
+        let mut events: Vec<_> = self.unread.drain(..).collect();
+        let started = Instant::now();
+        let mut chunks = self.scheduler.schedule();
+        if chunks.is_empty() {
+            return events;
+        }
+        self.add_drafts(&mut chunks);
+        let outcomes = self.run(&chunks, started).unwrap_or_else(|error| {
+            let fail = |chunk: &Chunk| vec![Event::Failed { request: chunk.id, error: error.clone() }];
+            chunks.iter().map(fail).collect()
+        });
+        for outcome in outcomes {
+            match outcome.last() {
+                Some(&Event::Token { request, id, .. }) => self.append(request, id),
+                Some(&(Event::Finished { request, .. } | Event::Failed { request, .. })) => {
+                    self.end(request);
+                }
+                _ => {}
+            }
+            events.extend(outcome);
+        }
+        self.scheduler.record_step_time(&chunks, started.elapsed());
+        events
+    }
+
+    /// The events of all steps from now until the session is idle. Steps run as they are needed.
+    pub fn events(&mut self) -> impl Iterator<Item = Event> {
+        std::iter::from_fn(|| {
+            while self.unread.is_empty() && !self.is_idle() {
+                self.unread = self.step().into();
+            }
+            self.unread.pop_front()
+        })
+    }
+
+    /// The session's load, and its totals so far.
+    pub fn stats(&self) -> Stats {
+        let counters = self.executor.counters();
+        Stats {
+            running: self.scheduler.running(),
+            waiting: self.scheduler.waiting(),
+            preemptions: self.scheduler.preemptions(),
+            steps: counters.steps,
+            plans_built: counters.plans_built,
+            graph_launches: counters.graph_launches,
+        }
+    }
+
+    /// The tokens that the device has sampled itself, for tests. This is not part of the public API.
+    #[doc(hidden)]
+    pub fn internal_device_sampled_tokens(&self) -> u64 {
+        self.device_sampled_tokens
+    }
+
+    /// Lists the plan of the next step, timed over `repeats` runs of it; with none, nothing runs.
+    /// Repeating a step spoils recurrent state, so this ends the session.
+    pub fn profile(mut self, repeats: usize) -> Result<Vec<Task>> {
+        let chunks = self.scheduler.schedule();
+        if chunks.is_empty() {
+            return Err(Error::Invalid("there is no step to profile; submit a request first".into()));
+        }
+        let tasks = self.executor.profile(Step { spans: &self.scheduler.spans(&chunks) }, repeats);
+        Ok(tasks.map_err(Error::backend)?.into_iter().map(Task::new).collect())
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Session").field("layout", &self.layout).field("stats", &self.stats()).finish()
+    }
+}

@@ -1,0 +1,66 @@
+//! How a session's requests enter the scheduler, grow and leave it.
+
+use dacapo_graph::Limits;
+
+use super::Session;
+use super::warm_up::build_plans;
+use crate::api::{Request, RequestId};
+use crate::engine::request_state::RequestState;
+use crate::engine::scheduler::Sequence;
+use crate::error::{Error, Result};
+
+/// The longest step whose plan a server builds ahead for a split model.
+const SPLIT_STEP_TOKENS: usize = 64;
+
+impl Session {
+    /// Limits prefill by time, and does now what would otherwise stall the first requests.
+    pub(super) fn prepare_to_serve(&mut self) -> Result<()> {
+        let layout = &self.layout;
+        // A step that streams weights takes long whatever its size, so a shorter prefill gains nothing.
+        let streams = layout.offload.is_some_and(|offload| offload.streams) && !layout.limits.deterministic;
+        self.scheduler.limit_step_time(streams);
+        self.executor.claim_memory();
+        if !self.model.device().device.is_gpu() {
+            return Ok(());
+        }
+        // While a request decodes, the token budget leaves a split model short steps only.
+        let max_tokens = layout.offload.map_or(usize::MAX, |_| SPLIT_STEP_TOKENS.max(2 * layout.sequences));
+        let limits = Limits { tokens: layout.limits.tokens.min(max_tokens), ..layout.limits.clone() };
+        build_plans(&mut *self.executor, &limits).map_err(Error::backend)
+    }
+
+    /// Gives the prompt to the scheduler, and keeps the rest of the request as its state.
+    pub(super) fn enqueue(&mut self, id: RequestId, mut request: Request) -> Result<()> {
+        let tokens = std::mem::take(&mut request.prompt);
+        let shared_len = match (request.cache_prompt && self.layout.prefix_cache, request.manual) {
+            (false, _) => 0,
+            (true, true) => tokens.len(),
+            (true, false) => usize::MAX,
+        };
+        let state = RequestState::new(request, &tokens, &self.model, self.layout.context)?;
+        let logits_from = state.first_logits(0, tokens.len());
+        self.scheduler.add(Sequence { id, tokens, logits_from, shared_len });
+        self.requests.insert(id, state);
+        Ok(())
+    }
+
+    /// Appends a sampled token, and shifts the context if it overflows. Without context shift, a request ends first.
+    pub(super) fn append(&mut self, id: RequestId, token: u32) {
+        let sequence = self.scheduler.sequence(id).expect("it has just run");
+        sequence.tokens.push(token);
+        let (len, shared_len) = (sequence.tokens.len(), sequence.shared_len);
+        if len > self.layout.context {
+            let tokens = [&sequence.tokens[..1], &sequence.tokens[len / 2 + 1..]].concat();
+            self.scheduler.remove(id);
+            self.scheduler.add(Sequence { id, logits_from: tokens.len() - 1, tokens, shared_len });
+        }
+    }
+
+    pub(super) fn end(&mut self, request: RequestId) -> Option<RequestState> {
+        self.scheduler.remove(request);
+        if let Some(drafter) = &mut self.drafter {
+            drafter.forget(request);
+        }
+        self.requests.remove(&request)
+    }
+}

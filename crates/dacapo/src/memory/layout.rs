@@ -1,0 +1,33 @@
+//! The result of memory planning.
+
+use dacapo_graph::{Limits, Offload};
+
+/// The sizes of a session, and the memory that they take on its device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Layout {
+    /// The most tokens in a sequence, prompt and answer together.
+    pub context: usize,
+    /// The tokens of all sequences that the cache holds.
+    pub cache_tokens: usize,
+    /// The most tokens in a step.
+    pub micro_batch: usize,
+    /// The most requests that run at once.
+    pub sequences: usize,
+    /// The weights on the device, which all sessions of a model share.
+    pub weight_bytes: u64,
+    /// Keys, values and recurrent state.
+    pub cache_bytes: u64,
+    /// Activations and logits.
+    pub scratch_bytes: u64,
+    /// An estimate of what a GPU's driver takes for the process.
+    pub driver_bytes: u64,
+    /// The weights that a GPU leaves to the CPU, with their second copy if long prompts stream them.
+    pub host_bytes: u64,
+    /// What a user should be told about these sizes, a line each.
+    pub notes: Vec<String>,
+    pub(crate) offload: Option<Offload>,
+    pub(crate) limits: Limits,
+    pub(crate) prefix_cache: bool,
+    pub(crate) serving: bool,
+}
