@@ -18,7 +18,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let pieces = || ids.iter().map(|&id| tokenizer.piece(id));
 
     // The last four kinds change some characters: they compose them, or read a mark as a space.
-    if index < 4 || bytes.is_ascii() {
+    // Any kind drops the character that escapes a special token's name.
+    let has_escape = String::from_utf8_lossy(bytes).contains('\u{fdd0}');
+    if index < 4 && !has_escape || bytes.is_ascii() {
         assert_eq!(pieces().collect::<Vec<_>>().concat(), bytes);
     }
     let mut decoder = StreamDecoder::new();

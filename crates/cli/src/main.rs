@@ -25,6 +25,7 @@ mod speculation;
 mod table;
 mod tasks;
 mod template;
+mod training_file;
 mod variables;
 
 use std::io::ErrorKind;

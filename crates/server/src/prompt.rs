@@ -74,6 +74,9 @@ pub fn chat_turn(
     for (name, value) in body.at("chat_template_kwargs").object()?.value.as_object().into_iter().flatten() {
         chat = chat.variable(name, value.clone());
     }
+    let chat = chat
+        .add_generation_prompt(body.at("add_generation_prompt").get()?)
+        .continue_final_message(body.at("continue_final_message").get()?);
     let (field, format) = format.unzip();
     engine.model.turn(&chat.format(format)).map_err(|error| blame(&field.unwrap_or(body.at("tools")), error))
 }

@@ -100,8 +100,7 @@ const FIELDS: &[(Scope, &str, Neutral, &str)] = &[
     (Generation, "moderation kv_transfer_params", Empty, LEAVE_OUT),
     // Conversations.
     (Chat, "chat_template", When(is_own_template), "start the server with --chat-template-file"),
-    (Chat, "add_generation_prompt", True, "end the messages with an assistant message to continue it"),
-    (Chat, "continue_final_message generation_prompt", Empty, "a final assistant message is always continued"),
+    (Chat, "generation_prompt", Empty, "end the messages with an assistant message to continue it"),
     (Chat, "add_special_tokens", Empty, "a prompt gets the special tokens that the model wants"),
     (Chat, "documents", Empty, "put them into a message, or into chat_template_kwargs"),
     (Chat, "functions", Empty, "use tools"),

@@ -11,7 +11,7 @@ mod stack;
 mod template;
 mod tokenizer;
 
-pub use chat::{ChatFormat, Conversation, Prepared, ToolChoice};
+pub use chat::{ChatFormat, Conversation, Prepared, ToolChoice, TrainingTurn};
 pub use error::{Error, Result};
 pub use grammar::{Constraint, Grammar, GrammarCompiler, Shape};
 pub use reply::{Delta, ReplyParser};

@@ -3,13 +3,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use dacapo::{Finetune, FinetuneOptions, ModelOptions, TrainingData};
+use dacapo::{Finetune, FinetuneOptions, ModelOptions};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::files;
 use crate::options::{self, Auto, ModelArgs};
 use crate::output::{Destination, Kind};
 use crate::tasks::print_tasks;
+use crate::training_file;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -72,9 +73,7 @@ pub fn run(args: Args) -> Result<()> {
         .transpose()?;
 
     let model = args.model.open_unadapted(&path, ModelOptions::new())?;
-    let data =
-        if is_json_lines(&args.file, &text) { TrainingData::Lines(&text) } else { TrainingData::Text(&text) };
-    let mut run = model.finetune(data, &options)?;
+    let mut run = model.finetune(training_file::classify(&args.file, &text)?, &options)?;
     options::print_notes(run.notes());
     let Some(output) = output else {
         let tasks = run.profile()?;
@@ -94,14 +93,6 @@ pub fn run(args: Args) -> Result<()> {
     let _ = std::fs::remove_file(&checkpoint);
     report!("wrote {}; use it with --lora", output.display());
     Ok(())
-}
-
-/// By its name, or else by how it starts.
-fn is_json_lines(path: &Path, text: &str) -> bool {
-    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let first_key = text.trim_start().strip_prefix('{').map(str::trim_start);
-    ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known)
-        || (extension != "txt" && first_key.is_some_and(|rest| rest.starts_with('"')))
 }
 
 /// Shows a bar on a terminal. Anywhere else, standard output gets a line for each step.

@@ -43,7 +43,7 @@ pub struct Args {
     /// Embed a text as its last token's state, its first's (cls) or the mean [default: the model's, or last]
     #[arg(long, value_parser = ["last", "mean", "cls"], requires = "embeddings", env = "LLAMA_ARG_POOLING")]
     pooling: Option<String>,
-    /// Whether models that can reason do, unless a request says; `auto` leaves it to the template
+    /// Whether models that can reason do, unless a request says; `auto` is `on`, as in llama-server
     #[arg(long, value_parser = ["on", "off", "auto"], default_value = "auto", env = "LLAMA_ARG_REASONING")]
     reasoning: String,
     #[command(flatten)]
@@ -106,7 +106,7 @@ pub fn run(args: Args) -> Result<()> {
         adapter_scales: args.model.adapters.all().into_iter().map(|(_, scale)| scale).collect(),
         max_tokens: args.n_predict.0,
         context_shift: args.context_shift,
-        thinking: (args.reasoning != "auto").then_some(args.reasoning == "on"),
+        thinking: Some(args.reasoning != "off"),
         timeout: Duration::from_secs(args.timeout.into()),
         queue: args.queue.into(),
         verbose: args.verbose,

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
+use dacapo::{Device, FinetuneOptions, Model, ModelOptions, TrainingData};
 use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor};
 
 use crate::Folder;
@@ -112,8 +113,82 @@ fn chats_train_the_same_however_they_were_saved() {
         folder.run(&format!("finetune -m chat.gguf -f {name} -o {name}.gguf --rank 1"));
     }
     assert!(folder.read("plain.jsonl.gguf") == folder.read("windows.data.gguf"));
-    folder.write("long.jsonl", lines[0]);
-    folder.refuses("finetune -m chat.gguf -f long.jsonl -o a.gguf -c 4", &["nothing to learn", "raise -c"]);
+}
+
+/// The adapter that one step on this line gives.
+fn adapter_from(folder: &Folder, line: &str) -> Vec<u8> {
+    folder.write("d.jsonl", line);
+    folder.run("finetune -m chat.gguf -f d.jsonl -o a.gguf --rank 1 -epochs 1 -c 512");
+    folder.read("a.gguf")
+}
+
+#[test]
+fn every_way_of_marking_a_chat_teaches_what_it_marks() {
+    let folder = with_template();
+    let chat = |messages: &[&str], rest: &str| format!(r#"{{"messages": [{}]{rest}}}"#, messages.join(", "));
+    let (system, user) = (r#"{"role": "system", "content": "be"}"#, r#"{"role": "user", "content": "hi"}"#);
+    let answer = r#"{"role": "assistant", "content": "yes"}"#;
+    let weighted = |weight| format!(r#"{{"role": "assistant", "content": "no", "weight": {weight}}}"#);
+    let function = r#"{"name": "go", "arguments": "{\"a\": 1}"}"#;
+    let call = format!(r#"{{"role": "assistant", "tool_calls": [{{"function": {function}}}]}}"#);
+    let older_call = format!(r#"{{"role": "assistant", "content": null, "function_call": {function}}}"#);
+    let plain = adapter_from(&folder, &chat(&[user, answer], ""));
+    for (line, same) in [
+        (chat(&[user, answer], r#", "system": "be""#), chat(&[system, user, answer], "")),
+        (
+            chat(&[user, &older_call], r#", "functions": [{"name": "go"}]"#),
+            chat(&[user, &call], r#", "tools": [{"type": "function", "function": {"name": "go"}}]"#),
+        ),
+        (
+            chat(&[user, &weighted(1), user, &weighted(0)], ""),
+            chat(&[user, &weighted(1)], r#", "id": 7, "prompt": "hi""#),
+        ),
+    ] {
+        let adapter = adapter_from(&folder, &line);
+        assert!(adapter == adapter_from(&folder, &same) && adapter != plain, "{line}");
+    }
+    let [skipped, learned] =
+        [0, 1].map(|weight| adapter_from(&folder, &chat(&[user, &weighted(weight), user, answer], "")));
+    assert!(skipped != learned && skipped != plain);
+}
+
+#[test]
+fn a_chat_that_does_not_fit_is_refused_with_the_context_that_it_needs() {
+    let folder = with_template();
+    let chat = |answer: &str| {
+        format!(
+            r#"{{"messages": [{{"role": "user", "content": "a"}}, {{"role": "assistant", "content": "{answer}"}}]}}"#
+        )
+    };
+    folder.write("d.jsonl", [chat("b"), chat(&"b".repeat(50))].join("\n"));
+    let command = "finetune -m chat.gguf -f d.jsonl -o a.gguf --rank 1 -epochs 1 -c";
+    let refusal =
+        String::from_utf8(folder.command(&format!("{command} 40")).output().unwrap().stderr).unwrap();
+    let needed = numbers_after(&refusal, "raise -c to ")[0];
+    folder.refuses(&format!("{command} {}", needed - 1.0), &["chat on line 2 is longer"]);
+    assert!(folder.run(&format!("{command} {needed}")).0.contains(&format!(", {needed} tokens")));
+
+    folder.write("d.csv", "prompt,completion\na,b\n");
+    folder.refuses("finetune -m chat.gguf -f d.csv -o b.gguf", &["d.csv holds a table", "\"messages\""]);
+}
+
+#[test]
+fn a_run_resumes_only_from_the_adapter_that_it_began_with() {
+    let folder = with_text(100);
+    for seed in [1, 2] {
+        folder.run(&format!("{TRAIN} -epochs 1 -s {seed} -o {seed}.gguf"));
+    }
+    let model =
+        Model::open(folder.path("m.gguf"), &ModelOptions::new().device(Device::Cpu).threads(1)).unwrap();
+    let start =
+        |options: FinetuneOptions| model.finetune(TrainingData::Text("a fugue"), &options.rank(2)).unwrap();
+    let from = |name, strength| FinetuneOptions::new().start_from(folder.path(name), strength);
+    start(from("1.gguf", 1.0)).save_checkpoint(folder.path("checkpoint")).unwrap();
+    start(from("1.gguf", 1.0)).resume(folder.path("checkpoint")).unwrap();
+    for other in [from("2.gguf", 1.0), from("1.gguf", 0.5), FinetuneOptions::new()] {
+        let refusal = start(other).resume(folder.path("checkpoint")).unwrap_err().to_string();
+        assert!(refusal.contains("differs in its starting adapter;"), "{refusal}");
+    }
 }
 
 #[test]
@@ -124,6 +199,14 @@ fn a_bad_line_is_named_before_any_work() {
         (r#"{"prompt": "Hi"}"#, "\"messages\""),
         (r#"{"messages": [{"role": "user", "content": "Hi"}]}"#, "an assistant message"),
         (r#"{"messages": [{"role": "bot", "content": "Hi"}]}"#, "messages[0].role"),
+        (r#"{"text": "Hi", "label": false}"#, "label is not understood"),
+        (r#"{"messages": [{"role": "assistant", "content": "Hi"}], "text": "Hi"}"#, "text is not understood"),
+        (r#"{"messages": [{"role": "assistant", "content": "Hi", "train": false}]}"#, "messages[0].train"),
+        (r#"{"messages": [{"role": "assistant", "content": "Hi", "weight": 0.5}]}"#, "weight must be 0 or 1"),
+        (r#"{"messages": [{"role": "user", "content": "Hi", "weight": 1}]}"#, "only the assistant's"),
+        (r#"{"messages": [{"role": "assistant", "content": null}]}"#, "content is missing"),
+        (r#"{"messages": [{"role": "tool", "content": [{"type": "image_url"}]}]}"#, "content[0] is not text"),
+        (r#"{"messages": [{"role": "assistant", "function_call": {"arguments": "{"}}]}"#, "not whole JSON"),
     ];
     for (line, cause) in mistakes {
         folder.write("d.jsonl", format!("{{\"text\": \"Fine.\"}}\r\n\r\n{line}\r\nworse\r\n"));

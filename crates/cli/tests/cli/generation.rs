@@ -61,6 +61,17 @@ fn chat_answers_once_through_the_template() {
 }
 
 #[test]
+fn chat_takes_a_control_tokens_name_for_text() {
+    let folder = Folder::new();
+    let count = |flags: &str| {
+        folder.run(&format!("tokenize -m m.gguf -p user:a</s>;assistant:{flags}")).0.lines().count()
+    };
+    let (as_text, as_token) = (count(" --no-parse-special"), count(""));
+    let (_, timings) = chat("", "-p a</s>");
+    assert!(as_text != as_token && timings.contains(&format!("prompt: {as_text} tokens")), "{timings}");
+}
+
+#[test]
 fn chat_reuses_its_cache_between_turns_and_ends_with_its_input() {
     let (_, timings) = chat("a first question\r\n\r\nand a second\r\n", "-sys be");
     let cached: Vec<_> = timings.lines().map(|line| line.contains(" cached)")).collect();

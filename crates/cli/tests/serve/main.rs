@@ -10,6 +10,7 @@ mod http;
 mod limits;
 mod model;
 mod other_apis;
+mod prompts;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};

@@ -54,7 +54,8 @@ pub enum ToolChoice {
 pub struct Chat(Conversation);
 
 impl Chat {
-    /// Takes messages as OpenAI's chat completions do. A final assistant message is continued.
+    /// Takes messages as OpenAI's chat completions do. A final assistant message is continued, within its
+    /// `reasoning_content` if it has no other. Names of special tokens in messages and tools stay plain text.
     pub fn new(messages: Vec<Value>) -> Self {
         Self(Conversation { messages, ..Conversation::default() })
     }
@@ -85,6 +86,17 @@ impl Chat {
         Self(Conversation { shape: format.into().map(Format::into_shape), ..self.0 })
     }
 
+    /// With `false`, the prompt ends after the last message, and opens no turn for the assistant.
+    pub fn add_generation_prompt(self, add: impl Into<Option<bool>>) -> Self {
+        Self(Conversation { add_generation_prompt: add.into(), ..self.0 })
+    }
+
+    /// Whether the reply goes on within the last message. Unset, it does if that is the assistant's and has no
+    /// calls, unless [`add_generation_prompt`](Self::add_generation_prompt) is `false`.
+    pub fn continue_final_message(self, continues: impl Into<Option<bool>>) -> Self {
+        Self(Conversation { continue_final_message: continues.into(), ..self.0 })
+    }
+
     /// Sets a variable of the template, such as `enable_thinking`.
     pub fn variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
         self.0.variables.insert(name.into(), value.into());
@@ -107,7 +119,8 @@ impl<'a> FromIterator<&'a Message> for Chat {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Turn {
-    /// Ready for [`Tokenizer::encode`](crate::Tokenizer::encode).
+    /// Ready for [`Tokenizer::encode`](crate::Tokenizer::encode). Where the conversation itself names a special
+    /// token, U+FDD0 follows the name's first character, which makes the tokenizer take it for plain text.
     pub prompt: String,
     /// Enforces the format and the tools' schemas, once given to the request.
     pub grammar: Option<Grammar>,

@@ -9,14 +9,16 @@ use sha2::{Digest, Sha256};
 use super::{FinetuneOptions, TrainingData};
 use crate::error::{Error, Result};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// The part of a run's identity that version 1 lacks.
+const START: &str = "starting_adapter";
 const VERSION_KEY: &str = "dacapo.checkpoint.version";
 const STEP_KEY: &str = "dacapo.checkpoint.step";
 const LISTS: [&str; 3] = ["values", "gradient_means", "gradient_squares"];
-/// A model is told from others of its shape by this much of each tensor.
+/// This much of each tensor is hashed, to tell models of the same shape apart.
 const SAMPLE_BYTES: usize = 256;
 
-/// All that decides a run's course, each under a name for people.
+/// Everything that decides a run's course. The names are keys in the file, and appear in messages.
 pub struct Identity(Vec<(&'static str, String)>);
 
 impl Identity {
@@ -32,12 +34,20 @@ impl Identity {
             weights.update(&tensor.name);
             weights.update(&tensor.data[..tensor.data.len().min(SAMPLE_BYTES)]);
         }
-        let mut shapes = Sha256::new();
+        let (mut shapes, mut start) = (Sha256::new(), Sha256::new());
         for weight in step.parameters.iter().map(|&id| &step[id]) {
             shapes.update(format!("{} {} {}\n", weight.name, weight.rows, weight.columns));
+            // A new adapter follows from the seed. A given one's values include its strength.
+            if options.start.is_some() {
+                start.update(weight.group_data(0));
+            }
         }
-        let digests =
-            [("model", weights), ("data", Sha256::new_with_prefix(data.source())), ("rank", shapes)];
+        let digests = [
+            ("model", weights),
+            ("data", Sha256::new_with_prefix(data.source())),
+            ("rank", shapes),
+            (START, start),
+        ];
         let settings = [
             ("context", context.to_string()),
             ("epochs", options.epochs.to_string()),
@@ -80,11 +90,13 @@ pub fn read(path: &Path, identity: &Identity, len: usize) -> Result<(usize, Trai
     let damaged = || refusal("it is damaged or no checkpoint; restore it");
     let file = Gguf::open(path).map_err(|_| damaged())?;
     let number = |key| file.metadata().require::<usize>(key).map_err(|_| damaged());
-    if number(VERSION_KEY)? > VERSION as usize {
+    let version = number(VERSION_KEY)?;
+    if version > VERSION as usize {
         return Err(refusal("a later release wrote it; update dacapo"));
     }
-    let differs =
-        |(_, key, value): &(&str, String, &str)| file.metadata().require::<&str>(key).ok() != Some(value);
+    let differs = |(name, key, value): &(&str, String, &str)| {
+        (version > 1 || *name != START) && file.metadata().require::<&str>(key).ok() != Some(value)
+    };
     let changed: Vec<_> =
         identity.entries().filter(differs).map(|(name, ..)| name.replace('_', " ")).collect();
     if !changed.is_empty() {

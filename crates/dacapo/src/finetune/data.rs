@@ -1,16 +1,16 @@
 //! From training data to examples.
 
-use dacapo_graph::{Example, NO_TARGET};
-use dacapo_text::Conversation;
+use dacapo_graph::Example;
 use rayon::prelude::*;
-use serde_json::Value;
 
+use super::options::MAX_CONTEXT;
+use super::record::{self, Record};
+use super::sample::Sample;
 use crate::error::{Error, Result};
 use crate::model::Model;
 
 const USUAL_CONTEXT: usize = 512;
-const MOST_AUTOMATIC_CONTEXT: usize = 4096;
-const LINE_FORMS: &str = r#"each line must be {"messages": [...]} or {"text": "..."}"#;
+const MAX_AUTOMATIC_CONTEXT: usize = 4096;
 
 /// What an adapter learns from.
 #[derive(Clone, Copy, Debug)]
@@ -19,7 +19,8 @@ pub enum TrainingData<'a> {
     /// A text, every token of which is learned.
     Text(&'a str),
     /// JSON Lines. A line is `{"text": ...}`, or `{"messages": [...], "tools": [...]}` in the form of OpenAI's
-    /// chats, of which the assistant's turns are learned. Blank lines are skipped.
+    /// chats, of which the assistant's turns are learned unless they have `"weight": 0`. Blank lines are skipped.
+    /// A field that is not understood and a chat that is longer than the context are errors.
     Lines(&'a str),
 }
 
@@ -30,26 +31,26 @@ impl<'a> TrainingData<'a> {
     }
 }
 
-enum Record {
+enum Tokenized {
     Text(Vec<u32>),
-    Chat(Vec<Example>),
+    Chat(Vec<Sample>),
 }
 
-pub struct Examples {
+pub struct Samples {
     /// Those of a group overlap, so they are held out together or not at all.
-    pub groups: Vec<Vec<Example>>,
+    pub groups: Vec<Vec<Sample>>,
     pub context: usize,
     pub notes: Vec<String>,
 }
 
-pub fn examples(model: &Model, data: TrainingData<'_>, context: Option<usize>) -> Result<Examples> {
+pub fn samples(model: &Model, data: TrainingData<'_>, context: Option<usize>) -> Result<Samples> {
     let (tokenizer, source) = (model.tokenizer()?, data.source());
     let records = match data {
-        TrainingData::Text(_) => vec![(1, Record::Text(tokenizer.encode(source)))],
+        TrainingData::Text(_) => vec![(1, Tokenized::Text(tokenizer.encode(source)))],
         TrainingData::Lines(_) => {
             let lines: Vec<_> =
                 (1..).zip(source.lines()).filter(|(_, line)| !line.trim().is_empty()).collect();
-            let read = |&(number, line): &(usize, &str)| match record(model, line) {
+            let read = |&(number, line): &(usize, &str)| match tokenize(model, line) {
                 Ok(record) => Ok((number, record)),
                 Err(cause) => Err(Error::Invalid(format!("line {number} of the training data: {cause}"))),
             };
@@ -57,38 +58,53 @@ pub fn examples(model: &Model, data: TrainingData<'_>, context: Option<usize>) -
             lines.par_iter().map(read).collect::<Vec<_>>().into_iter().collect::<Result<_>>()?
         }
     };
-    let chats = records
-        .iter()
-        .filter_map(|(_, record)| if let Record::Chat(chat) = record { Some(chat) } else { None });
-    let longest = chats.flatten().map(|example| example.tokens.len()).max().unwrap_or(0);
-    let automatic = longest.next_multiple_of(USUAL_CONTEXT).clamp(USUAL_CONTEXT, MOST_AUTOMATIC_CONTEXT);
-    let context = context.unwrap_or(automatic.min(model.info().context));
+    let chat_length = |(number, record): &(usize, Tokenized)| match record {
+        Tokenized::Chat(samples) => Some((*number, samples.iter().map(Sample::len).max()?)),
+        Tokenized::Text(_) => None,
+    };
+    let lengths: Vec<_> = records.iter().filter_map(chat_length).collect();
+    let context = context_for(&lengths, context, model.info().context)?;
 
-    let (mut groups, mut cut_lines) = (Vec::new(), Vec::new());
-    for (number, record) in records {
+    let mut groups = Vec::new();
+    for (_, record) in records {
         match record {
-            Record::Text(tokens) => {
-                groups.extend(pieces(&tokens, tokenizer.bos(), context).map(|piece| vec![piece]))
-            }
-            Record::Chat(chat) => {
-                cut_lines.extend(chat.iter().any(|example| example.tokens.len() > context).then_some(number));
-                groups.push(chat.into_iter().filter_map(|example| trimmed(example, context)).collect());
-            }
+            Tokenized::Text(tokens) => groups
+                .extend(pieces(&tokens, tokenizer.bos(), context).map(|piece| vec![Sample::Text(piece)])),
+            Tokenized::Chat(samples) => groups.push(samples),
         }
     }
     groups.retain(|group| !group.is_empty());
     if groups.is_empty() {
-        let remedy =
-            if cut_lines.is_empty() { "give it more text" } else { "raise -c so that the answers fit" };
-        return Err(Error::Invalid(format!("the training data has nothing to learn from; {remedy}")));
+        return Err(Error::Invalid("the training data has nothing to learn from; give it more text".into()));
     }
-    let cut = |first| {
-        let count = cut_lines.len();
-        format!(
-            "{count} chats, first on line {first}, lose their ends to the context of {context}; -c {longest} fits all"
-        )
+    let trained = model.info().context;
+    let note = (context > trained).then(|| {
+        format!("the context of {context} is longer than the {trained} that the model was trained for")
+    });
+    Ok(Samples { groups, context, notes: note.into_iter().collect() })
+}
+
+/// The context that was asked for, or else one for chats with these line numbers and lengths. All must fit.
+fn context_for(chats: &[(usize, usize)], asked: Option<usize>, trained: usize) -> Result<usize> {
+    let longest = chats.iter().map(|&(_, len)| len).max().unwrap_or(0);
+    let automatic = longest.next_multiple_of(USUAL_CONTEXT).clamp(USUAL_CONTEXT, MAX_AUTOMATIC_CONTEXT);
+    let context = asked.unwrap_or(automatic.min(trained));
+    let too_long: Vec<usize> =
+        chats.iter().filter(|&&(_, len)| len > context).map(|&(line, _)| line).collect();
+    let which = match too_long[..] {
+        [] => return Ok(context),
+        [line] => format!("the chat on line {line} is"),
+        [line, ..] => format!("{} chats, the first on line {line}, are", too_long.len()),
     };
-    Ok(Examples { groups, context, notes: cut_lines.first().map(cut).into_iter().collect() })
+    let remedy = match chats.iter().find(|&&(_, len)| len > MAX_CONTEXT) {
+        Some((line, _)) => {
+            format!("no context has more than {MAX_CONTEXT} tokens, so split that on line {line}")
+        }
+        None => format!("raise -c to {longest}, or shorten what is longer"),
+    };
+    Err(Error::Invalid(format!(
+        "in the training data, {which} longer than the context of {context}; {remedy}"
+    )))
 }
 
 /// Each token but a text's first is learned once. Every piece starts with BOS if the model wants that.
@@ -100,62 +116,28 @@ fn pieces(tokens: &[u32], bos: Option<u32>, context: usize) -> impl Iterator<Ite
     })
 }
 
-/// Up to the last target within the context, if there is one.
-fn trimmed(mut example: Example, context: usize) -> Option<Example> {
-    example.targets.truncate(context);
-    let len = example.targets.iter().rposition(|&target| target != NO_TARGET)? + 1;
-    example.tokens.truncate(len);
-    example.targets.truncate(len);
-    Some(example)
-}
-
-fn record(model: &Model, line: &str) -> Result<Record, String> {
-    let mut value: Value = serde_json::from_str(line).map_err(|error| {
-        let cause = error.to_string();
-        format!(
-            "{} at column {}; {LINE_FORMS}",
-            cause.split(" at line").next().unwrap_or_default(),
-            error.column()
-        )
-    })?;
-    let mut take = |key| value.get_mut(key).map(Value::take).unwrap_or_default();
-    let tokenizer = model.tokenizer().map_err(|error| error.to_string())?;
-    let (messages, tools) = match (take("messages"), take("tools"), take("text")) {
-        (Value::Array(messages), Value::Array(tools), _) => (messages, tools),
-        (Value::Array(messages), Value::Null, _) => (messages, Vec::new()),
-        (Value::Array(_), ..) => return Err("tools must be a list".into()),
-        (Value::Null, _, Value::String(text)) => {
-            return Ok(Record::Text(tokenizer.encode(&text).into_iter().chain(tokenizer.0.eos()).collect()));
+fn tokenize(model: &Model, line: &str) -> Result<Tokenized, Box<dyn std::error::Error>> {
+    let tokenizer = &model.tokenizer()?.0;
+    Ok(match record::parse(line, model.chat_template().unwrap_or_default())? {
+        Record::Text(text) => {
+            Tokenized::Text(tokenizer.encode_prompt(&text).into_iter().chain(tokenizer.eos()).collect())
         }
-        _ => return Err(LINE_FORMS.into()),
-    };
-    let format = model.chat_format().map_err(|error| error.to_string())?;
-    let turns = format.assistant_turns(&Conversation { messages, tools, ..Conversation::default() });
-    let turns = turns.map_err(|error| error.to_string())?;
-    Ok(Record::Chat(chat(turns.iter().map(|turn| turn.each_ref().map(|text| tokenizer.encode(text))))))
-}
-
-/// From the tokens before and after each of the assistant's turns. Turns share an example, unless the
-/// template rewrites earlier ones, as it does to drop their reasoning.
-fn chat(turns: impl Iterator<Item = [Vec<u32>; 2]>) -> Vec<Example> {
-    let mut chains: Vec<(Vec<u32>, Vec<bool>)> = Vec::new();
-    for [prompt, whole] in turns {
-        let mut learned = chains
-            .pop_if(|(tokens, _)| prompt.starts_with(tokens) && whole.starts_with(tokens))
-            .unwrap_or_default()
-            .1;
-        learned.resize(prompt.iter().zip(&whole).take_while(|(a, b)| a == b).count(), false);
-        learned.resize(whole.len(), true);
-        chains.push((whole, learned));
-    }
-    chains.iter().map(|(tokens, learned)| Example::new(tokens, |index| learned[index])).collect()
+        Record::Chat(chat, learned) => {
+            // The last token is only predicted, not read.
+            let turns = model.chat_format()?.training_turns(
+                tokenizer,
+                &chat,
+                |index| learned[index],
+                MAX_CONTEXT + 1,
+            );
+            Tokenized::Chat(Sample::of_chat(turns?))
+        }
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const NO: u32 = NO_TARGET;
 
     fn example(tokens: &[u32], targets: &[u32]) -> Example {
         Example { tokens: tokens.into(), targets: targets.into() }
@@ -167,21 +149,5 @@ mod tests {
         assert_eq!(cut(None), [example(&[9, 1, 2], &[1, 2, 3]), example(&[3, 4], &[4, 5])]);
         assert_eq!(cut(Some(9)), [example(&[9, 1, 2], &[1, 2, 3]), example(&[9, 4], &[4, 5])]);
         assert_eq!(pieces(&[9], None, 3).count(), 0);
-    }
-
-    #[test]
-    fn only_answers_are_learned_and_rewritten_history_starts_anew() {
-        let turns = [
-            [vec![1, 2], vec![1, 2, 3]],
-            [vec![1, 2, 3, 4], vec![1, 2, 3, 4, 5, 6]],
-            [vec![1, 2, 7], vec![1, 2, 7, 8]],
-        ];
-        let examples = chat(turns.into_iter());
-        assert_eq!(
-            examples,
-            [example(&[1, 2, 3, 4, 5], &[NO, 3, NO, 5, 6]), example(&[1, 2, 7], &[NO, NO, 8])]
-        );
-        assert_eq!(trimmed(examples[0].clone(), 3), Some(example(&[1, 2], &[NO, 3])));
-        assert_eq!(trimmed(examples[1].clone(), 2), None);
     }
 }

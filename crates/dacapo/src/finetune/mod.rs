@@ -3,6 +3,8 @@
 mod checkpoint;
 mod data;
 mod options;
+mod record;
+mod sample;
 mod schedule;
 
 use std::path::Path;
@@ -68,7 +70,7 @@ impl Model {
             return Err(Error::Invalid(format!("{cause}, or use --device cpu")));
         }
         let graph = Arc::new(self.training_graph(options)?);
-        let data::Examples { groups, context, notes } = data::examples(self, data, options.context)?;
+        let data::Samples { groups, context, notes } = data::samples(self, data, options.context)?;
         Ok(Finetune {
             trainer: self.internal_backend().trainer(graph.clone(), context).map_err(Error::backend)?,
             architecture: self.info().architecture.clone(),
@@ -109,7 +111,7 @@ impl Model {
     }
 }
 
-/// It changes nothing yet. `a` is drawn as PyTorch draws a linear layer.
+/// A pair that changes nothing yet: `b` is zero, and `a` is initialized as PyTorch does a linear layer.
 fn untrained(weight: &Weight, rank: usize, rng: &mut fastrand::Rng) -> LowRank {
     let (&Weight { rows, columns, .. }, [a, b]) = (weight, adapter::factor_names(&weight.name));
     let values: Vec<_> =
@@ -142,7 +144,8 @@ impl Finetune {
             return Ok(None);
         }
         let (rate, batches) = (self.schedule.rate(self.done), self.schedule.batches(self.done));
-        let update = Update { rate, number: self.done + 1, targets: targets(&batches) };
+        let update =
+            Update { rate, number: self.done + 1, targets: batches.iter().map(|batch| targets(batch)).sum() };
         let mut losses = Vec::new();
         for (number, batch) in (1..).zip(&batches) {
             let update = (number == batches.len()).then_some(update);
@@ -160,17 +163,18 @@ impl Finetune {
     /// The mean loss on the twentieth of the data, up to 200 examples, that is never trained on. With
     /// fewer than 20 examples there is none.
     pub fn held_out_loss(&mut self) -> Result<Option<f64>> {
-        let mut losses = Vec::new();
-        for batch in &self.schedule.held_out {
-            losses.extend(self.trainer.losses(Batch(batch)).map_err(Error::backend)?);
+        let (mut losses, mut count) = (Vec::new(), 0);
+        for batch in self.schedule.held_out() {
+            losses.extend(self.trainer.losses(Batch(&batch)).map_err(Error::backend)?);
+            count += targets(&batch);
         }
-        Ok((!losses.is_empty()).then(|| mean(&losses, targets(&self.schedule.held_out))))
+        Ok((!losses.is_empty()).then(|| mean(&losses, count)))
     }
 
     /// Writes the adapter as it stands, in llama.cpp's format, whole or not at all.
     pub fn save_adapter(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let (values, graph) = (self.sound_state()?.values, &self.graph);
-        // One alpha serves the whole file, so a factor of another rank has to make up for it.
+        // The file has one alpha for all pairs, so `b` is rescaled in a pair of another rank.
         let alpha = graph[graph.parameters[0]].rows;
         let tensor = |(index, (id, range)): (usize, (WeightId, std::ops::Range<usize>))| {
             let Weight { ref name, rows, columns, .. } = graph[id];
@@ -189,8 +193,8 @@ impl Finetune {
         checkpoint::write(path.as_ref(), &self.identity, self.done, &state)
     }
 
-    /// Goes on from a checkpoint exactly as if nothing had come between. One of another model, data or
-    /// options is refused.
+    /// Goes on from a checkpoint exactly as if nothing had come between. One of another model, data, starting
+    /// adapter or options is refused.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let len = self.graph.parameter_ranges().last().map_or(0, |(_, range)| range.end);
         let (done, state) = checkpoint::read(path.as_ref(), &self.identity, len)?;
@@ -201,7 +205,7 @@ impl Finetune {
 
     /// Times each kernel of a step on a GPU. Other devices list nothing.
     pub fn profile(mut self) -> Result<Vec<Task>> {
-        let tasks = self.trainer.profile(Batch(self.schedule.batches(0)[0])).map_err(Error::backend)?;
+        let tasks = self.trainer.profile(Batch(&self.schedule.batches(0)[0])).map_err(Error::backend)?;
         Ok(tasks.into_iter().map(Task::new).collect())
     }
 
@@ -220,8 +224,8 @@ impl std::fmt::Debug for Finetune {
     }
 }
 
-fn targets(batches: &[impl AsRef<[Example]>]) -> usize {
-    batches.iter().flat_map(AsRef::as_ref).map(Example::target_count).sum()
+fn targets(batch: &[Example]) -> usize {
+    batch.iter().map(Example::target_count).sum()
 }
 
 fn mean(losses: &[f32], targets: usize) -> f64 {

@@ -2,9 +2,9 @@ use std::path::PathBuf;
 
 use crate::error::{Error, Result};
 
-const MOST_TOKENS: usize = 1 << 15;
-const MOST_RANK: usize = 512;
-const MOST_EPOCHS: usize = 1 << 20;
+pub(super) const MAX_CONTEXT: usize = 1 << 15;
+const MAX_RANK: usize = 512;
+const MAX_EPOCHS: usize = 1 << 20;
 
 /// How an adapter is trained.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,7 +40,7 @@ impl FinetuneOptions {
     }
 
     /// The tokens in a batch, and so in the longest example: up to 32,768. Unset it is 512, or as many
-    /// as the longest chat needs, up to 4,096.
+    /// as the longest chat needs, up to 4,096. A chat that does not fit is an error.
     pub fn context(self, tokens: impl Into<Option<usize>>) -> Self {
         Self { context: tokens.into(), ..self }
     }
@@ -50,7 +50,7 @@ impl FinetuneOptions {
         Self { epochs, ..self }
     }
 
-    /// The highest rate. It is reached after a twentieth of the steps, and then falls in a line towards zero.
+    /// The highest rate. It is reached after a twentieth of the steps, and then decays linearly to zero.
     pub fn learning_rate(self, learning_rate: f32) -> Self {
         Self { learning_rate, ..self }
     }
@@ -78,15 +78,15 @@ impl FinetuneOptions {
 
     pub(super) fn validate(&self) -> Result<()> {
         let counts = [
-            ("the context (-c)", self.context.unwrap_or(2), 2, MOST_TOKENS),
-            ("the number of epochs (-epochs)", self.epochs, 1, MOST_EPOCHS),
-            ("the rank (--rank)", self.rank, 1, MOST_RANK),
-            ("the number of batches in a step (--accumulate)", self.accumulation, 1, MOST_EPOCHS),
+            ("the context (-c)", self.context.unwrap_or(2), 2, MAX_CONTEXT),
+            ("the number of epochs (-epochs)", self.epochs, 1, MAX_EPOCHS),
+            ("the rank (--rank)", self.rank, 1, MAX_RANK),
+            ("the number of batches in a step (--accumulate)", self.accumulation, 1, MAX_EPOCHS),
         ];
-        if let Some((what, count, least, most)) =
-            counts.into_iter().find(|(_, count, least, most)| !(least..=most).contains(&count))
+        if let Some((what, count, min, max)) =
+            counts.into_iter().find(|(_, count, min, max)| !(min..=max).contains(&count))
         {
-            return Err(Error::Invalid(format!("{what} must be from {least} to {most}, not {count}")));
+            return Err(Error::Invalid(format!("{what} must be from {min} to {max}, not {count}")));
         }
         match self.learning_rate {
             rate if rate > 0.0 && rate <= 1.0 => Ok(()),

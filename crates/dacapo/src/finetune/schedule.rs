@@ -4,26 +4,27 @@ use dacapo_graph::{Batch, Example};
 use sha2::{Digest, Sha256};
 
 use super::FinetuneOptions;
+use super::sample::Sample;
 
 /// One group in this many is held out.
 const HELD_OUT_SHARE: usize = 20;
-const MOST_HELD_OUT: usize = 200;
+const MAX_HELD_OUT: usize = 200;
 /// One step in this many warms up.
 const WARM_UP_SHARE: usize = 20;
 
 pub struct Schedule {
-    batches: Vec<Vec<Example>>,
-    pub held_out: Vec<Vec<Example>>,
+    batches: Vec<Vec<Sample>>,
+    held_out: Vec<Vec<Sample>>,
     options: FinetuneOptions,
     /// An epoch, and its order of the batches.
     order: (usize, Vec<usize>),
 }
 
 impl Schedule {
-    pub fn new(groups: Vec<Vec<Example>>, context: usize, options: &FinetuneOptions) -> Self {
+    pub fn new(groups: Vec<Vec<Sample>>, context: usize, options: &FinetuneOptions) -> Self {
         let mut groups: Vec<_> = groups.into_iter().enumerate().collect();
         groups.sort_by_cached_key(|&(index, _)| rank(options.seed, usize::MAX, index));
-        let held_out = groups.split_off(groups.len() - (groups.len() / HELD_OUT_SHARE).min(MOST_HELD_OUT));
+        let held_out = groups.split_off(groups.len() - (groups.len() / HELD_OUT_SHARE).min(MAX_HELD_OUT));
         let [batches, held_out] =
             [groups, held_out].map(|groups| packed(groups.into_iter().flat_map(|(_, group)| group), context));
         Self { batches, held_out, options: options.clone(), order: (usize::MAX, Vec::new()) }
@@ -38,7 +39,7 @@ impl Schedule {
     }
 
     /// Steps count from zero.
-    pub fn batches(&mut self, step: usize) -> Vec<&[Example]> {
+    pub fn batches(&mut self, step: usize) -> Vec<Vec<Example>> {
         let (epoch, within) = (step / self.steps_per_epoch(), step % self.steps_per_epoch());
         if self.order.0 != epoch {
             self.order = (epoch, (0..self.batches.len()).collect());
@@ -46,7 +47,11 @@ impl Schedule {
         }
         let chosen =
             self.order.1.iter().skip(within * self.options.accumulation).take(self.options.accumulation);
-        chosen.map(|&index| &self.batches[index][..]).collect()
+        chosen.map(|&index| examples(&self.batches[index])).collect()
+    }
+
+    pub fn held_out(&self) -> impl Iterator<Item = Vec<Example>> {
+        self.held_out.iter().map(|batch| examples(batch))
     }
 
     pub fn rate(&self, step: usize) -> f32 {
@@ -62,14 +67,18 @@ fn rank(seed: Option<u64>, epoch: usize, index: usize) -> Option<[u8; 32]> {
     Some(Sha256::digest([seed?, epoch as u64, index as u64].map(u64::to_le_bytes).as_flattened()).into())
 }
 
-fn packed(examples: impl Iterator<Item = Example>, context: usize) -> Vec<Vec<Example>> {
-    let (mut batches, mut room): (Vec<Vec<Example>>, _) = (Vec::new(), 0);
-    for example in examples {
-        let len = example.tokens.len();
+fn examples(batch: &[Sample]) -> Vec<Example> {
+    batch.iter().map(Sample::example).collect()
+}
+
+fn packed(samples: impl Iterator<Item = Sample>, context: usize) -> Vec<Vec<Sample>> {
+    let (mut batches, mut room): (Vec<Vec<Sample>>, _) = (Vec::new(), 0);
+    for sample in samples {
+        let len = sample.len();
         match batches.last_mut() {
-            Some(batch) if len <= room && batch.len() < Batch::MOST_EXAMPLES => batch.push(example),
+            Some(batch) if len <= room && batch.len() < Batch::MOST_EXAMPLES => batch.push(sample),
             _ => {
-                batches.push(vec![example]);
+                batches.push(vec![sample]);
                 room = context;
             }
         }
@@ -83,7 +92,8 @@ mod tests {
     use super::*;
 
     fn schedule(options: FinetuneOptions) -> Schedule {
-        let groups = (0..45).map(|id| vec![Example::new(&vec![id; 2 + id as usize % 7], |_| true)]);
+        let groups =
+            (0..45).map(|id| vec![Sample::Text(Example::new(&vec![id; 2 + id as usize % 7], |_| true))]);
         Schedule::new(groups.collect(), 10, &options)
     }
 
@@ -104,7 +114,7 @@ mod tests {
         assert_ne!(first, second);
         for mut ids in [first, second] {
             assert_eq!(ids.len(), 43);
-            ids.extend(schedule.held_out.iter().flatten().map(|example| example.tokens[0]));
+            ids.extend(schedule.held_out().flatten().map(|example| example.tokens[0]));
             ids.sort_unstable();
             assert_eq!(ids, (0..45).collect::<Vec<_>>());
         }

@@ -196,13 +196,12 @@ impl Model {
     pub(crate) fn chat_format(&self) -> Result<&ChatFormat> {
         let compile = || {
             let tokenizer = &self.tokenizer()?.0;
-            let template = match &self.0.options.chat_template {
-                Some(source) => {
-                    ChatTemplate::new(source).map(|template| Some(template.with_tokens(tokenizer)))
-                }
-                None => ChatTemplate::from_gguf(&self.0.file, tokenizer),
+            let format = match &self.0.options.chat_template {
+                Some(source) => ChatTemplate::new(source)
+                    .map(|template| Some(ChatFormat::with_tokenizer(template, tokenizer))),
+                None => ChatFormat::from_metadata(self.0.file.metadata(), tokenizer),
             };
-            template.map_err(Error::template)?.map(ChatFormat::new).ok_or_else(|| {
+            format.map_err(Error::template)?.ok_or_else(|| {
                 Error::template(
                     "the model has no chat template; give one with --chat-template-file, or continue plain \
                      text with `dacapo run`",

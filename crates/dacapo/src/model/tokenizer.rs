@@ -29,13 +29,10 @@ impl Tokenizer {
     }
 
     /// The tokens of a whole prompt. It starts with one BOS if the model wants that, whether or not
-    /// the text spells it, and names such as `<|im_end|>` stand for their control tokens.
+    /// the text spells it, and names such as `<|im_end|>` stand for their control tokens. In a
+    /// [chat's prompt](crate::Turn::prompt), that holds only for the names that the template wrote.
     pub fn encode(&self, prompt: &str) -> Vec<u32> {
-        let mut tokens = self.0.encode(prompt, true, true);
-        if self.bos().is_some_and(|bos| tokens.starts_with(&[bos, bos])) {
-            tokens.remove(0);
-        }
-        tokens
+        self.0.encode_prompt(prompt)
     }
 
     /// The tokens of any bytes. `add_bos` starts with BOS if the model wants that, and `parse_special`

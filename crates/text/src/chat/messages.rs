@@ -2,25 +2,85 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use super::cut_call;
 use crate::reply::tools::MAX_NAME_BYTES;
 use crate::{Error, Result};
 
-/// Checks OpenAI-style messages. Afterwards `content` is a string, arguments are maps, no key is
-/// null, `developer` is `system`, and the leading system messages are one.
-pub(super) fn normalise(messages: &[Value]) -> Result<Vec<Value>> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Message {
+    pub role: Role,
+    pub content: String,
+    /// The others, such as `tool_calls`. Most messages have none, and a request can hold a million messages.
+    pub fields: Option<Box<Map<String, Value>>>,
+}
+
+impl Message {
+    fn new(role: Role, content: String) -> Self {
+        Self { role, content, fields: None }
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.fields.get_or_insert_default().insert(key.into(), value.into());
+    }
+
+    fn get(&self, key: &str) -> Option<&Value> {
+        self.fields.as_ref()?.get(key)
+    }
+
+    pub fn reasoning(&self) -> &str {
+        self.get("reasoning_content").and_then(Value::as_str).unwrap_or_default()
+    }
+
+    pub fn calls(&self) -> &[Value] {
+        self.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether it is a call or a call's result.
+    pub fn involves_tools(&self) -> bool {
+        self.role == Role::Tool || !self.calls().is_empty()
+    }
+
+    fn append(&mut self, text: &str) {
+        self.content.push_str(if self.content.is_empty() { "" } else { "\n\n" });
+        self.content.push_str(text);
+    }
+}
+
+/// Checks OpenAI-style messages. Afterwards arguments are maps, no field is null, `developer` is `system`,
+/// the older `function_call` is one of `tool_calls`, and the leading system messages are one.
+pub(super) fn normalise(messages: &[Value]) -> Result<Vec<Message>> {
     if messages.is_empty() {
         return Err(Error::Invalid("messages must not be empty".into()));
     }
-    let mut names_by_call = HashMap::new();
-    let mut result: Vec<Value> = Vec::new();
+    let mut calls = EarlierCalls::default();
+    let mut result: Vec<Message> = Vec::with_capacity(messages.len());
     for (index, message) in messages.iter().enumerate() {
-        let message = normalise_one(message.clone(), &mut names_by_call)
+        let message = normalise_one(message, &mut calls)
             .map_err(|rest| Error::Invalid(format!("messages[{index}]{rest}")))?;
         match &mut result[..] {
-            [first] if first["role"] == "system" && message["role"] == "system" => {
-                append(first, content(&message))
+            [first] if first.role == Role::System && message.role == Role::System => {
+                first.append(&message.content)
             }
             _ => result.push(message),
         }
@@ -28,88 +88,130 @@ pub(super) fn normalise(messages: &[Value]) -> Result<Vec<Value>> {
     Ok(result)
 }
 
+/// What a result needs to know of its call.
+#[derive(Default)]
+struct EarlierCalls {
+    names_by_id: HashMap<String, Value>,
+    /// A `function_call` has no id, so it gets its number as one.
+    function_calls: usize,
+}
+
+impl EarlierCalls {
+    /// Nine letters and digits, as the strictest templates demand.
+    fn function_call_id(&self) -> String {
+        format!("call{:05}", self.function_calls)
+    }
+}
+
 /// An error is the rest of a sentence that starts with the message's own path.
-fn normalise_one(mut message: Value, names_by_call: &mut HashMap<String, Value>) -> Result<Value, String> {
-    let fields = message.as_object_mut().ok_or(" must be an object with a role and content")?;
-    fields.retain(|key, value| !value.is_null() && (key != "tool_calls" || *value != json!([])));
-    if let Some(reasoning) = fields.shift_remove("reasoning") {
-        fields.entry("reasoning_content").or_insert(reasoning);
-    }
-    match message["role"].as_str() {
-        Some("developer") => message["role"] = "system".into(),
-        Some("system" | "user" | "assistant" | "tool") => {}
+fn normalise_one(given: &Value, earlier: &mut EarlierCalls) -> Result<Message, String> {
+    let fields = given.as_object().ok_or(" must be an object with a role and content")?;
+    let role = match given["role"].as_str() {
+        Some("system" | "developer") => Role::System,
+        Some("user") => Role::User,
+        Some("assistant") => Role::Assistant,
+        Some("tool" | "function") => Role::Tool,
         _ => return Err(".role must be system, developer, user, assistant or tool".into()),
-    }
-    message["content"] = match &message["content"] {
-        Value::String(text) => text.as_str().into(),
-        Value::Array(parts) => joined_text(parts)?.into(),
-        Value::Null if message["role"] == "assistant" => "".into(),
+    };
+    let content = match &given["content"] {
+        Value::String(text) => text.clone(),
+        Value::Array(parts) => joined_text(parts, role)?,
+        Value::Null if role == Role::Assistant => String::new(),
         _ => return Err(".content must be a string or a list of text parts".into()),
     };
 
-    if let Some(calls) = message.get_mut("tool_calls") {
-        for (index, call) in calls.as_array_mut().ok_or(".tool_calls must be a list")?.iter_mut().enumerate()
-        {
-            normalise_call(call).map_err(|rest| format!(".tool_calls[{index}].function.{rest}"))?;
-            names_by_call.insert(call["id"].to_string(), call["function"]["name"].clone());
+    let mut message = Message::new(role, content);
+    let mut calls = Vec::new();
+    for (key, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
+        match key.as_str() {
+            "role" | "content" => {}
+            "reasoning" if !given["reasoning_content"].is_null() => {}
+            "reasoning" => message.set("reasoning_content", value.clone()),
+            "tool_calls" => {
+                for (index, call) in value.as_array().ok_or(".tool_calls must be a list")?.iter().enumerate()
+                {
+                    let call = normalise_call(call.clone());
+                    calls.push(call.map_err(|rest| format!(".tool_calls[{index}].function.{rest}"))?);
+                }
+            }
+            "function_call" => {
+                earlier.function_calls += 1;
+                let call = json!({"id": earlier.function_call_id(), "type": "function", "function": value});
+                calls.push(normalise_call(call).map_err(|rest| format!(".function_call.{rest}"))?);
+            }
+            _ => message.set(key, value.clone()),
         }
     }
-    if let Some(name) = message.get("tool_call_id").and_then(|id| names_by_call.get(&id.to_string())) {
-        message["name"] = name.clone();
+    if !calls.is_empty() {
+        let names = calls.iter().map(|call| (call["id"].to_string(), call["function"]["name"].clone()));
+        earlier.names_by_id.extend(names);
+        message.set("tool_calls", calls);
+    }
+    if given["role"] == "function" {
+        message.set("tool_call_id", earlier.function_call_id());
+    }
+    if let Some(name) = message.get("tool_call_id").and_then(|id| earlier.names_by_id.get(&id.to_string())) {
+        message.set("name", name.clone());
     }
     Ok(message)
 }
 
-fn joined_text(parts: &[Value]) -> Result<String, String> {
-    let text = |(index, part): (usize, &Value)| match part["text"].as_str() {
-        Some(text) => Ok(text.to_owned()),
-        None => {
-            Err(format!(".content[{index}] has type {} and no text; only text is supported", part["type"]))
+/// A user can send a message again without its image. A tool's result stays in the history for good, so
+/// there the model is told what it cannot see.
+fn joined_text(parts: &[Value], role: Role) -> Result<String, String> {
+    let mut joined = String::new();
+    for (index, part) in parts.iter().enumerate() {
+        joined += if index > 0 { "\n" } else { "" };
+        match (part["text"].as_str(), part["type"].as_str()) {
+            (Some(text), _) => joined += text,
+            (None, Some(kind)) if role == Role::Tool && !kind.contains("text") => {
+                let media = [("image", "An image"), ("audio", "A sound"), ("video", "A video")];
+                let what =
+                    media.iter().find(|(word, _)| kind.contains(word)).map_or("A file", |(_, what)| what);
+                joined += &format!("[{what} was left out, because you can read only text.]");
+            }
+            _ => {
+                let kind = &part["type"];
+                return Err(format!(".content[{index}] has type {kind} and no text; only text is supported"));
+            }
         }
-    };
-    Ok(parts.iter().enumerate().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"))
+    }
+    Ok(joined)
 }
 
-fn normalise_call(call: &mut Value) -> Result<(), String> {
+fn normalise_call(mut call: Value) -> Result<Value, String> {
     if call["function"]["name"].as_str().is_none_or(|name| name.len() > MAX_NAME_BYTES) {
         return Err(format!("name must be a string of at most {MAX_NAME_BYTES} bytes"));
     }
     let arguments = match call["function"]["arguments"].take() {
         Value::Null => json!({}),
         Value::String(text) if text.trim().is_empty() => json!({}),
-        Value::String(text) => serde_json::from_str(&text).unwrap_or_default(),
+        Value::String(text) => match serde_json::from_str(&text) {
+            Err(error) if error.is_eof() => cut_call::completed(&text).unwrap_or_default(),
+            parsed => parsed.unwrap_or_default(),
+        },
         other => other,
     };
     if !arguments.is_object() {
         return Err("arguments must be a JSON object, or a string that holds one".into());
     }
     call["function"]["arguments"] = arguments;
-    Ok(())
-}
-
-pub(super) fn content(message: &Value) -> &str {
-    message["content"].as_str().unwrap_or_default()
-}
-
-fn append(message: &mut Value, text: &str) {
-    if let Value::String(content) = &mut message["content"] {
-        content.push_str(if content.is_empty() { "" } else { "\n\n" });
-        content.push_str(text);
-    }
+    Ok(call)
 }
 
 /// For strict templates: system messages after the first `kept_system` become the user's, and
 /// neighbours of one role become one message.
-pub(super) fn alternate(messages: &[Value], kept_system: usize) -> Vec<Value> {
-    let mut result: Vec<Value> = Vec::new();
+pub(super) fn alternate(messages: &[Message], kept_system: usize) -> Vec<Message> {
+    let mut result: Vec<Message> = Vec::new();
     for (index, mut message) in messages.iter().cloned().enumerate() {
-        if message["role"] == "system" && index >= kept_system {
-            message["role"] = "user".into();
+        if message.role == Role::System && index >= kept_system {
+            message.role = Role::User;
         }
-        let is_plain = |message: &Value| message["role"] != "tool" && message["tool_calls"].is_null();
         match result.last_mut() {
-            Some(last) if last["role"] == message["role"] && is_plain(last) && is_plain(&message) => {
-                append(last, content(&message))
+            Some(last)
+                if last.role == message.role && !last.involves_tools() && !message.involves_tools() =>
+            {
+                last.append(&message.content)
             }
             _ => result.push(message),
         }
@@ -119,26 +221,25 @@ pub(super) fn alternate(messages: &[Value], kept_system: usize) -> Vec<Value> {
 
 /// For a template without tools: explains them in the system message, and writes earlier calls and
 /// their results as ordinary turns.
-pub(super) fn spell_out_tools(messages: &mut Vec<Value>, tools: &[Value]) {
+pub(super) fn spell_out_tools(messages: &mut Vec<Message>, tools: &[Value]) {
     for message in messages.iter_mut() {
-        if message["role"] == "tool" {
-            let text = format!("<tool_response>\n{}\n</tool_response>", content(message));
-            *message = json!({"role": "user", "content": text});
+        if message.role == Role::Tool {
+            let text = format!("<tool_response>\n{}\n</tool_response>", message.content);
+            *message = Message::new(Role::User, text);
         }
-        let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
+        let calls = message.fields.as_mut().and_then(|fields| fields.shift_remove("tool_calls"));
         for call in calls.iter().filter_map(Value::as_array).flatten() {
             let (name, arguments) = (&call["function"]["name"], &call["function"]["arguments"]);
-            append(
-                message,
-                &format!("<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>"),
-            );
+            message.append(&format!(
+                "<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>"
+            ));
         }
     }
     if tools.is_empty() {
         return;
     }
-    if messages.first().is_none_or(|first| first["role"] != "system") {
-        messages.insert(0, json!({"role": "system", "content": ""}));
+    if messages.first().is_none_or(|first| first.role != Role::System) {
+        messages.insert(0, Message::new(Role::System, String::new()));
     }
     let list: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
     let guide = format!(
@@ -146,5 +247,5 @@ pub(super) fn spell_out_tools(messages: &mut Vec<Value>, tools: &[Value]) {
          <tool_call>\n{{\"name\": \"TOOL\", \"arguments\": {{\"ARGUMENT\": VALUE}}}}\n</tool_call>\n\
          Its result arrives between <tool_response> tags. When no tool is needed, just answer."
     );
-    append(&mut messages[0], &guide);
+    messages[0].append(&guide);
 }

@@ -1,16 +1,26 @@
 //! From a conversation to a prompt, with the grammar and the parser for its reply.
 
+mod cut_call;
+mod ending;
+mod escape;
 mod messages;
+mod render;
+mod training;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use dacapo_gguf::Metadata;
 use serde_json::{Map, Value};
+
+use escape::Escaper;
+use render::Renderer;
+pub use training::TrainingTurn;
 
 use crate::reply::syntax::{CallSyntax, TAGGED_JSON, Thinking};
 use crate::reply::tools::Tool;
-use crate::reply::{Calls, Reasoning, ReplyParser};
-use crate::{ChatTemplate, Error, Grammar, Result, Shape};
+use crate::reply::{Calls, ReplyParser};
+use crate::{ChatTemplate, Error, Grammar, Result, Shape, Tokenizer};
 
 /// Whether the model must call a tool.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -25,7 +35,6 @@ pub enum ToolChoice {
 /// Messages and tools in OpenAI's shapes, and what is asked of the reply.
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
-    /// A final assistant message is continued, not answered.
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     pub tool_choice: ToolChoice,
@@ -35,6 +44,10 @@ pub struct Conversation {
     pub shape: Option<Shape>,
     /// Further variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
+    /// With `false`, the prompt ends with the last message and opens no turn.
+    pub add_generation_prompt: Option<bool>,
+    /// Unset, a final assistant message without calls is continued, unless `add_generation_prompt` is `false`.
+    pub continue_final_message: Option<bool>,
 }
 
 pub struct Prepared {
@@ -48,48 +61,80 @@ pub struct ChatFormat {
     template: ChatTemplate,
     thinking: Option<&'static Thinking>,
     native_calls: Option<&'static CallSyntax>,
+    escaper: Option<Escaper>,
+    /// The format for conversations with tools, if that is another, or why its template does not compile.
+    with_tools: Option<Result<Box<Self>, String>>,
 }
 
 impl ChatFormat {
+    /// Without a vocabulary, so no token's name is escaped in its prompts.
     pub fn new(template: ChatTemplate) -> Self {
         let source = template.source();
         let native_calls = CallSyntax::of_template(source).filter(|_| source.contains("tools"));
-        Self { thinking: Thinking::of_template(source), native_calls, template }
+        Self {
+            thinking: Thinking::of_template(source),
+            native_calls,
+            template,
+            escaper: None,
+            with_tools: None,
+        }
+    }
+
+    /// A template for a model with this vocabulary. Names of its special tokens in a conversation stay text.
+    pub fn with_tokenizer(template: ChatTemplate, tokenizer: &Arc<Tokenizer>) -> Self {
+        let escaper = Some(Escaper::new(tokenizer.clone(), template.source()));
+        Self { escaper, ..Self::new(template.with_tokens(tokenizer)) }
+    }
+
+    /// The file's own templates, if it has any.
+    pub fn from_metadata(metadata: &Metadata, tokenizer: &Arc<Tokenizer>) -> Result<Option<Self>> {
+        let compile = |source| Ok(Self::with_tokenizer(ChatTemplate::new(source)?, tokenizer));
+        let tool_use: Option<&str> = metadata.get("tokenizer.chat_template.tool_use")?;
+        let Some(source) = metadata.get("tokenizer.chat_template")? else {
+            return tool_use.map(compile).transpose();
+        };
+        let cause = |error| match error {
+            Error::Template(cause) => format!("{cause}, in tokenizer.chat_template.tool_use"),
+            other => other.to_string(),
+        };
+        let with_tools = tool_use.map(|source| compile(source).map(Box::new).map_err(cause));
+        Ok(Some(Self { with_tools, ..compile(source)? }))
     }
 
     pub fn template(&self) -> &ChatTemplate {
         &self.template
     }
 
+    fn for_conversation(&self, conversation: &Conversation) -> Result<&Self> {
+        match &self.with_tools {
+            Some(format)
+                if !conversation.tools.is_empty() && conversation.tool_choice != ToolChoice::None =>
+            {
+                format.as_deref().map_err(|cause| Error::Template(cause.clone()))
+            }
+            _ => Ok(self),
+        }
+    }
+
     pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared> {
-        let mut messages = messages::normalise(&conversation.messages)?;
-        let calls = self.calls(conversation)?;
-        let prefill = messages.pop_if(|last| last["role"] == "assistant" && last["tool_calls"].is_null());
-        if messages.is_empty() {
-            return Err(Error::Invalid("messages must hold more than an assistant message".into()));
-        }
+        let format = self.for_conversation(conversation)?;
+        let calls = format.calls(conversation)?;
         let tools = if calls.is_some() { &conversation.tools[..] } else { &[] };
-        let mut prompt = self.render(messages, tools, &conversation.variables, true)?;
-
-        let mut reasoning = match self.thinking {
-            Some(marks) if prompt.trim_end().ends_with(marks.open) => Reasoning::Open(marks),
-            Some(marks) if !prompt.trim_end().ends_with(marks.close) => Reasoning::Optional(marks),
-            _ => Reasoning::Off,
-        };
-        let must_call = matches!(conversation.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-        if let Some(text) = prefill.as_ref().map(messages::content).filter(|text| !text.is_empty()) {
-            if must_call || conversation.shape.is_some() {
-                return Err(Error::Invalid(
-                    "messages must not end with an assistant message when the reply's form is constrained"
-                        .into(),
-                ));
-            }
-            if let Reasoning::Open(marks) = std::mem::replace(&mut reasoning, Reasoning::Off) {
-                prompt += marks.close;
-            }
-            prompt += text;
+        let mut variables = conversation.variables.clone();
+        // llama.cpp's names for today's date. Without them, some templates state the day that they were written.
+        for (name, pattern) in [("date_string", "%d %b %Y"), ("datetime", "%b %d %Y")] {
+            variables.entry(name).or_insert(format.template.now().format(pattern).to_string().into());
         }
+        let renderer = Renderer::new(format, tools, variables);
+        let ending::Prompt { text, reasoning, continues_content } = ending::prompt(&renderer, conversation)?;
+        let prompt = renderer.resolve(text);
 
+        let must_call = matches!(conversation.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        if continues_content && (must_call || conversation.shape.is_some()) {
+            return Err(Error::Invalid(
+                "messages must not end with an assistant message when the reply's form is constrained".into(),
+            ));
+        }
         let parser = ReplyParser::new(reasoning, calls.clone());
         let grammar = match (calls, &conversation.shape) {
             (Some(calls), _) if must_call => Some(Grammar::reply(reasoning, Some(&calls), None)?),
@@ -98,29 +143,6 @@ impl ChatFormat {
             (None, None) => None,
         };
         Ok(Prepared { prompt, grammar, parser })
-    }
-
-    /// For each of the assistant's turns: the prompt that asks for it, and the text up to its end.
-    pub fn assistant_turns(&self, conversation: &Conversation) -> Result<Vec<[String; 2]>> {
-        let messages = messages::normalise(&conversation.messages)?;
-        self.calls(conversation)?;
-        let up_to = |end: usize, asks_for_reply| {
-            self.render(
-                messages[..end].to_vec(),
-                &conversation.tools,
-                &conversation.variables,
-                asks_for_reply,
-            )
-        };
-        let turns = (1..messages.len()).filter(|&index| messages[index]["role"] == "assistant");
-        let turns: Vec<_> =
-            turns.map(|index| Ok([up_to(index, true)?, up_to(index + 1, false)?])).collect::<Result<_>>()?;
-        if turns.is_empty() {
-            return Err(Error::Invalid(
-                "messages must hold an assistant message that answers another".into(),
-            ));
-        }
-        Ok(turns)
     }
 
     fn calls(&self, conversation: &Conversation) -> Result<Option<Arc<Calls>>> {
@@ -146,33 +168,5 @@ impl ChatFormat {
             return Err(Error::Invalid("tool_choice asks for a tool that is not in tools".into()));
         }
         Ok(Some(Arc::new(Calls { syntax, tools, parallel })))
-    }
-
-    fn render(
-        &self,
-        mut messages: Vec<Value>,
-        tools: &[Value],
-        variables: &Map<String, Value>,
-        asks_for_reply: bool,
-    ) -> Result<String> {
-        let mut variables = variables.clone();
-        variables.insert("add_generation_prompt".into(), asks_for_reply.into());
-        if self.native_calls.is_none() {
-            messages::spell_out_tools(&mut messages, tools);
-        } else if !tools.is_empty() {
-            variables.insert("tools".into(), tools.into());
-        }
-        let mut attempt = |messages: Vec<Value>| {
-            variables.insert("messages".into(), messages.into());
-            self.template.render(&variables)
-        };
-        let mut result = attempt(messages.clone());
-        // Some templates insist that roles alternate, and some have no system role at all.
-        for kept_system in [1, 0] {
-            if matches!(result, Err(Error::Refused(_))) {
-                result = attempt(messages::alternate(&messages, kept_system)).or(result);
-            }
-        }
-        result
     }
 }

@@ -1,15 +1,20 @@
 //! Jinja chat templates, rendered as transformers renders them.
 
+mod budget;
+mod program;
 mod python;
+mod values;
 
 use std::fmt::Write;
-use std::io;
 
 use chrono::{Local, NaiveDateTime};
-use dacapo_gguf::{Gguf, with_unix_line_ends};
-use minijinja::value::{Rest, ValueKind};
+use dacapo_gguf::with_unix_line_ends;
+use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value};
 use serde_json::Map;
+
+use program::Program;
+pub(crate) use values::{Variables, message};
 
 use crate::stack::on_large_stack;
 use crate::{Error, Result, Tokenizer};
@@ -19,7 +24,12 @@ const FUEL: u64 = 20_000_000;
 const MAX_PROMPT_BYTES: usize = 64 << 20;
 /// Eight times the largest published template. A chain of operators this long still fits the stack.
 const MAX_SOURCE_BYTES: usize = 128 << 10;
-const NAME: &str = "template";
+/// Deeper than any request may nest, and shallow enough for the stack.
+const MAX_DEPTH: usize = 200;
+
+/// Follows a character of the conversation through a template, so that its origin is known afterwards. It is
+/// a rare symbol without case, which no way of printing a string escapes.
+pub(crate) const TAG: char = '\u{2bd1}';
 
 /// Marks the errors that a template raises on purpose.
 #[derive(Debug, thiserror::Error)]
@@ -29,7 +39,9 @@ struct Raised(String);
 /// A compiled chat template.
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    program: Program,
     source: String,
+    now: fn() -> NaiveDateTime,
 }
 
 impl ChatTemplate {
@@ -39,14 +51,10 @@ impl ChatTemplate {
             return Err(Error::Template(format!("it is longer than {limit} KiB; give a shorter one")));
         }
         let mut environment = Environment::new();
-        environment.set_trim_blocks(true);
-        environment.set_lstrip_blocks(true);
         environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.set_formatter(|out, _, value| Ok(out.write_str(&python::string(value)?)?));
+        budget::enforce(&mut environment);
         environment.add_filter("string", python::string);
         environment.add_filter("trim", python::trim);
-        environment.add_filter("tojson", |value: &Value, rest: Rest<Value>| python::tojson(value, &rest));
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_test("sequence", |value: &Value| {
             matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map | ValueKind::String)
@@ -56,17 +64,12 @@ impl ChatTemplate {
         });
         environment.add_global("tools", ());
         environment.add_global("documents", ());
-        // Python's Jinja reads any line end as `\n`, and so must a template that was saved on Windows be read.
+        // Python's Jinja reads any line end as `\n`, which matters for a template that was saved on Windows.
         let plain = without_generation_tags(&with_unix_line_ends(source.trim_start_matches('\u{feff}')));
-        let compiled = on_large_stack(|| environment.add_template_owned(NAME, plain));
-        compiled.map_err(Error::Template)?.map_err(explain)?;
-        Ok(Self { environment, source: source.to_owned() }.with_clock(|| Local::now().naive_local()))
-    }
-
-    /// The file's own template, if it has one, with its `bos_token` and `eos_token`.
-    pub fn from_gguf(file: &Gguf, tokenizer: &Tokenizer) -> Result<Option<Self>> {
-        let source: Option<&str> = file.metadata().get("tokenizer.chat_template")?;
-        source.map(|source| Ok(Self::new(source)?.with_tokens(tokenizer))).transpose()
+        let program =
+            on_large_stack(|| Program::compile(&plain)).map_err(Error::Template)?.map_err(explain)?;
+        let now = || Local::now().naive_local();
+        Ok(Self { environment, program, source: source.to_owned(), now }.with_clock(now))
     }
 
     /// Defines `bos_token` and `eos_token`.
@@ -83,11 +86,16 @@ impl ChatTemplate {
             "strftime_now",
             move |format: &str| -> Result<String, minijinja::Error> {
                 let mut text = String::new();
-                write!(text, "{}", now().format(format))?;
+                let unknown = |_| minijinja::Error::new(ErrorKind::InvalidOperation, "unknown date format");
+                write!(text, "{}", now().format(format)).map_err(unknown)?;
                 Ok(text)
             },
         );
-        self
+        Self { now, ..self }
+    }
+
+    pub(crate) fn now(&self) -> NaiveDateTime {
+        (self.now)()
     }
 
     pub fn source(&self) -> &str {
@@ -98,10 +106,15 @@ impl ChatTemplate {
     ///
     /// Most templates write BOS themselves, so encode the result without adding another.
     pub fn render(&self, variables: &Map<String, serde_json::Value>) -> Result<String> {
-        let mut prompt = Bounded(Vec::new());
-        let template = self.environment.get_template(NAME).map_err(explain)?;
-        template.render_captured_to(variables, &mut prompt).map_err(explain)?;
-        Ok(String::from_utf8_lossy(&prompt.0).into_owned())
+        self.render_with(&Variables::of_json(variables))
+    }
+
+    pub(crate) fn render_with(&self, variables: &Variables) -> Result<String> {
+        let text = self.program.run(&self.environment, variables.to_value()).map_err(explain)?;
+        if text.len() > MAX_PROMPT_BYTES {
+            return Err(explain(ErrorKind::WriteFailure.into()));
+        }
+        Ok(text)
     }
 }
 
@@ -124,28 +137,14 @@ fn without_generation_tags(source: &str) -> String {
 fn explain(error: minijinja::Error) -> Error {
     let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
     match (causes.find_map(|cause| cause.downcast_ref::<Raised>()), error.kind()) {
-        (Some(Raised(message)), _) => Error::Refused(message.clone()),
+        (Some(Raised(message)), _) => Error::Refused(message.replace(TAG, "")),
         (_, ErrorKind::OutOfFuel) => {
             Error::Template(format!("it ran past {FUEL} steps; send fewer messages"))
         }
-        (_, ErrorKind::WriteFailure) => {
-            Error::Template(format!("its text is malformed or longer than {} MiB", MAX_PROMPT_BYTES >> 20))
-        }
+        (_, ErrorKind::WriteFailure) => Error::Template(format!(
+            "it builds more than {} MiB of text or lists; send less, or use another template",
+            MAX_PROMPT_BYTES >> 20
+        )),
         _ => Error::Template(error.to_string()),
-    }
-}
-
-struct Bounded(Vec<u8>);
-
-impl io::Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_PROMPT_BYTES {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

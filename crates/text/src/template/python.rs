@@ -5,8 +5,7 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind, from_args};
 use minijinja::{Error, ErrorKind, Value};
 
-/// Deeper than any request may nest, and shallow enough for the stack. A namespace can hold itself.
-const MAX_DEPTH: usize = 200;
+use super::{MAX_DEPTH, MAX_PROMPT_BYTES, TAG};
 
 /// Python's `str`.
 pub(super) fn string(value: &Value) -> Result<String, Error> {
@@ -62,7 +61,7 @@ impl Style {
             _ if depth > MAX_DEPTH => {
                 return Err(Error::new(ErrorKind::InvalidOperation, "a value nests too deeply"));
             }
-            _ if out.len() > super::MAX_PROMPT_BYTES => return Err(ErrorKind::WriteFailure.into()),
+            _ if out.len() > MAX_PROMPT_BYTES => return Err(ErrorKind::WriteFailure.into()),
             ValueKind::None | ValueKind::Undefined => out.push_str(word("null", "None")),
             ValueKind::Bool if value.is_true() => out.push_str(word("true", "True")),
             ValueKind::Bool => out.push_str(word("false", "False")),
@@ -113,6 +112,7 @@ impl Style {
         out.push(quote);
         for c in text.chars() {
             match c {
+                TAG => out.push(c),
                 '\n' => out.push_str("\\n"),
                 '\r' => out.push_str("\\r"),
                 '\t' => out.push_str("\\t"),

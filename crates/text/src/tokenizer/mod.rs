@@ -1,6 +1,7 @@
 //! Text to token ids and back: byte-level BPE, SentencePiece, and ranked merges on characters.
 
 mod ends;
+mod escape;
 mod load;
 mod merge;
 mod split;
@@ -9,14 +10,16 @@ mod vocab;
 
 use std::borrow::Cow;
 use std::iter::repeat_n;
+use std::ops::Range;
 
 use aho_corasick::AhoCorasick;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
+pub(crate) use escape::ESCAPE;
 use merge::{Merger, Order};
 use split::{PreTokenizer, Seams};
 pub use stream::StreamDecoder;
-use vocab::{Kind, SPACE_MARK, Vocab};
+use vocab::{Kind, Vocab};
 
 enum Scheme {
     /// Merges start from bytes, within the words of a pattern.
@@ -49,9 +52,18 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// `add_bos` starts with BOS if the model wants one. `parse_special` reads text such as
-    /// `<|im_end|>` as the control token that it names.
+    /// `<|im_end|>` as the control token that it names, unless a chat's prompt has escaped the name.
     pub fn encode(&self, text: &str, add_bos: bool, parse_special: bool) -> Vec<u32> {
         self.encode_bytes(text.as_bytes(), add_bos, parse_special)
+    }
+
+    /// A whole prompt, with one BOS if the model wants that, whether or not the text spells it.
+    pub fn encode_prompt(&self, prompt: &str) -> Vec<u32> {
+        let mut ids = self.encode(prompt, true, true);
+        if self.adds_bos && self.bos.is_some_and(|bos| ids.starts_with(&[bos, bos])) {
+            ids.remove(0);
+        }
+        ids
     }
 
     /// As [`encode`](Self::encode); each byte that is not part of a character becomes its own token.
@@ -60,23 +72,22 @@ impl Tokenizer {
         let mut merger = Merger::new(&self.vocab, &self.order);
         let literals = if parse_special { &self.user_defined_and_control } else { &self.user_defined };
         for (index, chunk) in bytes.utf8_chunks().enumerate() {
-            let text = match self.scheme {
-                // Pieces hold plain spaces, and SentencePiece cannot tell its mark from one.
-                Scheme::Characters { .. } => Cow::Owned(chunk.valid().replace(SPACE_MARK, " ")),
-                Scheme::Bytes(_) => Cow::Borrowed(chunk.valid()),
+            let text = self.with_plain_spaces(chunk.valid());
+            let (text, escaped) = if parse_special { self.unescape(&text) } else { (text, Vec::new()) };
+            let mut encode_between = |range: Range<usize>, ids: &mut Vec<u32>| {
+                let first = ids.len();
+                self.encode_plain(&text[range.clone()], index == 0 || range.start > 0, &mut merger, ids);
+                if !escaped.is_empty() {
+                    self.spell_user_defined(ids, first);
+                }
             };
             let mut start = 0;
-            for found in literals.finder.find_iter(text.as_ref()) {
-                self.encode_plain(
-                    &text[start..found.start()],
-                    index == 0 || start > 0,
-                    &mut merger,
-                    &mut ids,
-                );
-                ids.push(literals.ids[found.pattern()]);
-                start = found.end();
+            for (name, id) in literals.find_all(&text, |name, _| escaped.binary_search(&name.start).is_ok()) {
+                encode_between(start..name.start, &mut ids);
+                ids.push(id);
+                start = name.end;
             }
-            self.encode_plain(&text[start..], index == 0 || start > 0, &mut merger, &mut ids);
+            encode_between(start..text.len(), &mut ids);
             self.spell(chunk.invalid(), &mut ids);
         }
         ids

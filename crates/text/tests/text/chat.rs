@@ -2,7 +2,7 @@ use dacapo_text::{ChatFormat, ChatTemplate, Conversation, Delta, Prepared, Reply
 use serde_json::{Value, json};
 
 use crate::grammar::Writer;
-use crate::{published_templates, read_json};
+use crate::{own_template, published_templates};
 
 const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]";
 
@@ -229,7 +229,7 @@ fn a_final_assistant_message_is_continued() {
 #[test]
 fn malformed_conversations_name_the_field() {
     let with = |message: Value| Conversation { messages: vec![message], ..asking() };
-    let call = json!({"function": {"name": "f", "arguments": "{"}});
+    let call = json!({"function": {"name": "f", "arguments": "{]"}});
     for (conversation, field) in [
         (Conversation::default(), "messages must"),
         (with(json!("Hi")), "messages[0] must"),
@@ -250,50 +250,59 @@ fn malformed_conversations_name_the_field() {
 }
 
 /// What a template writes for an earlier turn is what its model writes for a new one.
+fn check_own_call(name: &str, source: &str, [first, last]: [&str; 2]) {
+    let (tool, mut arguments) = booking();
+    arguments["note"] = "1 \"}\" 2".into();
+    let call = json!({"type": "function", "function": {"name": tool, "arguments": arguments}});
+    let mut conversation = with_tools(ToolChoice::Required);
+    conversation.variables.insert("enable_thinking".into(), false.into());
+    let turns = json!({"messages": [conversation.messages[0], {"role": "assistant", "content": "", "tool_calls": [call]}]});
+    let text = ChatTemplate::new(source).unwrap().render(turns.as_object().unwrap()).unwrap();
+    let call = &text[text.rfind(first).unwrap()..text.rfind(last).unwrap() + last.len()];
+
+    let prepared = prepare(source, &conversation).unwrap();
+    assert_eq!(parse(&prepared, call).calls, [(tool, arguments)], "{name}");
+    let writer = Writer::new("qwen2");
+    let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap();
+    assert!(writer.can_write(&constraint, call), "{name}: {call}");
+}
+
+const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
+const BARE_CALL: [&str; 2] = ["{\"name\": \"book", "}"];
+const QUOTED_CALL: [&str; 2] = ["<|tool_call>", "<tool_call|>"];
+
+#[test]
+fn a_templates_own_calls_are_parsed_and_allowed() {
+    for (name, ends) in [
+        ("bare-json", BARE_CALL),
+        ("tagged-json", CALL_TAGS),
+        ("parameter-tags", CALL_TAGS),
+        ("key-value-tags", CALL_TAGS),
+        ("quoted", QUOTED_CALL),
+    ] {
+        check_own_call(name, &own_template(name), ends);
+    }
+    assert!(prepare(&own_template("alternating"), &history()).unwrap().prompt.contains("<tool_response>\nE"));
+}
+
 #[test]
 #[ignore = "needs the published templates in DACAPO_TEST_TEMPLATES"]
 fn published_templates_own_calls_are_parsed_and_allowed() {
-    let folder = published_templates();
-    let recorded = read_json(&folder.join("conversations.json")).remove(0)["tool-result-null-content"].take();
-    let [user, mut assistant] = [0, 1].map(|index| recorded["messages"][index].clone());
-    assistant["content"] = "".into();
-    let function = &mut assistant["tool_calls"][0]["function"];
-    function["arguments"]["options"] = json!({"bicycle": true});
-    let expected = vec![("book_ferry".to_owned(), function["arguments"].clone())];
-    let tools = recorded["tools"].as_array().unwrap().clone();
-    let variables = json!({"enable_thinking": false}).as_object().unwrap().clone();
-    let conversation = Conversation {
-        messages: vec![user.clone()],
-        tools,
-        tool_choice: ToolChoice::Required,
-        variables,
-        ..asking()
-    };
-
-    let writer = Writer::new("qwen2");
-    for (name, first, last) in [
-        ("llama-3.1", "{\"name\": \"book", "}"),
-        ("llama-3.2", "{\"name\": \"book", "}"),
-        ("qwen2.5", "<tool_call>", "</tool_call>"),
-        ("qwen3", "<tool_call>", "</tool_call>"),
-        ("qwen3.5", "<tool_call>", "</tool_call>"),
-        ("qwen3.5-small", "<tool_call>", "</tool_call>"),
-        ("glm-4.7-flash", "<tool_call>", "</tool_call>"),
-        ("gemma-4", "<|tool_call>", "<tool_call|>"),
+    let source = |name| std::fs::read_to_string(published_templates().join(format!("{name}.jinja"))).unwrap();
+    for (name, ends) in [
+        ("llama-3.1", BARE_CALL),
+        ("llama-3.2", BARE_CALL),
+        ("qwen2.5", CALL_TAGS),
+        ("qwen3", CALL_TAGS),
+        ("qwen3.5", CALL_TAGS),
+        ("qwen3.5-small", CALL_TAGS),
+        ("glm-4.7-flash", CALL_TAGS),
+        ("gemma-4", QUOTED_CALL),
     ] {
-        let source = std::fs::read_to_string(folder.join(format!("{name}.jinja"))).unwrap();
-        let turns = json!({"messages": [user, assistant]});
-        let text = ChatTemplate::new(&source).unwrap().render(turns.as_object().unwrap()).unwrap();
-        let call = &text[text.rfind(first).unwrap()..text.rfind(last).unwrap() + last.len()];
-
-        let prepared = prepare(&source, &conversation).unwrap();
-        assert_eq!(parse(&prepared, call).calls, expected, "{name}");
-        let constraint = writer.compiler.compile(prepared.grammar.as_ref().unwrap()).unwrap();
-        assert!(writer.can_write(&constraint, call), "{name}: {call}");
+        check_own_call(name, &source(name), ends);
     }
     for name in ["gemma-2", "gemma-3"] {
-        let source = std::fs::read_to_string(folder.join(format!("{name}.jinja"))).unwrap();
-        assert!(prepare(&source, &history()).unwrap().prompt.contains("<tool_response>\nE"), "{name}");
+        assert!(prepare(&source(name), &history()).unwrap().prompt.contains("<tool_response>\nE"), "{name}");
     }
 }
 

@@ -1,8 +1,10 @@
 mod chat;
 mod ends;
 mod grammar;
+mod prompt;
 mod template;
 mod tokenizer;
+mod training;
 
 use std::path::{Path, PathBuf};
 
@@ -21,6 +23,11 @@ fn vocabulary(kind: &str) -> Tokenizer {
 /// Public models' templates are their publishers' work, so they are not in this repository.
 fn published_templates() -> PathBuf {
     std::env::var_os("DACAPO_TEST_TEMPLATES").expect("DACAPO_TEST_TEMPLATES names a folder").into()
+}
+
+/// One of the project's own templates.
+fn own_template(name: &str) -> String {
+    std::fs::read_to_string(testdata(&format!("templates/{name}.jinja"))).unwrap()
 }
 
 fn read_json(path: &Path) -> Vec<Value> {

@@ -1,0 +1,175 @@
+//! One line of JSON Lines. A field is obeyed, is known to be only a note about the line, or is refused.
+
+use dacapo_text::Conversation;
+use serde_json::{Map, Value, json};
+
+const FORMS: &str = r#"each line must be {"messages": [...]} or {"text": "..."}"#;
+/// Fields that say where a line or a message is from, not what to learn from it.
+const NOTES: [&str; 24] = [
+    "author",
+    "cache_control",
+    "category",
+    "comment",
+    "created_at",
+    "dataset",
+    "date",
+    "difficulty",
+    "domain",
+    "id",
+    "idx",
+    "index",
+    "lang",
+    "language",
+    "license",
+    "meta",
+    "metadata",
+    "source",
+    "tags",
+    "timestamp",
+    "title",
+    "topic",
+    "url",
+    "uuid",
+];
+const MESSAGE_FIELDS: [&str; 8] = [
+    "role",
+    "content",
+    "name",
+    "reasoning",
+    "reasoning_content",
+    "tool_calls",
+    "tool_call_id",
+    "function_call",
+];
+
+pub enum Record {
+    Text(String),
+    /// With, for each message, whether it is learned if it is the assistant's.
+    Chat(Box<Conversation>, Vec<bool>),
+}
+
+/// `template` is the source of the chat template, which may read further fields of a message.
+pub fn parse(line: &str, template: &str) -> Result<Record, String> {
+    let value: Value = serde_json::from_str(line).map_err(|error| {
+        let cause = error.to_string();
+        format!(
+            "{} at column {}; {FORMS}",
+            cause.split(" at line").next().unwrap_or_default(),
+            error.column()
+        )
+    })?;
+    let Value::Object(mut fields) = value else { return Err(FORMS.into()) };
+    fields.retain(|_, value| !value.is_null());
+    let record = match fields.shift_remove("messages") {
+        Some(Value::Array(messages)) => chat(messages, &mut fields, template)?,
+        None if let Some(Value::String(text)) = fields.shift_remove("text") => Record::Text(text),
+        _ => return Err(FORMS.into()),
+    };
+    refuse_unknown(&fields, "", |_| false)?;
+    Ok(record)
+}
+
+/// Takes what it understands out of `fields`.
+fn chat(mut messages: Vec<Value>, fields: &mut Map<String, Value>, template: &str) -> Result<Record, String> {
+    let check = |(index, message)| check_message(message, &format!("messages[{index}]."), template);
+    let mut learned: Vec<bool> = messages.iter_mut().enumerate().map(check).collect::<Result<_, _>>()?;
+
+    // Many data sets repeat the first question beside the messages.
+    let question = messages.iter().find(|message| message["role"] == "user");
+    if question.is_some_and(|question| fields.get("prompt") == Some(&question["content"])) {
+        fields.shift_remove("prompt");
+    }
+    // The calls in the messages show whether there are several in a turn.
+    fields.shift_remove("parallel_tool_calls");
+    match fields.shift_remove("system") {
+        Some(Value::String(text)) if text.is_empty() => {}
+        Some(content @ (Value::String(_) | Value::Array(_))) => {
+            let is_repeated = |first: &Value| first["role"] == "system" && first["content"] == content;
+            if !messages.first().is_some_and(is_repeated) {
+                messages.insert(0, json!({"role": "system", "content": content}));
+                learned.insert(0, false);
+            }
+        }
+        Some(_) => return Err("system must be a string or a list of text parts".into()),
+        None => {}
+    }
+    let mut list = |key: &str| match fields.shift_remove(key) {
+        Some(Value::Array(items)) => Ok(items),
+        Some(_) => Err(format!("{key} must be a list")),
+        None => Ok(Vec::new()),
+    };
+    let mut tools = list("tools")?;
+    tools.extend(
+        list("functions")?.into_iter().map(|function| json!({"type": "function", "function": function})),
+    );
+    let variables = match fields.shift_remove("chat_template_kwargs") {
+        Some(Value::Object(variables)) => variables,
+        Some(_) => return Err("chat_template_kwargs must be an object".into()),
+        None => Map::new(),
+    };
+    Ok(Record::Chat(
+        Box::new(Conversation { messages, tools, variables, ..Conversation::default() }),
+        learned,
+    ))
+}
+
+/// Whether the message is learned. Serving makes up for an image or a cut call; training must not learn that.
+fn check_message(message: &mut Value, path: &str, template: &str) -> Result<bool, String> {
+    let is_assistant = message["role"] == "assistant";
+    // The conversation's own checks report a message without a role.
+    let Some(fields) = message.as_object_mut().filter(|fields| fields.contains_key("role")) else {
+        return Ok(false);
+    };
+    let is_learned = match fields.shift_remove("weight").unwrap_or_default() {
+        Value::Null => is_assistant,
+        weight if weight.as_f64() == Some(0.0) => false,
+        weight if weight.as_f64() == Some(1.0) && is_assistant => true,
+        _ if is_assistant => return Err(format!("{path}weight must be 0 or 1")),
+        _ => return Err(format!("{path}weight must be 0, since only the assistant's turns are learned")),
+    };
+    let is_read =
+        |key: &str| [format!(".{key} "), format!("'{key}']"), format!("\"{key}\"]"), format!("get('{key}'")];
+    refuse_unknown(fields, path, |key| {
+        MESSAGE_FIELDS.contains(&key) || is_read(key).iter().any(|phrase| template.contains(phrase))
+    })?;
+    for (index, part) in items(&message["content"]).iter().enumerate() {
+        let path = format!("{path}content[{index}]");
+        let fields = part.as_object().filter(|_| part["text"].is_string());
+        let fields =
+            fields.ok_or_else(|| format!("{path} is not text, and only text can be learned from"))?;
+        refuse_unknown(fields, &format!("{path}."), |key| key == "type" || key == "text")?;
+    }
+
+    let functions = items(&message["tool_calls"]).iter().map(|call| &call["function"]);
+    let functions: Vec<_> =
+        functions.chain([&message["function_call"]]).filter(|call| !call.is_null()).collect();
+    let is_cut = |text: &str| !text.trim().is_empty() && serde_json::from_str::<Value>(text).is_err();
+    if is_learned && functions.iter().any(|function| function["arguments"].as_str().is_some_and(is_cut)) {
+        return Err(format!("{path}tool_calls has arguments that are not whole JSON; mend them"));
+    }
+    if is_learned && functions.is_empty() && message["content"].is_null() {
+        return Err(format!("{path}content is missing, and there is no call; give the answer"));
+    }
+    Ok(is_learned)
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn refuse_unknown(
+    fields: &Map<String, Value>,
+    path: &str,
+    is_known: impl Fn(&str) -> bool,
+) -> Result<(), String> {
+    let is_note = |key: &str| NOTES.contains(&key) || key.ends_with("_id");
+    let is_empty =
+        |value: &Value| value.is_null() || *value == "" || value.as_array().is_some_and(Vec::is_empty);
+    match fields.iter().find(|(key, value)| !is_empty(value) && !is_note(key) && !is_known(key)) {
+        Some((key, _)) => Err(format!(
+            "{path}{} is not understood, and may say what to learn; remove it, or move it into \"metadata\"",
+            key.escape_debug()
+        )),
+        None => Ok(()),
+    }
+}
