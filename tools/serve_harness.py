@@ -116,7 +116,8 @@ class Stream:
 
     def events(self) -> list[Json]:
         """Fails unless the stream is complete."""
-        *events, done = b"".join(self.chunks).decode().removesuffix("\n\n").split("\n\n")
+        blocks = b"".join(self.chunks).decode().removesuffix("\n\n").split("\n\n")
+        *events, done = (block for block in blocks if not block.startswith(":"))
         parsed = [json.loads(event.removeprefix("data: ")) for event in events]
         if done != "data: [DONE]" or "usage" not in parsed[-1]:
             raise RuntimeError(f"the stream ended with {parsed[-1:]} and {done}")

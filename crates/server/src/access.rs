@@ -1,4 +1,4 @@
-//! Who may call: API keys, and which web pages.
+//! Who may call: API keys, host names, and which web pages.
 
 use std::net::IpAddr;
 
@@ -72,10 +72,36 @@ fn is_own_page(app: &App, origin: &str, headers: &HeaderMap) -> bool {
     else {
         return false;
     };
-    // Any site can point its own name at the loopback address, and so become the same origin.
-    let is_literal =
-        host.host() == "localhost" || host.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-    is_literal || !app.on_loopback || !app.options.api_keys.is_empty()
+    is_allowed_host(app, host.host())
+}
+
+/// Any site can point its own name at the loopback address (DNS rebinding), and its pages then count as this
+/// server's own. Only the `Host` header shows that. A key, or an open address, makes the check pointless.
+pub async fn check_host(State(app): Shared, request: Request, next: Next) -> Result<Response> {
+    for header in request.headers().get_all(header::HOST) {
+        let authority = Authority::try_from(header.as_bytes());
+        let host = authority.as_ref().map_or("", Authority::host);
+        if !is_allowed_host(&app, host) {
+            let message = format!(
+                "the Host header names {host:?}, which is not this machine; behind a proxy, allow it with --allow-host"
+            );
+            return Err(ApiError::new(StatusCode::FORBIDDEN, message));
+        }
+    }
+    Ok(next.run(request).await)
+}
+
+fn is_allowed_host(App { options, on_loopback, .. }: &App, host: &str) -> bool {
+    let bare = |name: &str| name.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase();
+    let host = bare(host);
+    let is_local = match host.parse::<IpAddr>() {
+        Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
+        Err(_) => host == "localhost" || host.ends_with(".localhost"),
+    };
+    let is_listed = |listed: &String| {
+        listed == "*" || bare(listed.parse::<Authority>().as_ref().map_or(listed, Authority::host)) == host
+    };
+    is_local || !on_loopback || !options.api_keys.is_empty() || options.allowed_hosts.iter().any(is_listed)
 }
 
 pub async fn log(request: Request, next: Next) -> Response {

@@ -1,8 +1,11 @@
 //! A reply as far as it has come, whichever protocol will write it.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use dacapo::{Finish, Logprobs, Part, ReplyParser, Usage};
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 #[derive(Clone, PartialEq, Eq)]
@@ -18,17 +21,31 @@ pub struct Block {
     pub kind: Kind,
     pub id: String,
     pub text: String,
+    /// Its tokens among the choice's scored ones.
+    pub scored: Range<usize>,
 }
 
 impl Block {
-    pub fn new(kind: Kind) -> Self {
+    pub fn new(kind: Kind, first_scored: usize) -> Self {
         let prefix = match kind {
             Kind::Reasoning => "rs_",
             Kind::Content => "msg_",
             Kind::Call(_) => "call_",
         };
-        Self { kind, id: random_id(prefix), text: String::new() }
+        Self { kind, id: random_id(prefix), text: String::new(), scored: first_scored..first_scored }
     }
+
+    /// Whether this is a call whose arguments stop before their end.
+    pub fn is_cut_call(&self) -> bool {
+        matches!(self.kind, Kind::Call(_)) && serde_json::from_str::<IgnoredAny>(&self.text).is_err()
+    }
+}
+
+/// A token whose log-probabilities were asked for.
+pub struct Scored {
+    pub id: u32,
+    /// A prompt's first token has none.
+    pub logprobs: Option<Logprobs>,
 }
 
 pub fn random_id(prefix: &str) -> String {
@@ -39,8 +56,8 @@ pub fn random_id(prefix: &str) -> String {
 #[derive(Default)]
 pub struct Choice {
     pub blocks: Vec<Block>,
-    /// The tokens whose log-probabilities were asked for. A prompt's first has none.
-    pub scored: Vec<(u32, Option<Logprobs>)>,
+    /// Shared with the parts of the reply that are still being written.
+    pub scored: Vec<Arc<Scored>>,
     pub generated: Vec<u32>,
     /// The tokens up to the end of the reasoning's text.
     pub reasoning_tokens: usize,
@@ -63,7 +80,7 @@ impl Choice {
     /// Starts with the prompt's text, and its first token if tokens are scored.
     pub fn echo(&mut self, text: String, first_token: Option<u32>) {
         self.echo = Some(text);
-        self.scored.extend(first_token.map(|id| (id, None)));
+        self.scored.extend(first_token.map(|id| Arc::new(Scored { id, logprobs: None })));
     }
 
     pub fn text(&self, kind: &Kind) -> String {
@@ -81,7 +98,12 @@ impl Choice {
     }
 
     pub fn was_cut_short(&self) -> bool {
-        matches!(self.finish, Some(Finish::MaxTokens | Finish::ContextFull))
+        matches!(self.finish, Some(Finish::MaxTokens | Finish::ContextFull)) || self.ends_in_cut_call()
+    }
+
+    /// A stop string or a stop token can cut a call, as a limit can.
+    pub fn ends_in_cut_call(&self) -> bool {
+        self.finish.is_some() && self.blocks.last().is_some_and(Block::is_cut_call)
     }
 
     pub fn stop_string(&self) -> Option<&str> {

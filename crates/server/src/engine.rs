@@ -11,9 +11,35 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use crate::Defaults;
 use crate::error::{ApiError, Result};
 
+const EVENTS_AT_ONCE: usize = 256;
+
 /// Events, each with the place of its request in the submission. Dropping this cancels them all.
 /// It needs no bound, since a request has at most a context's worth and a stalled client is dropped.
-pub type Events = UnboundedReceiver<(usize, Event)>;
+pub struct Events {
+    /// Present until the session, between two of its steps, has taken or refused the requests.
+    verdict: Option<oneshot::Receiver<dacapo::Result<()>>>,
+    receiver: UnboundedReceiver<(usize, Event)>,
+}
+
+/// A future of these methods can be dropped without losing anything.
+impl Events {
+    pub async fn accepted(&mut self) -> Result<()> {
+        let Some(verdict) = &mut self.verdict else { return Ok(()) };
+        let verdict = verdict.await;
+        self.verdict = None;
+        Ok(verdict.map_err(|_| stopped())??)
+    }
+
+    /// Waits for at least one event.
+    pub async fn receive(&mut self) -> Result<Vec<(usize, Event)>> {
+        self.accepted().await?;
+        let mut events = Vec::new();
+        if self.receiver.recv_many(&mut events, EVENTS_AT_ONCE).await == 0 {
+            return Err(stopped());
+        }
+        Ok(events)
+    }
+}
 
 /// The session's load and totals, as of its latest step.
 #[derive(Clone, Copy, Default)]
@@ -100,7 +126,7 @@ impl Engine {
     }
 
     /// Queues all of the requests or none.
-    pub async fn submit(&self, requests: Vec<Request>) -> Result<Events> {
+    pub fn submit(&self, requests: Vec<Request>) -> Result<Events> {
         let full = |_| {
             ApiError::unavailable(format!(
                 "the queue of {} sequences is full; try again shortly",
@@ -110,8 +136,7 @@ impl Engine {
         let places = self.places.clone().try_acquire_many_owned(requests.len() as u32).map_err(full)?;
         let ((events, receiver), (verdict, accepted)) = (unbounded_channel(), oneshot::channel());
         self.submissions.send(Submission { requests, events, verdict, places }).map_err(|_| stopped())?;
-        accepted.await.map_err(|_| stopped())??;
-        Ok(receiver)
+        Ok(Events { verdict: Some(accepted), receiver })
     }
 
     pub fn totals(&self) -> Totals {
@@ -119,7 +144,7 @@ impl Engine {
     }
 }
 
-pub fn stopped() -> ApiError {
+fn stopped() -> ApiError {
     ApiError::internal("the model's thread has stopped")
 }
 

@@ -1,15 +1,19 @@
 //! Errors as clients see them.
 
+use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+
+use crate::lazy::Lazy;
 
 /// Messages may quote a client's value, which can be as long as its body.
 const MAX_MESSAGE_CHARS: usize = 600;
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
     status: StatusCode,
     pub message: String,
@@ -42,6 +46,10 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message.to_string())
     }
 
+    pub fn is_overflow(&self) -> bool {
+        self.overflow.is_some()
+    }
+
     pub fn json(&self) -> Value {
         let kind = match self.status.as_u16() {
             _ if self.overflow.is_some() => "exceed_context_size_error",
@@ -59,6 +67,35 @@ impl ApiError {
         }
         json!({"error": error})
     }
+
+    /// The inner object, with a `type` that Anthropic's clients know.
+    pub fn anthropic_object(&self) -> Value {
+        let mut error = self.json()["error"].take();
+        match (self.status.as_u16(), self.overflow) {
+            (500 | 501, _) => error["type"] = "api_error".into(),
+            (503, _) => error["type"] = "overloaded_error".into(),
+            (_, Some((tokens, context))) => {
+                error["type"] = "invalid_request_error".into();
+                // Claude Code knows an overflow by Anthropic's words for it.
+                let start = format!("prompt is too long: {tokens} tokens > {} maximum", context - 1);
+                error["message"] = format!("{start}; {}", self.message).into();
+            }
+            _ => {}
+        }
+        error
+    }
+}
+
+/// Gives Anthropic's shape to every error on Anthropic's routes, whichever layer raised it.
+pub async fn reshape_for_anthropic(request: Request, next: Next) -> Response {
+    let is_anthropic = request.uri().path().starts_with("/v1/messages");
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
+        let body = json!({"type": "error", "error": error.anthropic_object()}).to_string();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = body.into();
+    }
+    response
 }
 
 impl From<dacapo::Error> for ApiError {
@@ -78,6 +115,7 @@ impl IntoResponse for ApiError {
         if self.status == StatusCode::SERVICE_UNAVAILABLE {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(1));
         }
+        response.extensions_mut().insert(self);
         response
     }
 }
@@ -86,6 +124,6 @@ pub struct Json(pub Value);
 
 impl IntoResponse for Json {
     fn into_response(self) -> Response {
-        ([(header::CONTENT_TYPE, "application/json; charset=utf-8")], self.0.to_string()).into_response()
+        Lazy::from(self.0).into_response()
     }
 }

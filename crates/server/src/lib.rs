@@ -1,16 +1,21 @@
 //! The HTTP server and its chat page. Internal to dacapo.
 //!
-//! One thread owns the session (`engine`). A route turns its JSON into requests off the I/O threads,
-//! `reply` gathers their events, and the route's `Protocol` writes them whole or as a stream.
+//! One thread owns the session (`engine`). A route turns its JSON into requests off the I/O threads
+//! (`prepare`), `reply` gathers their events, and the route's `Protocol` writes them whole or as a stream.
 
 mod access;
 mod body;
 mod choice;
+mod effort;
 mod engine;
 mod error;
 mod fields;
 mod format;
+mod json;
+mod lanes;
+mod lazy;
 mod listen;
+mod prepare;
 mod prompt;
 mod protocol;
 mod reply;
@@ -27,6 +32,7 @@ use dacapo::{Pooling, Sampling};
 use body::BodyBudget;
 use engine::Engine;
 use error::ApiError;
+use lanes::Lanes;
 pub use listen::Server;
 
 /// How the server behaves, apart from its address and its model.
@@ -38,6 +44,8 @@ pub struct Options {
     pub api_keys: Vec<String>,
     /// Origins whose pages may call the server; `*` is all.
     pub cors_origins: Vec<String>,
+    /// Names, besides its own, by which a server on loopback without a key may be called; `*` is all.
+    pub allowed_hosts: Vec<String>,
     pub metrics: bool,
     /// The scale of each adapter that the model has, which a request's `lora` may repeat.
     pub adapter_scales: Vec<f32>,
@@ -61,6 +69,7 @@ impl Default for Options {
             alias: "model".into(),
             api_keys: Vec::new(),
             cors_origins: Vec::new(),
+            allowed_hosts: Vec::new(),
             metrics: false,
             adapter_scales: Vec::new(),
             max_tokens: None,
@@ -87,6 +96,7 @@ struct App {
     options: Options,
     on_loopback: bool,
     bodies: BodyBudget,
+    lanes: Lanes,
     /// Empty while the model loads.
     engine: OnceLock<Engine>,
 }

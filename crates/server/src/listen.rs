@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use axum::Router;
-use dacapo::{Model, Session};
+use dacapo::{Layout, Model, Session};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
@@ -23,8 +23,6 @@ use crate::{App, Defaults, Options, report, routes};
 
 /// These only copy bytes; more would take cores from the model.
 const IO_THREADS: usize = 2;
-/// Requests whose JSON, template, tokens and grammar are worked on at once.
-const PREPARING_THREADS: usize = 8;
 const BACKLOG: u32 = 4096;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 
@@ -40,11 +38,7 @@ pub struct Server {
 impl Server {
     /// Port 0 picks a free one.
     pub fn bind(host: &str, port: u16) -> io::Result<Self> {
-        let runtime = Builder::new_multi_thread()
-            .worker_threads(IO_THREADS)
-            .max_blocking_threads(PREPARING_THREADS)
-            .enable_all()
-            .build()?;
+        let runtime = Builder::new_multi_thread().worker_threads(IO_THREADS).enable_all().build()?;
         // `localhost` often names both families, and clients that know only one know IPv4.
         let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
         let address = addresses.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)?;
@@ -61,14 +55,22 @@ impl Server {
 
     /// Serves until SIGTERM or Ctrl-C, then finishes the requests that it has. A second signal ends it
     /// at once. `load` runs on the thread that will own the session; until it returns, routes give 503.
+    /// `ready` is called once they no longer do.
     pub fn run(
         self,
         options: Options,
         load: impl FnOnce() -> Result<(Model, Session, Defaults)> + Send + 'static,
+        ready: impl FnOnce(&Model, &Layout) + Send + 'static,
     ) -> Result<()> {
         let Self { runtime, listener, address } = self;
         let on_loopback = address.ip().is_loopback();
-        let app = Arc::new(App { options, on_loopback, bodies: Default::default(), engine: OnceLock::new() });
+        let app = Arc::new(App {
+            options,
+            on_loopback,
+            bodies: Default::default(),
+            lanes: Default::default(),
+            engine: OnceLock::new(),
+        });
         let (router, timeout) = (routes::router(&app), app.options.timeout);
 
         let (report, mut failure) = oneshot::channel();
@@ -77,7 +79,8 @@ impl Server {
             let start = || {
                 let (model, session, defaults) = load()?;
                 let (engine, worker) = Engine::new(model, session, defaults, loading.options.queue)?;
-                loading.engine.get_or_init(|| engine);
+                let engine = loading.engine.get_or_init(|| engine);
+                ready(&engine.model, &engine.layout);
                 Ok(worker)
             };
             match start() {

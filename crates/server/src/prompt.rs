@@ -1,9 +1,10 @@
 //! From a request's text, tokens or conversation to its prompts.
 
-use dacapo::{Chat, Grammar, ReplyParser, Tokenizer, Turn};
+use dacapo::{Chat, Grammar, Model, ReplyParser, Tokenizer, Turn};
 use serde_json::Value;
 
 use crate::App;
+use crate::effort::Effort;
 use crate::engine::Engine;
 use crate::error::{ApiError, Result};
 use crate::fields::Field;
@@ -46,9 +47,14 @@ pub fn far_beyond(limit: usize, tokenizer: &Tokenizer, text: &str) -> Option<usi
 fn refuse_hopeless(engine: &Engine, text: &str) -> Result<()> {
     let context = engine.layout.context;
     let Some(tokens) = far_beyond(context, &engine.tokenizer, text) else { return Ok(()) };
-    let message =
-        format!("the prompt has about {tokens} tokens, too many for the context of {context}; shorten it");
-    Err(ApiError::overflow(message, tokens, context))
+    Err(overflow("about ", tokens, context))
+}
+
+pub fn overflow(qualifier: &str, tokens: usize, context: usize) -> ApiError {
+    let message = format!(
+        "the prompt has {qualifier}{tokens} tokens, too many for the context of {context}; shorten it or raise -c"
+    );
+    ApiError::overflow(message, tokens, context)
 }
 
 /// Blames `field` if the error is that a grammar cannot be enforced.
@@ -59,16 +65,16 @@ fn blame(field: &Field, error: dacapo::Error) -> ApiError {
     }
 }
 
-/// Renders a conversation. `thinking` is what the route's own fields say about reasoning.
+/// Renders a conversation.
 pub fn chat_turn(
     app: &App,
     engine: &Engine,
     body: &Field,
     mut chat: Chat,
     format: AskedFormat,
-    thinking: Option<bool>,
+    effort: Effort,
 ) -> Result<Turn> {
-    if let Some(thinking) = thinking.or(app.options.thinking) {
+    if let Some(thinking) = effort.thinking.or(app.options.thinking) {
         chat = chat.variable("enable_thinking", thinking);
     }
     for (name, value) in body.at("chat_template_kwargs").object()?.value.as_object().into_iter().flatten() {
@@ -78,11 +84,31 @@ pub fn chat_turn(
         .add_generation_prompt(body.at("add_generation_prompt").get()?)
         .continue_final_message(body.at("continue_final_message").get()?);
     let (field, format) = format.unzip();
-    engine.model.turn(&chat.format(format)).map_err(|error| blame(&field.unwrap_or(body.at("tools")), error))
+    let level = effort.level.filter(|_| body.value["chat_template_kwargs"]["reasoning_effort"].is_null());
+    turn_at_level(&engine.model, &chat.format(format), level)
+        .map_err(|error| blame(&field.unwrap_or(body.at("tools")), error))
+}
+
+/// Agents send a level of effort unasked, so a template that refuses that level uses its own default.
+fn turn_at_level(model: &Model, chat: &Chat, level: Option<&str>) -> dacapo::Result<Turn> {
+    let has_levels = model.chat_template().is_ok_and(|source| source.contains("reasoning_effort"));
+    match level
+        .filter(|_| has_levels)
+        .map(|level| model.turn(&chat.clone().variable("reasoning_effort", level)))
+    {
+        None | Some(Err(dacapo::Error::Template(_))) => model.turn(chat),
+        Some(result) => result,
+    }
+}
+
+/// vLLM's switch for the tokens that a model wants around a text, such as BOS.
+pub fn adds_special_tokens(body: &Field) -> Result<bool> {
+    Ok(body.at("add_special_tokens").get()?.unwrap_or(true))
 }
 
 /// Text, token ids, a list that mixes the two, or a list of such prompts.
-pub fn plain_prompts(engine: &Engine, field: &Field, format: AskedFormat) -> Result<Vec<Prompt>> {
+pub fn plain_prompts(engine: &Engine, body: &Field, key: &str, format: AskedFormat) -> Result<Vec<Prompt>> {
+    let (field, adds_bos) = (body.at(key), adds_special_tokens(body)?);
     let fields: Vec<Field> = match field.value {
         Value::Array(items) if !items.is_empty() && !items.iter().any(Value::is_number) => {
             engine.check_count(items.len())?;
@@ -94,20 +120,20 @@ pub fn plain_prompts(engine: &Engine, field: &Field, format: AskedFormat) -> Res
         .map(|(field, format)| engine.model.grammar(&format).map_err(|error| blame(&field, error)))
         .transpose()?;
     let prompt = |field: &Field| {
-        let (tokens, text) = (tokens(engine, field)?, field.value.as_str().map(str::to_owned));
+        let (tokens, text) = (tokens(engine, field, adds_bos)?, field.value.as_str().map(str::to_owned));
         Ok(Prompt { tokens, text, grammar: grammar.clone(), parser: None })
     };
     fields.iter().map(prompt).collect()
 }
 
-fn tokens(engine @ Engine { tokenizer, .. }: &Engine, field: &Field) -> Result<Vec<u32>> {
+fn tokens(engine @ Engine { tokenizer, .. }: &Engine, field: &Field, adds_bos: bool) -> Result<Vec<u32>> {
     let wrong = || field.error("must be text, token ids, or a list of those");
     let parts = field.value.as_array().map_or(std::slice::from_ref(field.value), Vec::as_slice);
     let mut tokens = Vec::new();
     for (index, part) in parts.iter().enumerate() {
         refuse_hopeless(engine, part.as_str().unwrap_or_default())?;
         match part {
-            Value::String(text) if index == 0 => tokens = tokenizer.encode(text),
+            Value::String(text) if index == 0 && adds_bos => tokens = tokenizer.encode(text),
             Value::String(text) => tokens.extend(tokenizer.encode_bytes(text.as_bytes(), false, true)),
             Value::Number(id) if field.value.is_array() => {
                 tokens.push(id.as_u64().and_then(|id| id.try_into().ok()).ok_or_else(wrong)?)

@@ -1,6 +1,5 @@
 //! What an API implements to write replies, and what it writes them with.
 
-use std::fmt::Write;
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
@@ -8,10 +7,11 @@ use serde_json::{Value, json};
 use crate::App;
 use crate::choice::{Choice, random_id};
 use crate::error::ApiError;
+use crate::lazy::Lazy;
 
 /// One API's way to write a reply.
 pub trait Protocol: Send {
-    fn whole(&self, choices: &[Choice]) -> Value;
+    fn whole(&self, choices: &[Choice]) -> Lazy;
     fn stream(&mut self, moment: Moment, choices: &[Choice], out: &mut Sse);
 }
 
@@ -19,6 +19,8 @@ pub trait Protocol: Send {
 #[derive(Clone, Copy)]
 pub enum Moment<'a> {
     Start,
+    /// The stream has been silent for a while.
+    Idle,
     BlockOpened(usize),
     Text(usize, &'a str),
     BlockClosed,
@@ -46,25 +48,22 @@ pub fn unix_time() -> u64 {
 
 /// Server-sent events. JSON has no raw line breaks, so no text can end an event early.
 #[derive(Default)]
-pub struct Sse(String);
+pub struct Sse(pub Lazy);
 
 impl Sse {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn take(&mut self) -> String {
-        std::mem::take(&mut self.0)
-    }
-
-    pub fn data(&mut self, data: impl std::fmt::Display) {
-        let _ = write!(self.0, "data: {data}\n\n");
+    pub fn data(&mut self, data: impl Into<Lazy>) {
+        self.0.push(Lazy::text("data: ").then(data).then(Lazy::text("\n\n")));
     }
 
     /// An event whose name is also its first field, `type`.
-    pub fn named(&mut self, name: &str, fields: Value) {
-        let _ = writeln!(self.0, "event: {name}");
-        self.data(merged(json!({"type": name}), fields));
+    pub fn named(&mut self, name: &str, fields: impl Into<Lazy>) {
+        self.0.push(Lazy::text(format!("event: {name}\n")));
+        self.data(Lazy::from(json!({"type": name})).merged(fields));
+    }
+
+    /// Clients skip a comment, but it shows them and any proxy that the stream is alive.
+    pub fn comment(&mut self) {
+        self.0.push(Lazy::text(": keep-alive\n\n"));
     }
 }
 

@@ -2,24 +2,29 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use dacapo::{Event, Part, Request};
+use dacapo::{Event, Part, Request, Tokenizer};
 use futures_util::stream;
+use tokio::time::timeout;
 
 use crate::App;
-use crate::body::with_json;
-use crate::choice::{Block, Choice, Kind};
-use crate::engine::{self, Engine, Events};
-use crate::error::{ApiError, Json, Result};
+use crate::choice::{Block, Choice, Kind, Scored};
+use crate::engine::{Engine, Events};
+use crate::error::Result;
 use crate::fields::Field;
+use crate::prepare::with_json;
 use crate::protocol::{Moment, Protocol, Sse};
 use crate::unsupported::Scope;
 
-/// The most events that go into one write.
-const EVENTS_PER_WRITE: usize = 256;
+/// A stream starts once the session has taken its requests, so that a refusal can have its own status.
+/// If a step of the model takes longer than this, the stream starts anyway.
+const MAX_WAIT_FOR_VERDICT: Duration = Duration::from_secs(4);
+/// How many tokens back the start of a block's first text is looked for.
+const MAX_HELD_TOKENS: usize = 64;
 
 /// What a route wants done. Requests and choices correspond.
 pub struct Plan {
@@ -27,6 +32,9 @@ pub struct Plan {
     pub choices: Vec<Choice>,
     pub protocol: Box<dyn Protocol>,
     pub stream: bool,
+    /// The longest that a stream stays silent.
+    pub keep_alive: Duration,
+    pub shows_reasoning: bool,
 }
 
 /// Runs the plan that `route` makes of the body. When the client hangs up, this future or its stream
@@ -37,22 +45,29 @@ pub async fn generate(
     scopes: &'static [Scope],
     route: fn(&App, &Engine, &Field) -> Result<Plan>,
 ) -> Result<Response> {
-    let Plan { requests, choices, protocol, stream } = with_json(&app, body, scopes, route).await?;
-    let events = app.engine()?.submit(requests).await?;
-    let mut reply =
-        Reply { events, unfinished: choices.len(), choices, protocol, out: stream.then(Sse::default) };
+    let Plan { requests, choices, protocol, stream, keep_alive, shows_reasoning } =
+        with_json(&app, body, scopes, route).await?;
+    let engine = app.engine()?;
+    let mut reply = Reply {
+        events: engine.submit(requests)?,
+        unfinished: choices.len(),
+        choices,
+        protocol,
+        tokenizer: engine.tokenizer.clone(),
+        shows_reasoning,
+        out: stream.then(Sse::default),
+    };
     if !stream {
         while reply.unfinished > 0 {
             reply.receive().await?;
         }
-        let whole =
-            tokio::task::spawn_blocking(move || Json(reply.protocol.whole(&reply.choices)).into_response());
-        return whole.await.map_err(ApiError::internal);
+        return Ok(reply.protocol.whole(&reply.choices).into_response());
     }
 
+    timeout(MAX_WAIT_FOR_VERDICT, reply.events.accepted()).await.unwrap_or(Ok(()))?;
     reply.tell(Moment::Start);
-    let chunks = stream::unfold(reply, |mut reply| async {
-        let text = reply.next_text().await?;
+    let chunks = stream::unfold(reply, move |mut reply| async move {
+        let text = reply.next_text(keep_alive).await?;
         Some((Ok::<_, Infallible>(text), reply))
     });
     let headers = [
@@ -68,6 +83,8 @@ struct Reply {
     choices: Vec<Choice>,
     unfinished: usize,
     protocol: Box<dyn Protocol>,
+    tokenizer: Tokenizer,
+    shows_reasoning: bool,
     /// What waits to be sent, if this is a stream.
     out: Option<Sse>,
 }
@@ -79,31 +96,39 @@ impl Reply {
         }
     }
 
-    async fn next_text(&mut self) -> Option<String> {
-        while self.out.as_ref()?.is_empty() && self.unfinished > 0 {
+    async fn next_text(&mut self, keep_alive: Duration) -> Option<String> {
+        if !self.out.as_ref()?.0.is_empty() {
+            // A long event takes many chunks, and other clients' streams share this thread.
+            tokio::task::yield_now().await;
+        } else if timeout(keep_alive, self.fill()).await.is_err() {
+            self.out.as_mut()?.comment();
+            self.tell(Moment::Idle);
+        }
+        self.out.as_mut()?.0.next_chunk()
+    }
+
+    /// Waits until the stream has something to send, or has ended.
+    async fn fill(&mut self) {
+        while self.out.as_ref().is_some_and(|out| out.0.is_empty()) && self.unfinished > 0 {
             if let Err(error) = self.receive().await {
                 self.tell(Moment::Failed(&error));
                 self.unfinished = 0;
             }
         }
-        Some(self.out.as_mut()?.take()).filter(|text| !text.is_empty())
     }
 
     async fn receive(&mut self) -> Result<()> {
-        let mut events = Vec::new();
-        if self.events.recv_many(&mut events, EVENTS_PER_WRITE).await == 0 {
-            return Err(engine::stopped());
-        }
-        events.into_iter().try_for_each(|(index, event)| self.apply(index, event))
+        self.events.receive().await?.into_iter().try_for_each(|(index, event)| self.apply(index, event))
     }
 
     fn apply(&mut self, index: usize, event: Event) -> Result<()> {
         let choice = &mut self.choices[index];
+        let scored = |id, logprobs| Arc::new(Scored { id, logprobs: Some(logprobs) });
         match event {
-            Event::PromptToken { id, logprobs, .. } => choice.scored.push((id, Some(logprobs))),
+            Event::PromptToken { id, logprobs, .. } => choice.scored.push(scored(id, logprobs)),
             Event::Token { id, text, logprobs, .. } => {
                 choice.generated.push(id);
-                choice.scored.extend(logprobs.map(|logprobs| (id, Some(logprobs))));
+                choice.scored.extend(logprobs.map(|logprobs| scored(id, logprobs)));
                 choice.parts(&text).into_iter().for_each(|part| self.add(index, part));
             }
             Event::Finished { reason, usage, .. } => {
@@ -126,7 +151,9 @@ impl Reply {
         let current = self.choices[index].blocks.last().map(|block| &block.kind);
         let unless_current = |kind: Kind| Some(kind).filter(|kind| current != Some(kind));
         let (opens, text) = match part {
-            Part::Reasoning(text) if !text.is_empty() => (unless_current(Kind::Reasoning), text),
+            Part::Reasoning(text) if !text.is_empty() && self.shows_reasoning => {
+                (unless_current(Kind::Reasoning), text)
+            }
             Part::Content(text) if !text.is_empty() => (unless_current(Kind::Content), text),
             Part::Call(name) => (Some(Kind::Call(name)), String::new()),
             Part::Arguments(text) => (None, text),
@@ -134,13 +161,26 @@ impl Reply {
         };
         if let Some(kind) = opens {
             self.close_block(index);
-            self.choices[index].blocks.push(Block::new(kind));
+            let first_scored = self.first_scored(&self.choices[index], &text);
+            self.choices[index].blocks.push(Block::new(kind, first_scored));
             self.tell(Moment::BlockOpened(index));
         }
-        if let Some(block) = self.choices[index].blocks.last_mut().filter(|_| !text.is_empty()) {
+        let Choice { blocks, scored, .. } = &mut self.choices[index];
+        if let Some(block) = blocks.last_mut().filter(|_| !text.is_empty()) {
             block.text += &text;
+            block.scored.end = scored.len();
             self.tell(Moment::Text(index, &text));
         }
+    }
+
+    /// The first of the scored tokens that spell a new block's `text`. Those before it were markup.
+    fn first_scored(&self, choice: &Choice, text: &str) -> usize {
+        let earliest = choice.blocks.last().map_or(0, |block| block.scored.end);
+        let spells_text = |&first: &usize| {
+            let ids: Vec<u32> = choice.scored[first..].iter().map(|token| token.id).collect();
+            self.tokenizer.decode(&ids).contains(text)
+        };
+        (earliest..choice.scored.len()).rev().take(MAX_HELD_TOKENS).find(spells_text).unwrap_or(earliest)
     }
 
     fn close_block(&mut self, index: usize) {

@@ -1,5 +1,7 @@
 //! The fields that every generating route shares, and the requests that they make.
 
+use std::time::Duration;
+
 use dacapo::{Request, Sampling};
 use serde_json::Value;
 
@@ -8,13 +10,16 @@ use crate::choice::Choice;
 use crate::engine::Engine;
 use crate::error::{ApiError, Result};
 use crate::fields::Field;
-use crate::prompt::Prompt;
+use crate::prompt::{Prompt, overflow};
 use crate::protocol::Protocol;
 use crate::reply::Plan;
 
 pub const MAX_TOP_LOGPROBS: i64 = 100;
 const MAX_CHOICES: i64 = 128;
 const MAX_BIASES: usize = 1 << 14;
+/// The log-probabilities of all tokens and their alternatives in one reply. Each is kept in 8 bytes.
+const MAX_LOGPROBS: usize = 1 << 24;
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
 /// llama-server reports the first as the second, and clients send that back.
 const RANDOM_SEEDS: [i64; 2] = [-1, u32::MAX as i64];
 
@@ -25,7 +30,10 @@ pub struct Settings {
     ignore_eos: bool,
     cache_prompt: bool,
     context_shift: bool,
+    control_text: bool,
+    shows_reasoning: bool,
     stream: bool,
+    keep_alive: Duration,
     /// Replies to each prompt.
     pub choices: usize,
     /// The number of alternatives, if log-probabilities are wanted.
@@ -43,18 +51,24 @@ impl Settings {
         }
         let limit = body.any_of(&["max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"]);
         let limit = limit.integer(-1..=i64::MAX)?.and_then(|limit| usize::try_from(limit).ok());
-        let stop = body.any_of(&["stop", "stop_sequences"]);
+        let ping_interval = body.at("sse_ping_interval").integer(-1..=i32::MAX.into())?;
+        // A salt asks that no other client can tell the prompt from the cache's speed.
+        let is_salted = body.at("cache_salt").get::<&str>()?.is_some_and(|salt| !salt.is_empty());
         Ok(Self {
             sampling: sampling(engine.defaults.sampling.clone(), engine, body)?,
             max_tokens: limit.or(app.options.max_tokens).unwrap_or(usize::MAX),
-            stops: match stop.value {
-                Value::String(text) => vec![text.clone()],
-                _ => stop.get()?.unwrap_or_default(),
-            },
+            stops: [strings(&body.at("stop"))?, strings(&body.at("stop_sequences"))?].concat(),
             ignore_eos: body.at("ignore_eos").flag()?,
-            cache_prompt: body.at("cache_prompt").get()?.unwrap_or(true),
+            cache_prompt: body.at("cache_prompt").get()?.unwrap_or(true) && !is_salted,
             context_shift: app.options.context_shift,
+            control_text: !body.at("skip_special_tokens").get()?.unwrap_or(true),
+            shows_reasoning: body.at("include_reasoning").get()?.unwrap_or(true),
             stream: body.at("stream").flag()?,
+            keep_alive: match ping_interval {
+                None => KEEP_ALIVE,
+                Some(..=0) => Duration::MAX,
+                Some(seconds) => Duration::from_secs(seconds as u64),
+            },
             choices: body.any_of(&["n", "n_cmpl"]).count(1..=MAX_CHOICES)?.unwrap_or(1),
             logprobs: None,
             echo: false,
@@ -68,12 +82,16 @@ impl Settings {
     }
 
     pub fn plan(
-        self,
+        mut self,
         engine: &Engine,
         prompts: Vec<Prompt>,
         protocol: impl Protocol + 'static,
     ) -> Result<Plan> {
         engine.check_count(prompts.len() * self.choices)?;
+        if let Some(prompt) = prompts.iter().find(|prompt| prompt.tokens.len() > engine.layout.context) {
+            return Err(overflow("", prompt.tokens.len(), engine.layout.context));
+        }
+        self.limit_logprobs(engine, &prompts)?;
         let (mut requests, mut choices) = (Vec::new(), Vec::new());
         for prompt in prompts {
             if self.ignore_eos && prompt.grammar.is_some() {
@@ -81,9 +99,7 @@ impl Settings {
                     "ignore_eos cannot be combined with a schema, a grammar or tools",
                 ));
             }
-            // A prompt that the session will refuse is not worth copying.
-            let copies = if prompt.tokens.len() > engine.layout.context { 1 } else { self.choices };
-            for copy in 0..copies {
+            for copy in 0..self.choices {
                 let request = self.request(&prompt, copy);
                 request.validate()?;
                 requests.push(request);
@@ -95,7 +111,28 @@ impl Settings {
                 choices.push(choice);
             }
         }
-        Ok(Plan { requests, choices, protocol: Box::new(protocol), stream: self.stream })
+        let Self { stream, keep_alive, shows_reasoning, .. } = self;
+        Ok(Plan { requests, choices, protocol: Box::new(protocol), stream, keep_alive, shows_reasoning })
+    }
+
+    /// Refuses a request for too many log-probabilities. One without a limit of tokens gets the limit that fits.
+    fn limit_logprobs(&mut self, engine: &Engine, prompts: &[Prompt]) -> Result<()> {
+        let Some(top) = self.logprobs else { return Ok(()) };
+        let echoed: usize = prompts.iter().filter(|_| self.echo).map(|prompt| prompt.tokens.len()).sum();
+        let room =
+            (MAX_LOGPROBS / (top + 1) / self.choices).checked_sub(echoed).map(|room| room / prompts.len());
+        let longest =
+            if self.context_shift { self.max_tokens } else { self.max_tokens.min(engine.layout.context) };
+        match room {
+            Some(room) if longest <= room => {}
+            Some(room @ 1..) if self.max_tokens == usize::MAX => self.max_tokens = room,
+            _ => {
+                return Err(ApiError::invalid(format!(
+                    "the reply could have more than {MAX_LOGPROBS} log-probabilities; lower n, max_tokens or top_logprobs"
+                )));
+            }
+        }
+        Ok(())
     }
 
     fn request(&self, prompt: &Prompt, copy: usize) -> Request {
@@ -106,6 +143,7 @@ impl Settings {
             .max_tokens(self.max_tokens)
             .ignore_end_of_text(self.ignore_eos)
             .cache_prompt(self.cache_prompt)
+            .control_text(self.control_text)
             .context_shift(self.context_shift);
         request = self.stops.iter().fold(request, Request::stop);
         if let Some(top) = self.logprobs {
@@ -116,6 +154,14 @@ impl Settings {
             Some(grammar) => request.constraint(grammar.clone()),
             None => request,
         }
+    }
+}
+
+/// A string, or a list of them.
+fn strings(field: &Field) -> Result<Vec<String>> {
+    match field.value {
+        Value::String(text) => Ok(vec![text.clone()]),
+        _ => Ok(field.get()?.unwrap_or_default()),
     }
 }
 

@@ -92,7 +92,6 @@ const FIELDS: &[(Scope, &str, Neutral, &str)] = &[
     (Generation, "return_token_ids return_tokens_as_token_ids", Empty, "logprobs gives each token's id"),
     (Generation, "return_prompt_text enable_response_messages", Empty, "/apply-template gives the prompt"),
     (Generation, "echo include_stop_str_in_output response_fields preserved_tokens chat_parser", Empty, LEAVE_OUT),
-    (Generation, "skip_special_tokens", True, LEAVE_OUT),
     (Generation, "modalities", When(|_, list| *list == serde_json::json!(["text"])), TEXT_ONLY),
     (Generation, "audio image_data multimodal_data prompt_embeds", Empty, TEXT_ONLY),
     (Generation, "suffix", Empty, "write the model's own fill-in-the-middle tokens into the prompt"),
@@ -113,7 +112,6 @@ const FIELDS: &[(Scope, &str, Neutral, &str)] = &[
     (Chat, "previous_response_id previous_input_messages conversation prompt", Empty, STATELESS),
     (Chat, "background thread resumption", When(is_disabled), STATELESS),
     (Chat, "compaction", Absent, "shorten the conversation in the client"),
-    (Chat, "context_management", When(keeps_everything), "shorten the conversation in the client"),
     // Tokens and weights.
     (Tokens, "truncate_prompt_tokens", Absent, "shorten the text"),
     (Tokens, "return_token_strs", Empty, "use with_pieces"),
@@ -203,11 +201,6 @@ fn is_default_order(_: &Context, samplers: &Value) -> bool {
 
 fn is_own_template(context: &Context, source: &Value) -> bool {
     is_empty(source) || context.engine.model.chat_template().is_ok_and(|own| source == own)
-}
-
-fn keeps_everything(_: &Context, management: &Value) -> bool {
-    let keeps_all = |edit: &Value| edit["keep"] == "all" || edit["keep"]["type"] == "all";
-    is_empty(management) || management["edits"].as_array().is_some_and(|edits| edits.iter().all(keeps_all))
 }
 
 /// As in llama-server, an empty list keeps the server's scales, and any other sets unlisted ones to 0.

@@ -1,8 +1,9 @@
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dacapo::{Model, Pooling, Sampling, Session};
+use dacapo::{Layout, Model, Pooling, Sampling, Session};
 use dacapo_server::{Defaults, Options, Server};
 
 use crate::options::{self, Auto, ModelArgs, SessionArgs};
@@ -34,6 +35,9 @@ pub struct Args {
     /// Let pages from these origins, such as https://example.com, call the server; * is all
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
     cors_origin: Vec<String>,
+    /// Behind a proxy: also answer to these names in the Host header; * is all
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    allow_host: Vec<String>,
     /// Serve Prometheus metrics at /metrics
     #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", value_parser = clap::builder::FalseyValueParser::new())]
     metrics: bool,
@@ -102,6 +106,7 @@ pub fn run(args: Args) -> Result<()> {
             .unwrap_or_else(|| path.file_name().unwrap_or_default().to_string_lossy().into()),
         api_keys: args.api_key.clone(),
         cors_origins: args.cors_origin.clone(),
+        allowed_hosts: args.allow_host.iter().chain([&args.host]).cloned().collect(),
         metrics: args.metrics,
         adapter_scales: args.model.adapters.all().into_iter().map(|(_, scale)| scale).collect(),
         max_tokens: args.n_predict.0,
@@ -114,11 +119,26 @@ pub fn run(args: Args) -> Result<()> {
     let server = Server::bind(&args.host, args.port).with_context(|| {
         format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port)
     })?;
-    report!("listening on http://{}", server.address());
-    if !server.address().ip().is_loopback() && options.api_keys.is_empty() {
+    let (address, has_keys) = (server.address(), !options.api_keys.is_empty());
+    server.run(
+        options,
+        move || load(&args, &path),
+        move |model, layout| announce(address, has_keys, model, layout),
+    )
+}
+
+/// Scripts wait for the first of these lines, so it comes only once requests are answered.
+fn announce(address: SocketAddr, has_keys: bool, model: &Model, layout: &Layout) {
+    report!("listening on http://{address}");
+    report!(
+        "serving up to {} requests at once, of up to {} tokens, on {}",
+        layout.sequences,
+        layout.context,
+        model.device().device
+    );
+    if !address.ip().is_loopback() && !has_keys {
         report!("note: anyone who can reach this address can use the model; --api-key restricts that");
     }
-    server.run(options, move || load(&args, &path))
 }
 
 fn load(args: &Args, path: &Path) -> Result<(Model, Session, Defaults)> {
@@ -134,13 +154,6 @@ fn load(args: &Args, path: &Path) -> Result<(Model, Session, Defaults)> {
     let context = args.session.context().or((args.fit == "off").then(|| model.info().context));
     let sizes = args.session.options().context(context).sequences(sequences);
     let session = options::start(&model, &sizes.serving(true).all_logits(args.embeddings))?;
-    let layout = session.layout();
-    report!(
-        "serving up to {} requests at once, of up to {} tokens, on {}",
-        layout.sequences,
-        layout.context,
-        model.device().device
-    );
     Ok((model, session, defaults))
 }
 

@@ -91,6 +91,26 @@ fn a_field_that_only_other_routes_obey_is_refused() {
 }
 
 #[test]
+fn vllms_switches_for_special_tokens_and_the_cache_act() {
+    let server = Server::new("");
+    let usage = |fields| server.ask(COMPLETIONS, &least(COMPLETIONS, fields))["usage"].take();
+    assert_eq!(
+        [true, false].map(|adds| usage(json!({"add_special_tokens": adds}))["prompt_tokens"].take()),
+        [6, 5]
+    );
+    let cached = |salt: Option<&str>| {
+        usage(json!({"prompt": "a".repeat(40), "cache_salt": salt}))["prompt_tokens_details"]["cached_tokens"]
+            .take()
+    };
+    assert_eq!([None, None, Some("salt")].map(cached), [0, 32, 0]);
+    let text = |skips: bool| {
+        let fields = json!({"logit_bias": [[1, 100]], "skip_special_tokens": skips});
+        server.ask(COMPLETIONS, &least(COMPLETIONS, fields))["choices"][0]["text"].take()
+    };
+    assert_eq!([true, false].map(text), ["", "<s>"]);
+}
+
+#[test]
 fn the_seed_that_llama_server_reports_for_random_is_random() {
     let server = Server::new("");
     let text = |seed: i64| {

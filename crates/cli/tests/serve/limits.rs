@@ -1,7 +1,9 @@
 //! Access, limits, status, and the server's start and end.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -34,12 +36,7 @@ fn status_routes_describe_the_server() {
 #[cfg(target_os = "linux")]
 #[test]
 fn the_cache_is_resident_from_the_start() {
-    let resident_kib = |flags| {
-        let server = Server::new(flags);
-        let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-        line.trim().trim_end_matches(" kB").parse::<usize>().unwrap()
-    };
+    let resident_kib = |flags| Server::new(flags).memory_kib("VmRSS");
     // A token takes at least one layer's 512 bytes.
     assert!(resident_kib("-c 132096") > resident_kib("-c 1024") + 131_072 / 2);
 }
@@ -84,6 +81,45 @@ fn other_sites_pages_are_refused_unless_they_are_listed() {
             reply.status == status && reply.head.contains("allow-origin: https://app.example"),
             "{reply:?}"
         );
+    }
+}
+
+#[test]
+fn a_foreign_host_is_refused_on_loopback_unless_it_is_listed_or_there_is_a_key() {
+    let get = |server: &Server, host: &str| {
+        server.connect().send("GET", "/health", &[&format!("Host: {host}")], "").reply()
+    };
+    let server = Server::new("--allow-host llm.example");
+    for host in [&server.address, "localhost:1", "LOCALHOST", "[::1]:80", "app.localhost", "llm.example:443"]
+    {
+        get(&server, host).ok();
+    }
+    for host in
+        ["rebound.example", "localhost.rebound.example", "127.0.0.1.rebound.example:80", "192.0.2.1", ""]
+    {
+        get(&server, host).error(403, "permission_error", "--allow-host");
+    }
+    for flags in ["--allow-host *", "--api-key secret"] {
+        get(&Server::new(flags), "rebound.example").ok();
+    }
+}
+
+#[test]
+fn a_stream_that_waits_sends_comments() {
+    let server = Server::new("-np 1 --metrics --context-shift");
+    let _ahead = server.start(COMPLETIONS, &endless());
+    eventually(60, || server.metric("requests_processing") == 1.0);
+    let waiting = |path, body| {
+        let stream = server.start(path, &with(&body, json!({"stream": true, "sse_ping_interval": 1})));
+        BufReader::new(stream.0).lines().map(Result::unwrap).skip_while(|line| line != ": keep-alive")
+    };
+    let streams = [
+        (waiting(COMPLETIONS, json!({"prompt": "a"})), ": keep-alive"),
+        (waiting("/v1/messages", hello(json!({}))), "event: ping"),
+        (waiting("/v1/responses", json!({"input": "a"})), "event: response.in_progress"),
+    ];
+    for (mut lines, next) in streams {
+        assert_eq!(lines.nth(2).unwrap(), next);
     }
 }
 
@@ -140,12 +176,25 @@ fn clients_that_are_slow_to_send_or_to_read_are_timed_out() {
 
 #[cfg(unix)]
 #[test]
-fn routes_are_unavailable_while_the_model_loads() {
-    let mut server = Server::loading(Model::default(), "--chat-template-file /dev/stdin", Stdio::piped());
+fn routes_are_unavailable_and_the_server_is_not_announced_while_the_model_loads() {
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let flags = format!("--chat-template-file /dev/stdin --port {}", address.port());
+    let mut server = Server::loading(Model::default(), &flags, Stdio::piped());
+    server.address = address.to_string();
+    eventually(60, || TcpStream::connect(address).is_ok());
     server.get("/health").error(503, "unavailable_error", "loading");
     server.post(CHAT, &hello(json!({}))).error(503, "unavailable_error", "loading");
-    server.process.stdin.take().unwrap().write_all(b"mine").unwrap();
-    eventually(60, || server.get("/health").status == 200);
+    server.post("/v1/messages", &hello(json!({}))).error(503, "overloaded_error", "loading");
+    let mut input = server.process.stdin.take().unwrap();
+    std::thread::scope(|scope| {
+        // An early announcement would lead to a request before the template has arrived.
+        scope.spawn(move || {
+            std::thread::sleep(Duration::from_millis(200));
+            input.write_all(b"mine").unwrap();
+        });
+        server.await_announcement();
+        server.get("/health").ok();
+    });
     assert_eq!(server.ask("/apply-template", &hello(json!({})))["prompt"], "mine");
 }
 

@@ -1,5 +1,6 @@
 //! `dacapo serve` as its clients meet it, on loopback, with the tiny models of testdata.
 
+mod agents;
 mod batching;
 mod chat;
 mod completions;
@@ -8,6 +9,7 @@ mod fields;
 mod file_defaults;
 mod http;
 mod limits;
+mod memory;
 mod model;
 mod other_apis;
 mod prompts;
@@ -37,16 +39,16 @@ impl Server {
     }
 
     fn of(model: Model, flags: &str) -> Self {
-        let server = Self::loading(model, flags, Stdio::null());
-        eventually(60, || server.get("/health").status == 200);
+        let mut server = Self::loading(model, flags, Stdio::null());
+        server.await_announcement();
         server
     }
 
-    /// `flags` are split at spaces. The model may not be ready yet.
+    /// `flags` are split at spaces. The model may not be ready yet, and the address is not known.
     fn loading(model: Model, flags: &str, input: Stdio) -> Self {
         let folder = TempDir::new().unwrap();
         model.write(&folder.path().join("m.gguf"));
-        let mut process = Command::new(env!("CARGO_BIN_EXE_dacapo"))
+        let process = Command::new(env!("CARGO_BIN_EXE_dacapo"))
             .args("serve -m m.gguf --port 0 --device cpu -t 1 -c 1024".split(' '))
             .args(flags.split_whitespace())
             .current_dir(folder.path())
@@ -54,12 +56,25 @@ impl Server {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
-        let first = log.next().unwrap_or_default();
+        Self { process, address: String::new(), _folder: folder }
+    }
+
+    /// Every test relies on the server's being ready when it says so.
+    fn await_announcement(&mut self) {
+        let mut log = BufReader::new(self.process.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let line =
+            log.by_ref().inspect(|line| println!("{line}")).find(|line| line.starts_with("listening on "));
+        self.address = line.expect("the server ended").replace("listening on http://", "");
+        assert!(self.address.starts_with("127.0.0.1:"));
         std::thread::spawn(move || log.for_each(|line| println!("{line}")));
-        let address = first.strip_prefix("listening on http://").expect(&first).to_owned();
-        assert!(address.starts_with("127.0.0.1:"));
-        Self { process, address, _folder: folder }
+    }
+
+    /// A line of the process's status, such as `VmRSS`.
+    #[cfg(target_os = "linux")]
+    fn memory_kib(&self, name: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        line.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()
     }
 
     fn connect(&self) -> Connection {

@@ -61,6 +61,7 @@ impl Chat {
     }
 
     /// Offers tools, each as `{"type": "function", "function": {"name": ..., "parameters": ...}}`.
+    /// One with `"defer_loading": true` beside its type can be called, but the prompt does not list it.
     pub fn tools(self, tools: Vec<Value>) -> Self {
         Self(Conversation { tools, ..self.0 })
     }

@@ -28,7 +28,7 @@ async function* events(response) {
     pending = blocks.pop();
     for (const block of blocks) {
       if (block === "data: [DONE]") return;
-      yield JSON.parse(block.slice("data: ".length));
+      if (block.startsWith("data: ")) yield JSON.parse(block.slice("data: ".length));
     }
   }
   throw new Error("The connection closed before the answer was complete.");

@@ -1,29 +1,42 @@
 //! `/v1/chat/completions` and `/apply-template`.
 
-use dacapo::{Chat, Logprobs, Tokenizer, Turn};
+use std::sync::Arc;
+
+use dacapo::{Tokenizer, Turn};
 use serde_json::{Value, json};
 
-use super::openai::{self, Envelope, Sent, scored_token};
+use super::conversation;
+use super::logprobs::{self, Sent};
+use super::openai::Envelope;
+use super::tools::{Address, Tool, Tools};
 use crate::App;
-use crate::choice::{Block, Choice, Kind};
+use crate::choice::{Block, Choice, Kind, Scored};
+use crate::effort::Effort;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::format::asked_format;
+use crate::lazy::Lazy;
 use crate::prompt::{Prompt, chat_turn};
 use crate::protocol::{Moment, Protocol, Sse, merged};
 use crate::reply::Plan;
 use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 fn turn(app: &App, engine: &Engine, body: &Field) -> Result<Turn> {
-    let chat = Chat::new(body.at("messages").require()?).tools(body.at("tools").get()?.unwrap_or_default());
+    let mut tools = Tools::default();
+    for mut definition in body.at("tools").get::<Vec<Value>>()?.unwrap_or_default() {
+        // This route has no search that could find a deferred tool.
+        definition.as_object_mut().map(|fields| fields.shift_remove("defer_loading"));
+        let address = Address::function(definition["function"]["name"].as_str().unwrap_or_default());
+        tools.add(Tool { address, definition, deferred: false });
+    }
+    let chat = tools.offer_as_openai(conversation::chat(body.at("messages").require()?, body)?, body)?;
     let format = asked_format(body, body.at("response_format"))?;
-    let thinking = openai::thinking(&body.at("reasoning_effort"))?;
-    chat_turn(app, engine, body, openai::with_tool_choice(chat, body)?, format, thinking)
+    chat_turn(app, engine, body, chat, format, Effort::read(body)?)
 }
 
-pub fn apply_template(app: &App, engine: &Engine, body: &Field) -> Result<Value> {
-    Ok(json!({"prompt": turn(app, engine, body)?.prompt}))
+pub fn apply_template(app: &App, engine: &Engine, body: &Field) -> Result<Lazy> {
+    Ok(json!({"prompt": turn(app, engine, body)?.prompt}).into())
 }
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
@@ -49,23 +62,31 @@ struct ChatCompletions {
 }
 
 impl ChatCompletions {
-    fn logprobs(&self, scored: &[(u32, Option<Logprobs>)]) -> Value {
-        let content: Vec<Value> = scored.iter().map(|token| scored_token(&self.tokenizer, token)).collect();
-        if content.is_empty() { Value::Null } else { json!({"content": content}) }
+    fn logprobs(&self, scored: &[Arc<Scored>]) -> Lazy {
+        if scored.is_empty() {
+            Value::Null.into()
+        } else {
+            Lazy::field("content", logprobs::tokens(&self.tokenizer, scored))
+        }
     }
 
     fn delta(&mut self, choices: &[Choice], index: usize, delta: Value, out: &mut Sse) {
         let scored = self.sent.take(choices, index);
-        self.envelope.chunk(choices, index, json!({"delta": delta, "logprobs": self.logprobs(scored)}), out);
+        self.envelope.chunk(
+            choices,
+            index,
+            Lazy::field("delta", delta).with("logprobs", self.logprobs(scored)),
+            out,
+        );
     }
 }
 
 fn call((name, block): (&str, &Block)) -> Value {
-    json!({"id": block.id, "type": "function", "function": {"name": name, "arguments": block.text}})
+    conversation::call(&block.id, name, &block.text.as_str().into())
 }
 
 impl Protocol for ChatCompletions {
-    fn whole(&self, choices: &[Choice]) -> Value {
+    fn whole(&self, choices: &[Choice]) -> Lazy {
         self.envelope.whole(choices, |choice| {
             let calls: Vec<Value> = choice.calls().map(call).collect();
             let content =
@@ -78,7 +99,7 @@ impl Protocol for ChatCompletions {
             if !calls.is_empty() {
                 message["tool_calls"] = calls.into();
             }
-            json!({"message": message, "logprobs": self.logprobs(&choice.scored)})
+            Lazy::field("message", message).with("logprobs", self.logprobs(&choice.scored))
         })
     }
 

@@ -1,15 +1,17 @@
 //! `/v1/completions`.
 
-use dacapo::{Logprobs, Tokenizer};
-use serde_json::{Map, Value, json};
+use dacapo::Tokenizer;
+use serde_json::{Value, json};
 
-use super::openai::{Envelope, Sent, scored_token};
+use super::logprobs::{Sent, columns};
+use super::openai::Envelope;
 use crate::App;
 use crate::choice::{Choice, Kind};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::format::asked_format;
+use crate::lazy::Lazy;
 use crate::prompt::plain_prompts;
 use crate::protocol::{Moment, Protocol, Sse};
 use crate::reply::Plan;
@@ -26,7 +28,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         Value::Bool(wanted) => wanted.then_some(0),
         _ => logprobs.count(0..=MAX_TOP_LOGPROBS)?,
     };
-    let prompts = plain_prompts(engine, &body.at("prompt"), asked_format(body, body.at("response_format"))?)?;
+    let prompts = plain_prompts(engine, body, "prompt", asked_format(body, body.at("response_format"))?)?;
     let protocol = Completions {
         envelope: Envelope::new(app, body, "cmpl-", ["text_completion"; 2])?,
         tokenizer: engine.tokenizer.clone(),
@@ -44,36 +46,11 @@ struct Completions {
     offsets: Vec<usize>,
 }
 
-/// OpenAI's four lists, and beside them `content`, which llama-server gives.
-fn logprobs(tokenizer: &Tokenizer, scored: &[(u32, Option<Logprobs>)], offset: &mut usize) -> Value {
-    if scored.is_empty() {
-        return Value::Null;
-    }
-    let (mut tokens, mut chosen, mut tops, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for (id, logprobs) in scored {
-        tokens.push(tokenizer.decode(&[*id]));
-        chosen.push(logprobs.as_ref().map(|logprobs| logprobs.chosen));
-        tops.push(logprobs.as_ref().map(|logprobs| {
-            // Broken characters share a text, and the likeliest of them keeps it.
-            let mut top = Map::new();
-            for &(id, logprob) in logprobs.top.iter().chain([&(*id, logprobs.chosen)]) {
-                top.entry(tokenizer.decode(&[id])).or_insert(logprob.into());
-            }
-            top
-        }));
-        offsets.push(*offset);
-        if tokenizer.bos() != Some(*id) {
-            *offset += tokenizer.piece(*id).iter().filter(|byte| !(0x80..0xc0).contains(*byte)).count();
-        }
-    }
-    let content: Vec<Value> = scored.iter().map(|token| scored_token(tokenizer, token)).collect();
-    json!({"tokens": tokens, "token_logprobs": chosen, "top_logprobs": tops, "text_offset": offsets, "content": content})
-}
-
 impl Protocol for Completions {
-    fn whole(&self, choices: &[Choice]) -> Value {
+    fn whole(&self, choices: &[Choice]) -> Lazy {
         self.envelope.whole(choices, |choice| {
-            json!({"text": choice.text(&Kind::Content), "logprobs": logprobs(&self.tokenizer, &choice.scored, &mut 0)})
+            Lazy::from(json!({"text": choice.text(&Kind::Content)}))
+                .with("logprobs", columns(&self.tokenizer, &choice.scored, &mut 0))
         })
     }
 
@@ -84,7 +61,12 @@ impl Protocol for Completions {
             _ => return self.envelope.end(moment, choices, out),
         };
         self.offsets.resize(choices.len(), 0);
-        let logprobs = logprobs(&self.tokenizer, self.sent.take(choices, index), &mut self.offsets[index]);
-        self.envelope.chunk(choices, index, json!({"text": text, "logprobs": logprobs}), out);
+        let logprobs = columns(&self.tokenizer, self.sent.take(choices, index), &mut self.offsets[index]);
+        self.envelope.chunk(
+            choices,
+            index,
+            Lazy::from(json!({"text": text})).with("logprobs", logprobs),
+            out,
+        );
     }
 }

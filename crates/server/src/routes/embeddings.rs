@@ -6,11 +6,12 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use dacapo::{Event, Pooling, Request};
 use serde_json::{Value, json};
 
-use crate::body::with_json;
-use crate::engine::{self, Engine};
-use crate::error::{ApiError, Json, Result};
+use crate::engine::Engine;
+use crate::error::{ApiError, Result};
 use crate::fields::Field;
-use crate::prompt::{Prompt, plain_prompts};
+use crate::lazy::Lazy;
+use crate::prepare::with_json;
+use crate::prompt::{Prompt, adds_special_tokens, plain_prompts};
 use crate::unsupported::Scope;
 use crate::{App, Shared};
 
@@ -33,37 +34,42 @@ fn plan(_: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     };
     let width = engine.model.info().width;
     let dimensions = body.at("dimensions").count(1..=width as i64)?.unwrap_or(width);
+    let adds_closing_token = adds_special_tokens(body)?;
     let request = |mut prompt: Prompt| {
-        if prompt.text.is_some() {
+        if prompt.text.is_some() && adds_closing_token {
             prompt.tokens.extend(engine.tokenizer.closing_token());
         }
         let first_row = if pooling == Pooling::Last { prompt.tokens.len().saturating_sub(1) } else { 0 };
         Request::new(prompt.tokens).max_tokens(0).logits(first_row)
     };
-    let requests = plain_prompts(engine, &body.at("input"), None)?.into_iter().map(request).collect();
+    let requests = plain_prompts(engine, body, "input", None)?.into_iter().map(request).collect();
     Ok(Plan { requests, pooling, base64, dimensions })
 }
 
-pub async fn embed(State(app): Shared, body: Body) -> Result<Json> {
+pub async fn embed(State(app): Shared, body: Body) -> Result<Lazy> {
     let Plan { requests, pooling, base64, dimensions } =
         with_json(&app, body, &[Scope::Tokens, Scope::Forward, Scope::Embedding], plan).await?;
     let (mut sums, mut unfinished, mut tokens) =
         (vec![vec![0f64; dimensions]; requests.len()], requests.len(), 0);
-    let mut events = app.engine()?.submit(requests).await?;
+    let mut events = app.engine()?.submit(requests)?;
     while unfinished > 0 {
-        match events.recv().await.ok_or_else(engine::stopped)? {
-            (index, Event::Logits { position, values, .. }) if pooling != Pooling::First || position == 0 => {
-                sums[index].iter_mut().zip(values).for_each(|(sum, value)| *sum += f64::from(value))
+        for event in events.receive().await? {
+            match event {
+                (index, Event::Logits { position, values, .. })
+                    if pooling != Pooling::First || position == 0 =>
+                {
+                    sums[index].iter_mut().zip(values).for_each(|(sum, value)| *sum += f64::from(value))
+                }
+                (_, Event::Finished { usage, .. }) => {
+                    (unfinished, tokens) = (unfinished - 1, tokens + usage.prompt_tokens)
+                }
+                (_, Event::Failed { error, .. }) => return Err(error.into()),
+                _ => {}
             }
-            (_, Event::Finished { usage, .. }) => {
-                (unfinished, tokens) = (unfinished - 1, tokens + usage.prompt_tokens)
-            }
-            (_, Event::Failed { error, .. }) => return Err(error.into()),
-            _ => {}
         }
     }
 
-    let entry = |(index, sum): (usize, &Vec<f64>)| {
+    let entry = move |(index, sum): (usize, Vec<f64>)| {
         let length = sum.iter().map(|value| value * value).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);
         let unit = sum.iter().map(|value| (value / length) as f32);
         let embedding: Value = if base64 {
@@ -73,10 +79,6 @@ pub async fn embed(State(app): Shared, body: Body) -> Result<Json> {
         };
         json!({"object": "embedding", "index": index, "embedding": embedding})
     };
-    Ok(Json(json!({
-        "object": "list",
-        "model": app.options.alias,
-        "data": sums.iter().enumerate().map(entry).collect::<Value>(),
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    })))
+    let list = json!({"object": "list", "model": app.options.alias, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}});
+    Ok(Lazy::from(list).with("data", Lazy::list(sums.into_iter().enumerate().map(entry))))
 }

@@ -3,12 +3,15 @@
 mod anthropic;
 mod chat;
 mod completions;
+mod conversation;
 mod embeddings;
+mod logprobs;
 mod native;
 mod openai;
 mod responses;
 mod status;
 mod tokens;
+mod tools;
 
 use std::sync::Arc;
 
@@ -18,12 +21,12 @@ use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{MethodRouter, get, post};
-use serde_json::Value;
 
-use crate::body::with_json;
 use crate::engine::Engine;
-use crate::error::{ApiError, Json, Result};
+use crate::error::{ApiError, Result, reshape_for_anthropic};
 use crate::fields::Field;
+use crate::lazy::Lazy;
+use crate::prepare::with_json;
 use crate::reply::{Plan, generate};
 use crate::unsupported::Scope;
 use crate::{App, Shared, access};
@@ -68,7 +71,9 @@ pub fn router(app: &Arc<App>) -> Router {
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
+        .layer(from_fn_with_state(app.clone(), access::check_host))
         .layer(from_fn_with_state(app.clone(), access::check_origin))
+        .layer(from_fn(reshape_for_anthropic))
         .with_state(app.clone());
     if app.options.verbose { router.layer(from_fn(access::log)) } else { router }
 }
@@ -82,11 +87,9 @@ fn generating(
 
 fn answering(
     scopes: &'static [Scope],
-    answer: fn(&App, &Engine, &Field) -> Result<Value>,
+    answer: fn(&App, &Engine, &Field) -> Result<Lazy>,
 ) -> MethodRouter<Arc<App>> {
-    post(move |State(app): Shared, body: Body| async move {
-        with_json(&app, body, scopes, answer).await.map(Json)
-    })
+    post(move |State(app): Shared, body: Body| async move { with_json(&app, body, scopes, answer).await })
 }
 
 fn page(media_type: &'static str, text: &'static str) -> MethodRouter<Arc<App>> {

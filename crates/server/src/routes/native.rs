@@ -1,17 +1,20 @@
 //! `/completion`, in llama-server's own shape.
 
-use dacapo::{Finish, Logprobs, Tokenizer};
-use serde_json::{Value, json};
+use std::sync::Arc;
 
-use super::openai::{Sent, scored_token};
+use dacapo::{Finish, Tokenizer};
+use serde_json::json;
+
+use super::logprobs::{self, Sent};
 use crate::App;
-use crate::choice::{Choice, Kind, timings};
+use crate::choice::{Choice, Kind, Scored, timings};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::format::asked_format;
+use crate::lazy::Lazy;
 use crate::prompt::plain_prompts;
-use crate::protocol::{Moment, Protocol, Sse, merged};
+use crate::protocol::{Moment, Protocol, Sse};
 use crate::reply::Plan;
 use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
@@ -19,7 +22,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let mut settings = Settings::read(app, engine, body)?;
     settings.logprobs =
         body.any_of(&["n_probs", "logprobs"]).count(0..=MAX_TOP_LOGPROBS)?.filter(|&top| top > 0);
-    let prompts = plain_prompts(engine, &body.at("prompt"), asked_format(body, body.at("response_format"))?)?;
+    let prompts = plain_prompts(engine, body, "prompt", asked_format(body, body.at("response_format"))?)?;
     let protocol = Native {
         model: app.options.alias.clone(),
         return_tokens: body.at("return_tokens").flag()?,
@@ -37,23 +40,16 @@ struct Native {
 }
 
 impl Native {
-    fn entry(
-        &self,
-        index: usize,
-        choice: &Choice,
-        content: &str,
-        scored: &[(u32, Option<Logprobs>)],
-    ) -> Value {
-        let mut entry = json!({
+    fn entry(&self, index: usize, choice: &Choice, content: &str, scored: &[Arc<Scored>]) -> Lazy {
+        let mut entry = Lazy::from(json!({
             "index": index,
             "content": content,
             "stop": choice.finish.is_some(),
             "tokens_predicted": choice.generated.len(),
             "tokens_evaluated": choice.usage.prompt_tokens,
-        });
+        }));
         if !scored.is_empty() {
-            entry["completion_probabilities"] =
-                scored.iter().map(|token| scored_token(&self.tokenizer, token)).collect();
+            entry = entry.with("completion_probabilities", logprobs::tokens(&self.tokenizer, scored));
         }
         let stop_type = match &choice.finish {
             None => return entry,
@@ -69,16 +65,17 @@ impl Native {
             "truncated": choice.finish == Some(Finish::ContextFull),
             "timings": timings(std::slice::from_ref(choice)),
         });
-        merged(entry, ending)
+        entry.merged(ending)
     }
 }
 
 impl Protocol for Native {
-    fn whole(&self, choices: &[Choice]) -> Value {
+    fn whole(&self, choices: &[Choice]) -> Lazy {
         let entry = |(index, choice): (usize, &Choice)| {
             self.entry(index, choice, &choice.text(&Kind::Content), &choice.scored)
         };
-        if let [only] = choices { entry((0, only)) } else { choices.iter().enumerate().map(entry).collect() }
+        let mut entries: Vec<Lazy> = choices.iter().enumerate().map(entry).collect();
+        if entries.len() == 1 { entries.remove(0) } else { Lazy::list(entries.into_iter()) }
     }
 
     fn stream(&mut self, moment: Moment, choices: &[Choice], out: &mut Sse) {

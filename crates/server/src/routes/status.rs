@@ -24,8 +24,21 @@ pub async fn models(State(app): Shared) -> Result<Json> {
         "n_params": info.parameters,
         "size": info.bytes,
     });
-    let model = json!({"id": app.options.alias, "object": "model", "created": unix_time(), "owned_by": "dacapo", "meta": meta});
-    Ok(Json(json!({"object": "list", "data": [model]})))
+    let id = &app.options.alias;
+    // Both APIs have this route. The fields from `type` on, and those around `data`, are Anthropic's.
+    let model = json!({
+        "id": id,
+        "object": "model",
+        "created": unix_time(),
+        "owned_by": "dacapo",
+        "meta": meta,
+        "type": "model",
+        "display_name": id,
+        "created_at": "1970-01-01T00:00:00Z",
+        "lifecycle": "active",
+        "max_input_tokens": engine.layout.context,
+    });
+    Ok(Json(json!({"object": "list", "data": [model], "has_more": false, "first_id": id, "last_id": id})))
 }
 
 pub async fn props(State(app): Shared) -> Result<Json> {

@@ -7,35 +7,36 @@ use crate::App;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fields::Field;
+use crate::lazy::Lazy;
 use crate::prompt::far_beyond;
 
-/// A reply costs about a hundred bytes of memory for each token, and several times that with pieces.
 const MAX_TOKENS: usize = 1 << 20;
 
-pub fn tokenize(_: &App, Engine { tokenizer, .. }: &Engine, body: &Field) -> Result<Value> {
+pub fn tokenize(_: &App, Engine { tokenizer, .. }: &Engine, body: &Field) -> Result<Lazy> {
     let content = body.at("content");
-    let (add_bos, parse_special) =
-        (body.at("add_special").flag()?, body.at("parse_special").get()?.unwrap_or(true));
+    let (add_bos, parse_special) = (
+        body.any_of(&["add_special", "add_special_tokens"]).flag()?,
+        body.at("parse_special").get()?.unwrap_or(true),
+    );
     let text = content.require()?;
     check_text(&content, tokenizer, text)?;
     let ids = tokenizer.encode_bytes(text.as_bytes(), add_bos, parse_special);
     check_count(&content, ids.len())?;
-    let with_piece = |id: u32| {
-        let piece = tokenizer.piece(id);
-        json!({"id": id, "piece": str::from_utf8(piece).map_or(piece.into(), Value::from)})
+    let (tokenizer, with_pieces) = (tokenizer.clone(), body.at("with_pieces").flag()?);
+    let token = move |id: u32| {
+        let piece = || str::from_utf8(tokenizer.piece(id)).map_or(tokenizer.piece(id).into(), Value::from);
+        if with_pieces { json!({"id": id, "piece": piece()}) } else { id.into() }
     };
-    let tokens: Value =
-        if body.at("with_pieces").flag()? { ids.into_iter().map(with_piece).collect() } else { ids.into() };
-    Ok(json!({"tokens": tokens}))
+    Ok(Lazy::field("tokens", Lazy::list(ids.into_iter().map(token))))
 }
 
-pub fn detokenize(_: &App, engine: &Engine, body: &Field) -> Result<Value> {
+pub fn detokenize(_: &App, engine: &Engine, body: &Field) -> Result<Lazy> {
     let (field, vocabulary) = (body.at("tokens"), engine.model.info().vocabulary);
     let ids: Vec<u32> = field.require()?;
     check_count(&field, ids.len())?;
     match ids.iter().find(|&&id| id as usize >= vocabulary) {
         Some(id) => Err(field.error(&format!("holds {id}, which is outside the vocabulary of {vocabulary}"))),
-        None => Ok(json!({"content": engine.tokenizer.decode(&ids)})),
+        None => Ok(json!({"content": engine.tokenizer.decode(&ids)}).into()),
     }
 }
 

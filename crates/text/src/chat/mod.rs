@@ -119,13 +119,14 @@ impl ChatFormat {
     pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared> {
         let format = self.for_conversation(conversation)?;
         let calls = format.calls(conversation)?;
-        let tools = if calls.is_some() { &conversation.tools[..] } else { &[] };
+        let is_listed = |tool: &&Value| calls.is_some() && tool["defer_loading"] != true;
+        let tools: Vec<Value> = conversation.tools.iter().filter(is_listed).cloned().collect();
         let mut variables = conversation.variables.clone();
         // llama.cpp's names for today's date. Without them, some templates state the day that they were written.
         for (name, pattern) in [("date_string", "%d %b %Y"), ("datetime", "%b %d %Y")] {
             variables.entry(name).or_insert(format.template.now().format(pattern).to_string().into());
         }
-        let renderer = Renderer::new(format, tools, variables);
+        let renderer = Renderer::new(format, &tools, variables);
         let ending::Prompt { text, reasoning, continues_content } = ending::prompt(&renderer, conversation)?;
         let prompt = renderer.resolve(text);
 
