@@ -73,7 +73,7 @@ impl Checkpoint {
         for stored in all {
             let name = match stored.full_name.as_str() {
                 HEAD | "language_model.lm_head.weight" => HEAD,
-                // Old checkpoints store the rope frequencies, which follow from the configuration.
+                // Old checkpoints store the RoPE frequencies, which follow from the configuration.
                 name if name.ends_with("rotary_emb.inv_freq") => continue,
                 name if name.starts_with(prefix) => &name[prefix.len()..],
                 _ => continue,

@@ -33,23 +33,12 @@ impl<'a> Converter<'a> {
     }
 
     /// Writes the `general` keys.
-    pub fn describe(&mut self, name: &str, out_type: OutType) -> Result<()> {
+    pub fn describe(&mut self, name: &str, out_type: OutType) {
         self.metadata.insert("general.architecture", self.architecture);
         self.metadata.insert("general.type", "model");
         self.metadata.insert("general.name", name);
         self.metadata.set_mix(out_type.name());
         self.metadata.insert("general.quantization_version", 2_u32);
-
-        let generation: serde_json::Value = self.folder.json("generation_config.json")?.unwrap_or_default();
-        if let Some(top_k) = generation["top_k"].as_i64().and_then(|top_k| i32::try_from(top_k).ok()) {
-            self.metadata.insert("general.sampling.top_k", top_k);
-        }
-        for (from, to) in [("top_p", "top_p"), ("min_p", "min_p"), ("temperature", "temp")] {
-            if let Some(value) = generation[from].as_f64() {
-                self.metadata.insert(format!("general.sampling.{to}"), value as f32);
-            }
-        }
-        Ok(())
     }
 
     /// Sets a key of the architecture.

@@ -12,6 +12,7 @@ mod families;
 mod folder;
 mod output;
 mod rope;
+mod usage;
 mod vocabulary;
 mod weight;
 
@@ -41,6 +42,8 @@ pub const SMALL_FILES: &[&str] = &[
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    usage::MODULES_FILE,
+    usage::POOLING_FILE,
 ];
 
 #[derive(Clone, Debug, Default)]
@@ -67,7 +70,9 @@ pub fn convert(
     let config = Config::read(&folder)?;
     let family = Family::of(&config)?;
     let mut converter = Converter::new(&folder, config, family.architecture)?;
-    converter.describe(&options.name.clone().unwrap_or_else(|| folder.name()), options.out_type)?;
+    converter.describe(&options.name.clone().unwrap_or_else(|| folder.name()), options.out_type);
+    usage::write_sampling(&mut converter)?;
+    usage::write_pooling(&mut converter)?;
     (family.convert)(&mut converter)?;
     let (metadata, tensors) = converter.finish()?;
     output::write(out, &metadata, &tensors, options.out_type, progress)

@@ -1,4 +1,4 @@
-//! Rotary embeddings: every spelling of them in `config.json`, and their keys.
+//! Rotary position embeddings (RoPE): every spelling of them in `config.json`, and their keys.
 
 use crate::config::Config;
 use crate::converter::Converter;
@@ -11,7 +11,7 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// The rope of the blocks with full attention.
+    /// The RoPE of the blocks with full attention.
     pub fn read(config: &Config) -> Result<Self> {
         let parameters =
             config.section(if config.has("rope_scaling") { "rope_scaling" } else { "rope_parameters" })?;
@@ -26,7 +26,7 @@ impl Rope {
         })
     }
 
-    /// The share of each head that turns.
+    /// The share of each head that is rotated.
     pub fn fraction(&self, config: &Config, default: f64) -> Result<f64> {
         let key = "partial_rotary_factor";
         Ok(self.parameters.get(key)?.or(config.get(key)?).unwrap_or(default).clamp(0.0, 1.0))

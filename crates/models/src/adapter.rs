@@ -98,7 +98,7 @@ pub fn factor_names(weight: &str) -> [String; 2] {
     SUFFIXES.map(|suffix| format!("{weight}{suffix}"))
 }
 
-/// The metadata of an adapter whose products are added as they are.
+/// The metadata of an adapter whose updates are added at a scale of 1.
 pub fn metadata(architecture: &str, rank: usize) -> Metadata {
     let mut metadata = Metadata::new();
     metadata.insert("general.architecture", architecture);

@@ -7,11 +7,8 @@ pub enum Error {
     Graph(#[from] dacapo_graph::Error),
     #[error("the file is {0}, not a language model; give the model's own .gguf file")]
     NotAModel(&'static str),
-    #[error(
-        "the architecture {0:?} is not supported; use a model of one of these: {known}",
-        known = crate::architectures().collect::<Vec<_>>().join(", ")
-    )]
-    Architecture(String),
+    #[error("the architecture {name:?} is not supported; use a model of one of these: {known}")]
+    Architecture { name: String, known: String },
     #[error("this model has {0}, which dacapo does not support; use another model")]
     Unsupported(String),
     #[error("the model file lacks the tensor {0}; convert or download the model again")]
@@ -26,6 +23,11 @@ pub enum Error {
          holds a variant that dacapo does not support, so download it again or use another model"
     )]
     UnusedTensor(String),
+    #[error(
+        "the key {key} is {value}, which would change the result, and dacapo does not apply it to this \
+         architecture; use another model, or pass --override-kv {key}= to run this one without the key"
+    )]
+    UnreadKey { key: String, value: String },
     #[error(
         "--override-kv cannot use {0:?}; give KEY=TYPE:VALUE with the type int, float, bool or str, or KEY= \
          to remove the key"

@@ -1,5 +1,8 @@
 //! An architecture's metadata, checked as it is read.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+
 use dacapo_gguf::{FromValue, Metadata, Value};
 
 use crate::{Error, Result};
@@ -7,33 +10,68 @@ use crate::{Error, Result};
 /// No size is larger, so the product of two cannot overflow.
 const LARGEST: usize = 1 << 30;
 
+/// An architecture's keys, and which of them have been read.
+pub struct Table<'f> {
+    metadata: &'f Metadata,
+    architecture: &'f str,
+    read: RefCell<HashSet<String>>,
+}
+
+impl<'f> Table<'f> {
+    pub fn new(metadata: &'f Metadata, architecture: &'f str) -> Self {
+        Self { metadata, architecture, read: RefCell::default() }
+    }
+
+    pub fn keys(&self) -> Keys<'_> {
+        Keys { table: self, block: None }
+    }
+
+    /// Each key that no [`Keys`] has asked for, without the architecture.
+    pub fn unread(&self) -> impl Iterator<Item = (&'f str, &'f Value)> {
+        let own = |(key, value): (&'f str, _)| {
+            Some((key.strip_prefix(self.architecture)?.strip_prefix('.')?, value))
+        };
+        self.metadata.iter().filter_map(own).filter(|(key, _)| !self.read.borrow().contains(*key))
+    }
+
+    /// Does not count as reading the key.
+    pub fn value(&self, key: &str) -> Option<&'f Value> {
+        self.metadata.value(&self.full(key))
+    }
+
+    pub fn full(&self, key: &str) -> String {
+        format!("{}.{key}", self.architecture)
+    }
+}
+
 /// Keys are named without the architecture. Within a block, an array gives that block's element.
 #[derive(Clone, Copy)]
 pub struct Keys<'g> {
-    metadata: &'g Metadata,
-    architecture: &'g str,
+    table: &'g Table<'g>,
     block: Option<usize>,
 }
 
-impl<'g> Keys<'g> {
-    pub fn new(metadata: &'g Metadata, architecture: &'g str) -> Self {
-        Self { metadata, architecture, block: None }
-    }
-
+impl Keys<'_> {
     pub fn of_block(self, block: usize) -> Self {
         Self { block: Some(block), ..self }
     }
 
     pub fn get<T: for<'a> FromValue<'a>>(self, key: &str) -> Result<Option<T>> {
-        let (Some(Value::Array(array)), Some(block)) = (self.value(key), self.block) else {
-            return Ok(self.metadata.get(&self.full(key))?);
+        self.ignore(&[key]);
+        let (Some(Value::Array(array)), Some(block)) = (self.table.value(key), self.block) else {
+            return Ok(self.table.metadata.get(&self.table.full(key))?);
         };
         let element = array.iter().nth(block).and_then(|element| T::from_value(&element));
         element.map(Some).ok_or_else(|| self.wrong(key, format!("{} for each block", T::expected())))
     }
 
+    /// Allows the file to state keys that have no effect on this model.
+    pub fn ignore(self, keys: &[&str]) {
+        self.table.read.borrow_mut().extend(keys.iter().map(|&key| key.to_owned()));
+    }
+
     pub fn is_array(self, key: &str) -> bool {
-        matches!(self.value(key), Some(Value::Array(_)))
+        matches!(self.table.value(key), Some(Value::Array(_)))
     }
 
     /// A whole number above zero.
@@ -88,19 +126,11 @@ impl<'g> Keys<'g> {
     }
 
     pub fn wrong(self, key: &str, expected: impl Into<String>) -> Error {
-        let found = self.value(key).map_or_else(|| "absent".into(), Value::to_string);
-        dacapo_gguf::Error::WrongType { key: self.full(key), expected: expected.into(), found }.into()
+        let found = self.table.value(key).map_or_else(|| "absent".into(), Value::to_string);
+        dacapo_gguf::Error::WrongType { key: self.table.full(key), expected: expected.into(), found }.into()
     }
 
     pub fn missing(self, key: &str) -> Error {
-        dacapo_gguf::Error::MissingKey { key: self.full(key) }.into()
-    }
-
-    fn value(self, key: &str) -> Option<&'g Value> {
-        self.metadata.value(&self.full(key))
-    }
-
-    fn full(self, key: &str) -> String {
-        format!("{}.{key}", self.architecture)
+        dacapo_gguf::Error::MissingKey { key: self.table.full(key) }.into()
     }
 }

@@ -3,6 +3,7 @@
 
 pub mod adapter;
 mod architectures;
+mod compat;
 mod error;
 #[cfg(feature = "fixtures")]
 pub mod fixtures;
@@ -10,14 +11,16 @@ mod keys;
 mod layers;
 mod overrides;
 mod scope;
+mod unread;
 
 use std::path::Path;
 
 use dacapo_gguf::Gguf;
 use dacapo_graph::Graph;
 
+pub use compat::normalise;
 pub use error::{Error, Result};
-use keys::Keys;
+use keys::Table;
 use overrides::Override;
 use scope::Source;
 
@@ -29,7 +32,7 @@ pub struct Model {
     pub architecture: String,
     /// The positions that it was trained for.
     pub context_length: usize,
-    /// The blocks that run, which leaves out any that only predict further tokens.
+    /// The blocks that run, which leaves out those for multi-token prediction (MTP).
     pub blocks: usize,
     /// The width of the residual stream.
     pub width: usize,
@@ -40,18 +43,22 @@ pub fn architectures() -> impl Iterator<Item = &'static str> {
     architectures::ALL.iter().map(|(name, _)| *name)
 }
 
-/// Opens a model's file, with its metadata changed by each `KEY=TYPE:VALUE` or `KEY=` in `overrides`.
+/// Opens a model's file in the usual layout, with its metadata changed by each `KEY=TYPE:VALUE` or `KEY=`
+/// in `overrides`.
 pub fn open(path: &Path, overrides: &[String]) -> Result<Gguf> {
-    let file = Gguf::open(path)?;
-    let mut metadata = file.metadata().clone();
-    for text in overrides {
-        Override::parse(text)?.apply(&mut metadata);
-    }
-    Ok(Gguf::new(metadata, file.tensors().to_vec()))
+    let overrides = overrides.iter().map(|text| Override::parse(text)).collect::<Result<Vec<_>>>()?;
+    let overridden = |file: Gguf| {
+        let mut metadata = file.metadata().clone();
+        overrides.iter().for_each(|change| change.apply(&mut metadata));
+        Gguf::new(metadata, file.tensors().to_vec())
+    };
+    // An override may name a key as the file does, or as an error does.
+    compat::split(overridden(normalise(&overridden(Gguf::open(path)?))))
 }
 
-/// Checks a file's keys and tensors and describes its computation.
+/// Checks a file's keys and tensors, in any layout, and describes its computation.
 pub fn build(file: &Gguf) -> Result<Model> {
+    let file = &compat::split(normalise(file))?;
     let kind = file.metadata().get("general.type")?;
     if kind == Some("checkpoint") {
         return Err(Error::NotAModel("a training checkpoint"));
@@ -62,18 +69,29 @@ pub fn build(file: &Gguf) -> Result<Model> {
         (Some("mmproj"), _) | (_, "clip") => return Err(Error::NotAModel("a multimodal projector (mmproj)")),
         _ => {}
     }
-    let (_, describe) = (architectures::ALL.iter().find(|(name, _)| *name == architecture))
-        .ok_or_else(|| Error::Architecture(architecture.chars().take(80).collect()))?;
+    let (_, describe) =
+        (architectures::ALL.iter().find(|(name, _)| *name == architecture)).ok_or_else(|| {
+            Error::Architecture {
+                name: architecture.chars().take(80).collect(),
+                known: Vec::from_iter(architectures()).join(", "),
+            }
+        })?;
     if file.tensors().is_empty() {
         return Err(Error::NotAModel("a vocabulary without weights"));
     }
-    let keys = Keys::new(file.metadata(), architecture);
+    let is_head = |name: &&str| matches!(name.split(['.', '_']).next(), Some("dense" | "cls"));
+    if let Some(name) = file.tensors().iter().map(|tensor| tensor.name.as_str()).find(is_head) {
+        return Err(Error::Unsupported(format!("a head for embeddings or ranking (the tensor {name:?})")));
+    }
+    let table = Table::new(file.metadata(), architecture);
+    let keys = table.keys();
     if keys.get("attention.causal")? == Some(false) {
-        return Err(Error::Unsupported("attention that is not causal".into()));
+        return Err(Error::Unsupported("attention that is not causal (attention.causal is false)".into()));
     }
     let context_length = keys.size("context_length")?;
     let source = Source::new(file, keys)?;
     let graph = source.finish(describe(source.model())?)?;
+    unread::check(&table, &graph)?;
     Ok(Model {
         graph,
         architecture: architecture.into(),

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use dacapo_gguf::{Gguf, limits};
 use dacapo_graph::{Builder, Graph, Rope, Tensor, Weight};
 
-use crate::{Error, Keys, Result};
+use crate::keys::Keys;
+use crate::{Error, Result};
 
 /// A file and the graph that is being made of it.
 pub struct Source<'f> {
@@ -16,8 +17,8 @@ pub struct Source<'f> {
     builder: Builder,
     pub blocks: usize,
     pub width: usize,
-    /// Appended blocks that predict further tokens. They do not run.
-    extra_blocks: usize,
+    /// Appended blocks for multi-token prediction (MTP). They do not run.
+    mtp_blocks: usize,
     epsilon: f32,
     used: RefCell<HashSet<String>>,
     ropes: RefCell<Vec<Arc<Rope>>>,
@@ -25,19 +26,19 @@ pub struct Source<'f> {
 
 impl<'f> Source<'f> {
     pub fn new(file: &'f Gguf, keys: Keys<'f>) -> Result<Self> {
-        const EXTRA: &str = "nextn_predict_layers";
+        const MTP: &str = "nextn_predict_layers";
         const EPSILON: &str = "attention.layer_norm_rms_epsilon";
         let stored = keys.size_up_to("block_count", limits::BLOCKS)?;
-        let extra_blocks = keys.checked(EXTRA, |&extra| extra < stored, "below block_count")?.unwrap_or(0);
+        let mtp_blocks = keys.checked(MTP, |&count| count < stored, "below block_count")?.unwrap_or(0);
         let epsilon =
             keys.checked(EPSILON, |epsilon| (0.0..1.0).contains(epsilon), "a number from 0 to 1")?;
         Ok(Self {
             file,
             keys,
             builder: Builder::default(),
-            blocks: stored - extra_blocks,
+            blocks: stored - mtp_blocks,
             width: keys.size("embedding_length")?,
-            extra_blocks,
+            mtp_blocks,
             epsilon: epsilon.ok_or_else(|| keys.missing(EPSILON))?,
             used: RefCell::default(),
             ropes: RefCell::default(),
@@ -48,14 +49,13 @@ impl<'f> Source<'f> {
         Scope { source: self, keys: self.keys, block: None }
     }
 
-    /// Refuses a block's tensor that nothing asked for: running without it would be silently wrong.
+    /// Refuses a tensor that nothing asked for: running without it would be silently wrong.
     pub fn finish(&self, logits: Tensor<'_>) -> Result<Graph> {
         let graph = self.builder.finish(logits)?;
-        let (used, extra) = (self.used.borrow(), self.blocks..self.blocks + self.extra_blocks);
+        let (used, mtp) = (self.used.borrow(), self.blocks..self.blocks + self.mtp_blocks);
         let block_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
         let mut names = self.file.tensors().iter().map(|tensor| &tensor.name);
-        match names
-            .find(|name| block_of(name).is_some_and(|at| !extra.contains(&at)) && !used.contains(*name))
+        match names.find(|name| !used.contains(*name) && !block_of(name).is_some_and(|at| mtp.contains(&at)))
         {
             Some(name) => Err(Error::UnusedTensor(name.clone())),
             None => Ok(graph),
@@ -135,7 +135,7 @@ impl<'g> Scope<'g> {
         Ok(self.source.builder.lookup(&self.weight(&name, &[self.rows(&name)?, width])?))
     }
 
-    /// The product with `layer.weight`, plus `layer.bias` if there is one.
+    /// The GEMM with `layer.weight`, plus `layer.bias` if there is one.
     pub fn linear(self, layer: &str, x: Tensor<'g>, outputs: usize) -> Result<Tensor<'g>> {
         let product = x.matmul(&self.weight(&format!("{layer}.weight"), &[outputs, x.width()])?);
         let bias = format!("{layer}.bias");
@@ -147,7 +147,7 @@ impl<'g> Scope<'g> {
         Ok(x.rms_norm(self.epsilon()) * self.vector(&format!("{layer}.weight"), x.shape().dim)?)
     }
 
-    /// Equal ropes become one, so that a back end makes one table for them.
+    /// Equal RoPEs become one, so that a back end makes one table for them.
     pub fn share(self, rope: Rope) -> Arc<Rope> {
         let ropes = &mut *self.source.ropes.borrow_mut();
         ropes.iter().find(|known| ***known == rope).cloned().unwrap_or_else(|| {

@@ -2,10 +2,10 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use dacapo::Tokenizer;
+use dacapo_text::Tokenizer;
 
 use crate::files;
-use crate::options::Source;
+use crate::options::{OverrideArgs, Source};
 use crate::prompt::PromptArgs;
 
 #[derive(clap::Args)]
@@ -31,6 +31,8 @@ pub struct Args {
     #[command(flatten)]
     source: Source,
     #[command(flatten)]
+    overrides: OverrideArgs,
+    #[command(flatten)]
     prompt: PromptArgs,
 }
 
@@ -42,7 +44,8 @@ pub fn run(args: Args) -> Result<()> {
         _ if args.stdin => files::read_bytes(Path::new("-"))?,
         _ => bail!("there is no text to tokenize; give -p TEXT, -f FILE or --stdin"),
     };
-    let tokenizer = Tokenizer::open(args.source.path()?)?;
+    let tokenizer =
+        Tokenizer::from_gguf(&dacapo_models::open(&args.source.path()?, &args.overrides.override_kv)?)?;
     let tokens = tokenizer.encode_bytes(&args.prompt.unescaped(&bytes), !args.no_bos, !args.no_parse_special);
 
     let mut out = BufWriter::new(std::io::stdout().lock());

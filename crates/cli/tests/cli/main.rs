@@ -9,6 +9,7 @@ mod finetune;
 mod generation;
 mod interrupted;
 mod measures;
+mod ollama;
 mod outputs;
 mod piped;
 mod quantize;

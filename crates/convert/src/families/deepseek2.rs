@@ -1,4 +1,4 @@
-//! Latent attention with sigmoid-routed experts, as GLM-4.7-Flash has them.
+//! Multi-head latent attention (MLA) with a sigmoid-routed MoE, as GLM-4.7-Flash has them.
 
 use serde_json::json;
 
@@ -44,7 +44,7 @@ pub fn convert(model: &mut Converter) -> Result<()> {
             block.rename(&[("mlp.gate.e_score_correction_bias", "exp_probs_b.bias")])?;
         }
     }
-    // One more block may follow, which predicts a second token and is no part of the model proper.
+    // One more block may follow, for multi-token prediction (MTP), which is left out.
     model.block(blocks).discard("");
     model.root().copy(OUTPUT_NORM)?;
 
@@ -56,7 +56,7 @@ pub fn convert(model: &mut Converter) -> Result<()> {
     vocabulary.write(model)
 }
 
-/// The plain keys describe the cache, as one wide head; those ending in `_mla` describe the heads.
+/// The plain keys describe the KV cache, as one wide head; those ending in `_mla` describe the heads.
 fn attention_keys(model: &mut Converter) -> Result<()> {
     let config = model.config.clone();
     let rope = Rope::read(&config)?;
@@ -64,10 +64,10 @@ fn attention_keys(model: &mut Converter) -> Result<()> {
         return Err(rope.unsupported());
     }
     rope.write_base(model);
-    let turned = config.size("qk_rope_head_dim")?;
+    let rope_dim = config.size("qk_rope_head_dim")?;
     model.set_size("attention.head_count_kv", 1);
-    model.set_size("attention.key_length", config.size("kv_lora_rank")? + turned);
-    model.set_size("attention.key_length_mla", config.size("qk_nope_head_dim")? + turned);
+    model.set_size("attention.key_length", config.size("kv_lora_rank")? + rope_dim);
+    model.set_size("attention.key_length_mla", config.size("qk_nope_head_dim")? + rope_dim);
     if config.has("q_lora_rank") {
         model.copy_sizes(&[("q_lora_rank", "attention.q_lora_rank")])?;
     }
@@ -82,14 +82,14 @@ fn attention_keys(model: &mut Converter) -> Result<()> {
 fn attention(block: &mut Scope) -> Result<()> {
     let config = block.config;
     let (heads, latent) = (config.heads()?, config.size("kv_lora_rank")?);
-    let (still, turned) = (config.size("qk_nope_head_dim")?, config.size("qk_rope_head_dim")?);
+    let (nope_dim, rope_dim) = (config.size("qk_nope_head_dim")?, config.size("qk_rope_head_dim")?);
     let (value, adjacent) = (config.size("v_head_dim")?, config.flag("rope_interleave")?);
 
-    // Each head has `still` rows and then the turned ones, which GGUF wants in adjacent pairs.
-    let pair_up = |weight: Weight, heads: usize, still: usize| {
-        weight.permute_rows(heads * (still + turned), move |row| {
-            match (row % (still + turned)).checked_sub(still) {
-                Some(index) if !adjacent => row - index + adjacent_pair_source(index, turned),
+    // Each head has `nope_dim` rows and then those that RoPE rotates, which GGUF wants in adjacent pairs.
+    let pair_up = |weight: Weight, heads: usize, nope_dim: usize| {
+        weight.permute_rows(heads * (nope_dim + rope_dim), move |row| {
+            match (row % (nope_dim + rope_dim)).checked_sub(nope_dim) {
+                Some(index) if !adjacent => row - index + adjacent_pair_source(index, rope_dim),
                 _ => row,
             }
         })
@@ -100,20 +100,20 @@ fn attention(block: &mut Scope) -> Result<()> {
     } else {
         Q
     };
-    block.copy_with(&[query], |query| pair_up(query, heads, still))?;
+    block.copy_with(&[query], |query| pair_up(query, heads, nope_dim))?;
     block.copy_with(&[("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa")], |kv| pair_up(kv, 1, latent))?;
     block.copy(&[("self_attn.kv_a_layernorm", "attn_kv_a_norm"), O])?;
 
     // The expansion of the latent is split, and its key part transposed to act on the queries.
     let expand = block.take("self_attn.kv_b_proj.weight")?;
-    let rows = still + value;
+    let rows = nope_dim + value;
     expand.expect(&[heads * rows, latent])?;
-    let to_latent = expand.clone().gather(&[heads, latent, still], 1, move |index| {
-        let (head, column, row) = (index / (latent * still), index / still % latent, index % still);
+    let to_latent = expand.clone().gather(&[heads, latent, nope_dim], 1, move |index| {
+        let (head, column, row) = (index / (latent * nope_dim), index / nope_dim % latent, index % nope_dim);
         (head * rows + row) * latent + column
     });
-    let to_value =
-        expand.gather(&[heads, value, latent], latent, move |row| row / value * rows + still + row % value);
+    let to_value = expand
+        .gather(&[heads, value, latent], latent, move |row| row / value * rows + nope_dim + row % value);
     block.put("attn_k_b.weight", to_latent);
     block.put("attn_v_b.weight", to_value);
     Ok(())

@@ -63,7 +63,7 @@ pub fn query_correction(config: &Config, blocks_of_27b: usize) -> Result<f32> {
     Ok((assumed as f32 / config.get("query_pre_attn_scalar")?.unwrap_or(256.0)).sqrt())
 }
 
-/// From Gemma 3 on, the sliding blocks have an unscaled rope of their own.
+/// From Gemma 3 on, the sliding blocks have an unscaled RoPE of their own.
 pub fn sliding_rope(model: &mut Converter) -> Result<()> {
     let parameters = model.config.section("rope_parameters")?.section("sliding_attention")?;
     parameters.expect("rope_type", &[json!("default")])?;

@@ -102,7 +102,7 @@ fn heads(model: &mut Converter, sliding: &[bool], slides: bool) -> Result<Heads>
     Ok(Heads { size, kv_count: block.peek("self_attn.k_proj.weight")?.rows() / size })
 }
 
-/// Only the fastest pairs turn. The others get a divisor so large that they stand still.
+/// Only the fastest pairs are rotated. The others get a divisor so large that their angle is zero.
 fn global_rope(model: &mut Converter, head_size: usize) -> Result<()> {
     let rope = Rope::read(&model.config)?;
     let turning = match rope.kind.as_str() {

@@ -29,7 +29,7 @@ pub fn convert(model: &mut Converter) -> Result<()> {
 
     for index in 0..blocks {
         let mut block = model.block(index);
-        // GGUF's Llama turns adjacent pairs.
+        // GGUF's Llama rotates adjacent pairs.
         for (module, heads) in [(Q, config.heads()?), (K, config.kv_heads()?)] {
             let source = move |row| row / size * size + adjacent_pair_source(row % size, size);
             block.copy_with(&[module], |weight| weight.permute_rows(heads * size, source))?;

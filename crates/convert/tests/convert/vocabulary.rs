@@ -100,3 +100,35 @@ fn files_saved_on_windows_convert_the_same() {
     let model = checkpoint.write("chat_template.jinja", utf16("é\r\nb")).convert();
     assert_eq!(model.metadata().get("tokenizer.chat_template").unwrap(), Some("é\nb"));
 }
+
+#[test]
+fn a_sentencepiece_model_gives_pieces_scores_and_kinds() {
+    // Two pieces, the second with the score -2 and the default kind; then a normalizer without a dummy prefix.
+    let file = b"\x0a\x09\x0a\x05<unk>\x18\x02\x0a\x08\x0a\x01a\x15\x00\x00\x00\xc0\x1a\x02\x18\x00";
+    let checkpoint = Checkpoint::new();
+    checkpoint.remove("tokenizer.json").remove("tokenizer_config.json").write("tokenizer.model", file);
+    let model = checkpoint.convert();
+    assert_eq!([token(&model, 0), token(&model, 1)], [("<unk>", 2), ("a", 1)]);
+    assert_eq!(key::<Vec<f32>>(&model, "ggml.scores")[..2], [0.0, -2.0]);
+    assert!(!key::<bool>(&model, "ggml.add_space_prefix"));
+    checkpoint.write("tokenizer.model", &file[..15]).assert_refused("truncated");
+}
+
+#[test]
+fn suppressed_tokens_and_pooling_reach_the_file() {
+    let checkpoint = Checkpoint::new();
+    std::fs::create_dir(checkpoint.path("1_Pooling")).unwrap();
+    checkpoint.set("generation_config.json", json!({"suppress_tokens": [7, 8]}));
+    assert_eq!(key::<Vec<u32>>(&checkpoint.convert(), "ggml.suppress_tokens"), [7, 8]);
+    let pooling = |config: &str| {
+        let model = checkpoint.write("1_Pooling/config.json", config).convert();
+        let stated = model.metadata().iter().find(|(key, _)| key.ends_with(".pooling_type"));
+        stated.unwrap().1.to_string()
+    };
+    assert_eq!(pooling(r#"{"pooling_mode_cls_token": false, "pooling_mode_mean_tokens": true}"#), "1");
+    assert_eq!(pooling(r#"{"pooling_mode": "lasttoken"}"#), "3");
+    checkpoint.write("1_Pooling/config.json", r#"{"pooling_mode": "max"}"#).assert_refused("max");
+    checkpoint
+        .write("modules.json", r#"[{"type": "sentence_transformers.models.Dense"}]"#)
+        .assert_refused("Dense");
+}

@@ -21,7 +21,7 @@ pub struct Tokenizer(pub(crate) Arc<dacapo_text::Tokenizer>);
 impl Tokenizer {
     /// Reads the tokenizer of a GGUF file, which need not have weights.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_gguf(&Gguf::open(path).map_err(Error::model)?)
+        Self::from_gguf(&dacapo_models::normalise(&Gguf::open(path).map_err(Error::model)?))
     }
 
     pub(crate) fn from_gguf(file: &Gguf) -> Result<Self> {

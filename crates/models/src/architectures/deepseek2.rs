@@ -1,4 +1,4 @@
-//! DeepSeek-V2, as GLM-4.7-Flash uses it: latent attention, and experts beside a shared one.
+//! DeepSeek-V2 and GLM-4.7-Flash: multi-head latent attention (MLA), and an MoE with a shared expert.
 
 use dacapo_graph::{Pairing, Rope, Tensor, Window};
 
@@ -9,30 +9,29 @@ use crate::scope::Scope;
 use crate::{Error, Result};
 
 pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
-    if model.keys.count_or("expert_group_count", 1)? > 1 {
-        return Err(Error::Unsupported("experts in groups (expert_group_count is above 1)".into()));
-    }
-    if model.keys.switch("attention.temperature_scale", None)?.is_some() {
-        return Err(Error::Unsupported("an attention temperature that varies with position".into()));
+    if model.keys.count_or("expert_group_count", 1)?
+        > model.keys.count_or("expert_group_used_count", 1)?.max(1)
+    {
+        return Err(Error::Unsupported("group-limited routing (expert_group_count is above 1)".into()));
     }
     let dense = model.keys.count_or("leading_dense_block_count", 0)?;
     let mlp = |block: Scope<'_>| if block.index() < dense { llama::swiglu } else { experts };
     llama::transformer(model, latent_attention, |block, x| mlp(block)(block, x))
 }
 
-/// Keys and values are both linear in one small latent. So only that is cached: queries are mapped
-/// into its space, and what they read is mapped back.
+/// MLA with weight absorption. Keys and values are both linear in one small latent, so the KV cache holds
+/// only that: queries are mapped into its space, and the attention's output is mapped back.
 fn latent_attention<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
     let keys = block.keys;
     let (heads, rank) = (keys.size("attention.head_count")?, keys.size("attention.kv_lora_rank")?);
-    let (key_dim, turned) = (keys.size("attention.key_length_mla")?, keys.size("rope.dimension_count")?);
-    let (value_dim, plain) = (keys.size("attention.value_length_mla")?, key_dim.saturating_sub(turned));
-    // Some files also keep the matrix that these two were split from.
-    block.ignore(&["attn_kv_b"]);
-    let to_latent = block.weight("attn_k_b.weight", &[heads, rank, plain])?;
+    let (key_dim, value_dim) =
+        (keys.size("attention.key_length_mla")?, keys.size("attention.value_length_mla")?);
+    let rope_dim = keys.size("rope.dimension_count")?;
+    let nope_dim = key_dim.saturating_sub(rope_dim);
+    let to_latent = block.weight("attn_k_b.weight", &[heads, rank, nope_dim])?;
     let from_latent = block.weight("attn_v_b.weight", &[heads, value_dim, rank])?;
 
-    let kv = block.linear("attn_kv_a_mqa", x, rank + turned)?;
+    let kv = block.linear("attn_kv_a_mqa", x, rank + rope_dim)?;
     let q = match keys.count_or("attention.q_lora_rank", 0)? {
         0 => block.linear("attn_q", x, heads * key_dim)?,
         low_rank => {
@@ -42,18 +41,18 @@ fn latent_attention<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
     };
     let q = q.split_heads(heads);
 
-    let (mut rope, mut gain) = (rope::global(block, turned, Pairing::Adjacent)?, 1.0);
+    let (mut rope, mut gain) = (rope::global(block, rope_dim, Pairing::Adjacent)?, 1.0);
     if let Scaling::Yarn(factor) = Scaling::read(keys)?
         && let Some(slope) = keys.switch("rope.scaling.yarn_log_multiplier", None)?
     {
-        // YaRN's gain then applies to whole heads, not only to the part that turns.
+        // YaRN's gain then applies to whole heads, not only to the part that RoPE rotates.
         rope = block.share(Rope { magnitude: 1.0, ..Rope::clone(&rope) });
         gain = rope::yarn_gain(factor, slope);
     }
 
-    let q = q.slice(0..plain).matmul(&to_latent).concat(q.slice(plain..key_dim).rope(&rope));
+    let q = q.slice(0..nope_dim).matmul(&to_latent).concat(q.slice(nope_dim..key_dim).rope(&rope));
     let latent = block.rms_norm("attn_kv_a_norm", kv.slice(0..rank))?;
-    let cache = latent.concat(kv.slice(rank..rank + turned).rope(&rope)).cache_latent(rank, Window::Full);
+    let cache = latent.concat(kv.slice(rank..rank + rope_dim).rope(&rope)).cache_latent(rank, Window::Full);
     let read = cache.attend(q, gain * gain / (key_dim as f32).sqrt(), None);
     layers::attention_output(block, read.matmul(&from_latent))
 }

@@ -16,7 +16,8 @@ pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
 }
 
 pub fn embed(model: Scope<'_>) -> Result<Tensor<'_>> {
-    Ok(layers::embed(model)? * (model.width() as f32).sqrt())
+    let scale = model.keys.switch("embedding_scale", None)?.unwrap_or((model.width() as f32).sqrt());
+    Ok(layers::embed(model)? * scale)
 }
 
 /// The MLP with the norm before it.

@@ -1,4 +1,4 @@
-//! Gemma 2: norms on both sides of each branch, a window in every other block, and soft caps.
+//! Gemma 2: norms on both sides of each branch, sliding-window attention in every other block, and soft caps.
 
 use dacapo_graph::{Pairing, Tensor};
 
@@ -36,7 +36,8 @@ fn attention<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
     layers::attention_output(block, k.cache_with(v, window).attend(q, scale, cap))
 }
 
-/// The 27B model scales scores as if its heads divided its width. Only its depth gives it away.
+/// The 27B model scales scores by its width over its head count, not by its head size. No key says so, and
+/// it is recognised by its number of blocks.
 pub fn scale(block: Scope<'_>, heads: Heads, blocks_of_27b: usize) -> Result<f32> {
     let is_27b = block.block_count() == blocks_of_27b;
     let key_dim = if is_27b { (block.width() / heads.queries).max(1) } else { heads.key_dim };

@@ -1,4 +1,4 @@
-//! Gemma 3: Gemma 2 with normalised query and key heads for caps, and five sliding blocks in six.
+//! Gemma 3: Gemma 2 with QK-norm in place of soft caps, and a sliding window in five blocks of six.
 
 use std::sync::Arc;
 

@@ -1,5 +1,5 @@
 //! Gemma 3n: Gemma 3 with several residual streams (AltUp), a learned residual (LAuReL), an input for
-//! each block, caches shared between blocks, and sparse activations.
+//! each block, KV caches shared between blocks, and sparse activations.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
@@ -10,13 +10,13 @@ use crate::layers::{self, Heads, SharedCaches};
 use crate::scope::Scope;
 use crate::{Error, Result};
 
-/// What holds for the published models, whose early files do not say so.
+/// The published models' values, which their early files do not state.
 const CACHE_OWNERS: usize = 20;
 const SPARSE_BLOCKS: usize = 10;
 const DEVIATIONS_TO_TOP_5_PERCENT: f32 = 1.644_853_5;
 
-/// Each prediction costs the square of this in nodes.
-const MOST_STREAMS: usize = 16;
+/// AltUp's prediction takes a number of graph nodes that is quadratic in the streams.
+const MAX_STREAMS: usize = 16;
 
 pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
     if model.keys.count_or("altup.active_idx", 0)? != 0 {
@@ -27,7 +27,7 @@ pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
     let inputs = BlockInputs::new(model, x, model.keys.size_or("embedding_length_per_layer_input", 256)?)?;
 
     let count =
-        model.keys.checked("altup.num_inputs", |count| (2..=MOST_STREAMS).contains(count), "from 2 to 16")?;
+        model.keys.checked("altup.num_inputs", |count| (2..=MAX_STREAMS).contains(count), "from 2 to 16")?;
     let mut streams = project_streams(model, "altup_proj.weight", &vec![x; count.unwrap_or(4)])?;
     for block in model.blocks() {
         let predicted = predict(block, &streams)?;
@@ -58,7 +58,7 @@ fn layer<'g>(block: Scope<'g>, caches: &mut SharedCaches<'g>, x: Tensor<'g>) -> 
         .rms_norm("post_ffw_norm", layers::mlp(block, block.rms_norm("ffn_norm", x)?, activation)?)?)
 }
 
-/// Values are normalised too, and scores are not scaled. `value` is given the projected keys.
+/// Values are normalised too, and scores are usually not scaled. `value` is given the projected keys.
 pub fn attention<'g>(
     block: Scope<'g>,
     heads: Heads,
@@ -74,7 +74,8 @@ pub fn attention<'g>(
         let v = value(k)?.rms_norm(block.epsilon());
         Ok((block.rms_norm("attn_k_norm", k)?.rope(&rope), v))
     })?;
-    layers::attention_output(block, cache.attend(block.rms_norm("attn_q_norm", q)?.rope(&rope), 1.0, None))
+    let scale = block.keys.switch("attention.scale", None)?.unwrap_or(1.0);
+    layers::attention_output(block, cache.attend(block.rms_norm("attn_q_norm", q)?.rope(&rope), scale, None))
 }
 
 /// How many deviations above their mean a block's gates must be to pass, if it is sparse.
@@ -100,15 +101,15 @@ fn project_streams<'g>(model: Scope<'g>, name: &str, streams: &[Tensor<'g>]) -> 
     let target = mean_square(streams[0]);
     let others =
         streams[1..].iter().zip((0..).map_while(|group| matrices.group(group))).map(|(x, matrix)| {
-            let x = stream_product(*x, &matrix);
+            let x = stream_matmul(*x, &matrix);
             x * (target / mean_square(x).at_least(1e-5)).sqrt()
         });
     Ok([streams[0]].into_iter().chain(others).collect())
 }
 
-/// A product whose operand grows with a stream, because no norm comes between them. Streams can
-/// outgrow half precision, to which a product may round its operand.
-fn stream_product<'g>(x: Tensor<'g>, weight: &Weight) -> Tensor<'g> {
+/// A GEMM whose input comes from a residual stream with no norm in between. A GEMM may round its input to
+/// f16, which such values can overflow, so they are scaled down first.
+fn stream_matmul<'g>(x: Tensor<'g>, weight: &Weight) -> Tensor<'g> {
     const HEADROOM: f32 = 64.0;
     (x / HEADROOM).matmul(weight) * HEADROOM
 }
@@ -126,7 +127,7 @@ fn predict<'g>(block: Scope<'g>, streams: &[Tensor<'g>]) -> Result<Vec<Tensor<'g
     Ok(predicted.collect())
 }
 
-/// Adds to each stream its share of what the prediction of the first one missed.
+/// Adds to each stream a learned multiple of the first stream's prediction error.
 fn correct<'g>(block: Scope<'g>, predicted: &[Tensor<'g>], actual: Tensor<'g>) -> Result<Vec<Tensor<'g>>> {
     let count = predicted.len();
     let shares = block.linear("altup_correct_coef", route(block, actual, count)?, count)? + 1.0;
@@ -139,7 +140,7 @@ fn route<'g>(block: Scope<'g>, x: Tensor<'g>, streams: usize) -> Result<Tensor<'
     Ok((logits / x.width() as f32).tanh())
 }
 
-/// A small second embedding for every block, end to end.
+/// Per-layer embeddings (PLE): a small second embedding for every block, concatenated.
 #[derive(Clone, Copy)]
 pub struct BlockInputs<'g> {
     all: Tensor<'g>,
@@ -159,10 +160,10 @@ impl<'g> BlockInputs<'g> {
     pub fn gated(self, block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
         let input = self.all.slice(block.index() * self.size..(block.index() + 1) * self.size);
         let gated =
-            stream_product(x, &block.weight("inp_gate.weight", &[self.size, x.width()])?).gelu() * input;
+            stream_matmul(x, &block.weight("inp_gate.weight", &[self.size, x.width()])?).gelu() * input;
         block.rms_norm(
             "post_norm",
-            stream_product(gated, &block.weight("proj.weight", &[x.width(), self.size])?),
+            stream_matmul(gated, &block.weight("proj.weight", &[x.width(), self.size])?),
         )
     }
 }

@@ -1,5 +1,5 @@
 //! Gemma 4: one residual stream again, with Gemma 3n's attention and block inputs. Sliding and global
-//! blocks have heads of different sizes, and some models have experts beside the MLP.
+//! blocks have heads of different sizes, and some models have an MoE beside the MLP.
 
 use dacapo_graph::{Tensor, Window};
 

@@ -1,4 +1,4 @@
-//! Llama: grouped-query attention and a SwiGLU MLP, each behind an RMS norm.
+//! Llama: grouped-query attention (GQA) and a SwiGLU MLP, each behind an RMS norm.
 
 use dacapo_graph::{Pairing, Tensor, Window};
 
@@ -8,7 +8,9 @@ use crate::{Error, Result};
 
 pub fn build(model: Scope<'_>) -> Result<Tensor<'_>> {
     if model.keys.count_or("expert_count", 0)? > 0 {
-        return Err(Error::Unsupported("experts in the llama architecture, as Mixtral does".into()));
+        return Err(Error::Unsupported(
+            "experts in the llama architecture (llama.expert_count), as Mixtral does".into(),
+        ));
     }
     // The file's queries and keys are already reordered so that pairs are adjacent.
     transformer(model, |block, x| attention(block, x, Pairing::Adjacent), swiglu)

@@ -1,4 +1,4 @@
-//! Qwen3: Llama with RMS-normalised query and key heads.
+//! Qwen3: Llama with RMS-normalised query and key heads (QK-norm).
 
 use dacapo_graph::{Pairing, Tensor, Window};
 

@@ -27,7 +27,7 @@ pub fn hybrid<'g>(
     layers::head(model, x)
 }
 
-/// For text, the sections of the multimodal rope all have the same position, so it is a plain one.
+/// For text, the sections of the multimodal RoPE (M-RoPE) all have the same position, so it is a plain one.
 fn gated_attention<'g>(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
     let heads = Heads::read(block)?;
     let dim = heads.key_dim;

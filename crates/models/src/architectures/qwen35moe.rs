@@ -1,4 +1,4 @@
-//! Qwen3.5 with a mixture of experts and a gated shared expert for each MLP.
+//! Qwen3.5 with a mixture of experts (MoE) and a gated shared expert for each MLP.
 
 use dacapo_graph::Tensor;
 

@@ -1,4 +1,4 @@
-//! Qwen3 with a mixture of experts for each MLP.
+//! Qwen3 with a mixture of experts (MoE) for each MLP.
 
 use dacapo_graph::Tensor;
 

@@ -57,8 +57,8 @@ pub fn attention_output<'g>(block: Scope<'g>, heads: Tensor<'g>) -> Result<Tenso
     block.linear("attn_output", heads.merge_heads(), block.width())
 }
 
-/// How far back a block sees. The file says so block by block, or gives a period whose last block
-/// sees everything. A window of zero means that all blocks do.
+/// A block's sliding window. The file lists which blocks slide, or gives a period whose last block has
+/// full attention. A size of zero gives all blocks full attention.
 pub fn window(block: Scope<'_>, default_period: usize, default_size: Option<usize>) -> Result<Window> {
     const PATTERN: &str = "attention.sliding_window_pattern";
     const SIZE: &str = "attention.sliding_window";
@@ -75,7 +75,8 @@ pub fn window(block: Scope<'_>, default_period: usize, default_size: Option<usiz
     Ok(if slides && size > 0 { Window::Last(size) } else { Window::Full })
 }
 
-/// The last blocks of some models make no keys or values. Each reads the latest cache of its window.
+/// Cross-layer KV sharing: the last blocks of some models compute no keys or values. Each reads the KV cache
+/// of the latest block with the same window.
 pub struct SharedCaches<'g> {
     owners: usize,
     latest: HashMap<Window, Cached<'g>>,

@@ -1,4 +1,4 @@
-//! Mixtures of experts.
+//! Mixture-of-experts (MoE) layers.
 
 use dacapo_graph::{Indices, Tensor, Weight};
 
@@ -13,7 +13,7 @@ pub struct Routing<'g> {
 }
 
 impl<'g> Routing<'g> {
-    /// One number for each expert.
+    /// The router's logit for each expert.
     pub fn logits(block: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
         block.linear("ffn_gate_inp", x, block.keys.size("expert_count")?)
     }

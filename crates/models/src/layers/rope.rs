@@ -1,4 +1,4 @@
-//! Rotary embeddings, with the file's scaling folded into their frequencies.
+//! Rotary position embeddings (RoPE), with the file's scaling folded into their frequencies.
 
 use std::f64::consts::TAU;
 use std::sync::Arc;
@@ -9,12 +9,22 @@ use crate::keys::Keys;
 use crate::scope::Scope;
 use crate::{Error, Result};
 
-const TURNED: &str = "rope.dimension_count";
+const ROTATED: &str = "rope.dimension_count";
 
-/// The rope of a block that sees the whole context.
+/// These have no effect unless the scaling is YaRN.
+const YARN_KEYS: &[&str] = &[
+    "rope.scaling.original_context_length",
+    "rope.scaling.yarn_attn_factor",
+    "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+    "rope.scaling.yarn_ext_factor",
+    "rope.scaling.yarn_log_multiplier",
+];
+
+/// The RoPE of a block with full attention.
 pub fn global(block: Scope<'_>, head_dim: usize, pairing: Pairing) -> Result<Arc<Rope>> {
     let (keys, model) = (block.keys, block.model());
-    let (base, pairs) = (base(keys, "rope.freq_base")?, pairs(keys, TURNED, head_dim, head_dim)?);
+    let (base, pairs) = (base(keys, "rope.freq_base")?, pairs(keys, ROTATED, head_dim, head_dim)?);
     let mut frequencies = geometric(base, pairs);
     let mut magnitude = keys.positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
 
@@ -30,20 +40,29 @@ pub fn global(block: Scope<'_>, head_dim: usize, pairing: Pairing) -> Result<Arc
     }
     match Scaling::read(keys)? {
         Scaling::Linear(factor) => {
-            frequencies.iter_mut().for_each(|frequency| *frequency /= f64::from(factor))
+            frequencies.iter_mut().for_each(|frequency| *frequency /= f64::from(factor));
+            keys.ignore(YARN_KEYS);
         }
         Scaling::Yarn(factor) => {
             yarn(keys, base, factor.into(), &mut frequencies)?;
-            magnitude *= yarn_gain(factor, 0.1);
+            // Converters fill this key from either of two settings: transformers' `attention_factor`, which
+            // replaces YaRN's gain and so is above 1, or vLLM's `attn_factor`, which multiplies it.
+            magnitude *= match keys.switch("rope.scaling.yarn_attn_factor", None)?.unwrap_or(1.0) {
+                gain if gain > 1.0 => gain,
+                multiplier => multiplier * yarn_gain(factor, 0.1),
+            };
         }
     }
     Ok(block.share(rope(frequencies, pairing, magnitude)))
 }
 
-/// The rope of a sliding block, which has its own base and needs no scaling.
+/// The RoPE of a sliding-window block, which has its own base and needs no scaling.
 pub fn local(block: Scope<'_>, head_dim: usize, pairing: Pairing) -> Result<Arc<Rope>> {
     let keys = block.keys;
-    let default = keys.size_or(TURNED, head_dim)?.min(head_dim);
+    // These belong to the blocks with full attention, of which a model may have none.
+    block.model().ignore(&["rope_freqs"]);
+    keys.ignore(&["rope.freq_base", "rope.scaling.type", "rope.scaling.factor"]);
+    let default = keys.size_or(ROTATED, head_dim)?.min(head_dim);
     let pairs = pairs(keys, "rope.dimension_count_swa", default, head_dim)?;
     Ok(block.share(rope(geometric(base(keys, "rope.freq_base_swa")?, pairs), pairing, 1.0)))
 }
@@ -102,7 +121,7 @@ fn base(keys: Keys<'_>, key: &str) -> Result<f64> {
 
 fn pairs(keys: Keys<'_>, key: &str, default: usize, head_dim: usize) -> Result<usize> {
     match keys.size_or(key, default)? {
-        turned if turned.is_multiple_of(2) && turned <= head_dim => Ok(turned / 2),
+        count if count.is_multiple_of(2) && count <= head_dim => Ok(count / 2),
         _ => Err(keys.wrong(key, format!("an even number up to the head size of {head_dim}"))),
     }
 }

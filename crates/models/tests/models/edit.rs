@@ -2,7 +2,7 @@
 
 use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor, Value};
 use dacapo_graph::Reference;
-use dacapo_graph::check::Script;
+use dacapo_graph::check::{Script, nmse};
 use dacapo_models::fixtures::Fixture;
 use dacapo_models::{Model, Result};
 
@@ -38,6 +38,11 @@ impl Edit {
         self
     }
 
+    pub fn rename(mut self, from: &str, to: &str) -> Self {
+        let value = self.metadata.remove(&(self.prefix() + from)).expect("the fixture has the key");
+        self.set(to, value)
+    }
+
     pub fn tensor(&self, name: &str) -> &Tensor {
         self.tensors.iter().find(|tensor| tensor.name == name).expect("the fixture has the tensor")
     }
@@ -61,4 +66,17 @@ impl Edit {
     pub fn logits(&self) -> Vec<f32> {
         Script::whole(&self.tokens[..45]).logits(&Reference, &self.build().unwrap().graph.into()).unwrap()
     }
+}
+
+#[track_caller]
+pub fn assert_same(name: &str, change: impl Fn(Edit) -> Edit) {
+    let original = Edit::of(name);
+    let error = nmse(&change(original.clone()).logits(), &original.logits());
+    assert!(error < 1e-10, "{name}: {error:e}");
+}
+
+#[track_caller]
+pub fn assert_refused(file: Edit, cause: &str) {
+    let Err(error) = file.build() else { panic!("it was built despite {cause}") };
+    assert!(error.to_string().contains(cause), "{cause} is not in: {error}");
 }

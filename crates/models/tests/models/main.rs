@@ -1,5 +1,7 @@
 mod edit;
 mod fixtures;
+mod layouts;
 mod refusals;
 mod rope;
+mod unread;
 mod variants;

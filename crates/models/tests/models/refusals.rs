@@ -3,13 +3,7 @@
 use dacapo_gguf::Value;
 use dacapo_models::fixtures::NAMES;
 
-use crate::edit::Edit;
-
-#[track_caller]
-fn assert_refused(file: Edit, cause: &str) {
-    let Err(error) = file.build() else { panic!("it was built despite {cause}") };
-    assert!(error.to_string().contains(cause), "{cause} is not in: {error}");
-}
+use crate::edit::{Edit, assert_refused};
 
 #[test]
 fn what_is_unsupported_is_named() {

@@ -54,3 +54,10 @@ fn deepseek_moves_the_gain_of_yarn_to_the_scores() {
     assert_eq!(rope.magnitude, 1.0);
     assert!((scale * 96_f32.sqrt() - 1.138_629_4_f32.powi(2)).abs() < 1e-6);
 }
+
+#[test]
+fn a_stated_gain_of_yarn_replaces_or_multiplies_the_usual_one() {
+    let magnitude = |stated: f32| slowdown(|file| yarn(file).set("rope.scaling.yarn_attn_factor", stated)).1;
+    assert_eq!(magnitude(1.25), 1.25);
+    assert!((magnitude(0.5) - 0.5 * 1.138_629_4).abs() < 1e-6);
+}

@@ -3,14 +3,7 @@
 use dacapo_graph::check::nmse;
 use dacapo_graph::{Op, Window};
 
-use crate::edit::Edit;
-
-#[track_caller]
-fn assert_same(name: &str, change: impl Fn(Edit) -> Edit) {
-    let original = Edit::of(name);
-    let error = nmse(&change(original.clone()).logits(), &original.logits());
-    assert!(error < 1e-10, "{name}: {error:e}");
-}
+use crate::edit::{Edit, assert_same};
 
 #[test]
 fn numbers_may_have_any_type_and_be_given_for_each_block() {

@@ -49,7 +49,9 @@ impl Imatrix {
 
     /// About 1 on average. Only the proportions within a row matter to the search.
     pub(crate) fn importance(&self, name: &str) -> Option<Vec<f32>> {
-        let entry = self.entries.get(name)?;
+        // A fused `attn_qkv` runs as three matrices, which all have its input.
+        let entry =
+            self.entries.get(name).or_else(|| self.entries.get(&name.replace(".attn_qkv.", ".attn_q.")))?;
         let each = entry.sums.chunks(entry.columns()).flat_map(|sums| {
             let mean = sums.iter().sum::<f64>() / sums.len() as f64;
             sums.iter()

@@ -18,7 +18,7 @@ struct Flavour {
     spelling: Spelling,
     /// Scores order the merges, and SentencePiece's defaults hold.
     is_sentencepiece: bool,
-    /// No such model works without BOS, though early files say that it does.
+    /// The model always needs BOS, although its early files say otherwise.
     needs_bos: bool,
 }
 
@@ -91,7 +91,10 @@ impl Tokenizer {
         };
         let (scheme, usually_adds_bos) = match spelling {
             Spelling::ByteLevel => {
-                let pre = PreTokenizer::named(metadata.get("tokenizer.ggml.pre")?.unwrap_or("default"))?;
+                let pre = match metadata.get("tokenizer.ggml.pre")? {
+                    None | Some("" | "default") => PreTokenizer::unnamed(&vocab)?,
+                    Some(name) => PreTokenizer::named(name)?,
+                };
                 let adds_bos = pre.adds_bos;
                 (Scheme::Bytes(pre), adds_bos)
             }

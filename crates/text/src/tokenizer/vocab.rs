@@ -85,12 +85,16 @@ pub(super) struct Vocab {
 }
 
 impl Vocab {
-    pub fn new(tokens: &[&str], kinds: Vec<Kind>, spelling: Spelling) -> Self {
+    pub fn new(tokens: &[&str], mut kinds: Vec<Kind>, spelling: Spelling) -> Self {
         let mut pieces = Pieces { bytes: Vec::new(), offsets: vec![0] };
         let mut byte_tokens = [None; 256];
-        for ((id, token), kind) in (0..).zip(tokens).zip(&kinds) {
-            match (kind, spelling) {
-                (Kind::Byte, _) if let Some(byte) = parse_byte_token(token) => {
+        for ((id, token), kind) in (0..).zip(tokens).zip(&mut kinds) {
+            match (*kind, spelling) {
+                // Ollama's converters call the byte tokens normal ones.
+                (Kind::Byte, _) | (Kind::Normal, Spelling::SpaceMarks)
+                    if let Some(byte) = parse_byte_token(token) =>
+                {
+                    *kind = Kind::Byte;
                     byte_tokens[usize::from(byte)] = Some(id);
                     pieces.bytes.push(byte);
                 }

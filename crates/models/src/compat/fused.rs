@@ -1,0 +1,115 @@
+//! Tensors that hold several of the matrices that the model files read.
+
+use std::ops::Range;
+
+use dacapo_gguf::{BlockType, Gguf, Tensor, limits};
+
+use crate::keys::{Keys, Table};
+use crate::{Error, Result, architectures};
+
+/// Replaces each fused tensor of a normalised file by its parts.
+pub fn split(file: Gguf) -> Result<Gguf> {
+    let Ok(Some(architecture)) = file.metadata().get::<&str>("general.architecture") else { return Ok(file) };
+    if !architectures::ALL.iter().any(|(known, _)| *known == architecture) {
+        return Ok(file);
+    }
+    let table = Table::new(file.metadata(), architecture);
+    let mut tensors = Vec::with_capacity(file.tensors().len());
+    for tensor in file.tensors() {
+        tensors.extend(parts(&file, table.keys(), tensor)?.unwrap_or_else(|| vec![tensor.clone()]));
+    }
+    Ok(Gguf::new(file.metadata().clone(), tensors))
+}
+
+fn parts(file: &Gguf, keys: Keys<'_>, tensor: &Tensor) -> Result<Option<Vec<Tensor>>> {
+    let ["blk", number, layer @ ("attn_qkv" | "attn_kv_b"), suffix] =
+        tensor.name.split('.').collect::<Vec<_>>()[..]
+    else {
+        return Ok(None);
+    };
+    let running = keys
+        .size_up_to("block_count", limits::BLOCKS)?
+        .saturating_sub(keys.count_or("nextn_predict_layers", 0)?);
+    let Some(block) = number.parse().ok().filter(|&block| block < running) else { return Ok(None) };
+    let (keys, name) = (keys.of_block(block), |layer: &str| format!("blk.{number}.{layer}.{suffix}"));
+    let sibling = |layer: &str| file.tensor(&format!("blk.{number}.{layer}.weight"));
+    let is_absent = |layer: &&str| file.tensor(&name(layer)).is_none();
+
+    const QKV: [&str; 3] = ["attn_q", "attn_k", "attn_v"];
+    const LATENT: [&str; 2] = ["attn_k_b", "attn_v_b"];
+    Ok(match (layer, suffix) {
+        // A delta net has an `attn_qkv` too, and reads it whole.
+        ("attn_qkv", "weight" | "bias") if sibling("ssm_conv1d").is_none() && QKV.iter().all(is_absent) => {
+            let norm = sibling("attn_q_norm").map(Tensor::weight_count);
+            let ranges = qkv_rows(keys, tensor, norm)?;
+            Some(QKV.iter().zip(ranges).map(|(layer, range)| rows(tensor, name(layer), range)).collect())
+        }
+        ("attn_kv_b", "weight") if LATENT.iter().all(is_absent) => {
+            Some(absorbed(keys, tensor, LATENT.map(name))?.into())
+        }
+        // Some files keep the matrix that those two were split from.
+        ("attn_kv_b", "weight") => Some(Vec::new()),
+        _ => None,
+    })
+}
+
+/// Where queries, keys and values lie in `attn_qkv`. `norm` is the length of the norm of a head, if any.
+fn qkv_rows(keys: Keys<'_>, fused: &Tensor, norm: Option<usize>) -> Result<[Range<usize>; 3]> {
+    let (width, heads) = (keys.size("embedding_length")?, keys.size("attention.head_count")?);
+    let kv_heads = keys.size_or("attention.head_count_kv", heads)?;
+    let dim = |key: &str| {
+        let (full, sliding) = (keys.size_or(key, width / heads)?, keys.size_or(&format!("{key}_swa"), 0)?);
+        let slides = sliding > 0 && norm == Some(keys.size_or("attention.key_length_swa", 0)?);
+        Ok::<_, Error>(if slides { sliding } else { full })
+    };
+    let (key_dim, value_dim) = (dim("attention.key_length")?, dim("attention.value_length")?);
+    let (k, v) = (kv_heads * key_dim, kv_heads * value_dim);
+    let shape =
+        |q: usize| if fused.name.ends_with(".bias") { vec![q + k + v] } else { vec![q + k + v, width] };
+    // In gated attention, each query is followed by its gate.
+    let q = [heads * key_dim, 2 * heads * key_dim].into_iter().find(|&q| fused.shape == shape(q));
+    let q = q.ok_or_else(|| wrong_shape(fused, shape(heads * key_dim)))?;
+    Ok([0..q, q..q + k, q + k..q + k + v])
+}
+
+/// Part of the outermost axis. The rows of a matrix stay in the mapped file.
+fn rows(tensor: &Tensor, name: String, range: Range<usize>) -> Tensor {
+    let &[_, width] = &tensor.shape[..] else {
+        return Tensor::from_f32(name, [range.len()], BlockType::F32, &tensor.to_f32()[range]);
+    };
+    let bytes = tensor.block_type.bytes_for(width);
+    let data = tensor.data.slice(range.start * bytes..range.end * bytes);
+    Tensor { name, shape: vec![range.len(), width], block_type: tensor.block_type, data }
+}
+
+/// Files from before MLA have one matrix that expands the latent into each head's key and value. This
+/// splits it, and transposes the key part so that the queries absorb it.
+fn absorbed(keys: Keys<'_>, expand: &Tensor, [key_name, value_name]: [String; 2]) -> Result<[Tensor; 2]> {
+    let (heads, rank) = (keys.size("attention.head_count")?, keys.size("attention.kv_lora_rank")?);
+    let (key_dim, value_dim) =
+        (keys.size("attention.key_length_mla")?, keys.size("attention.value_length_mla")?);
+    let nope_dim = key_dim.saturating_sub(keys.size("rope.dimension_count")?);
+    let expected = vec![heads * (nope_dim + value_dim), rank];
+    if expand.shape != expected {
+        return Err(wrong_shape(expand, expected));
+    }
+    let (block_type, row_bytes) = (expand.block_type, expand.block_type.bytes_for(rank));
+    let (mut transposed, mut value_rows, mut decoded) = (Vec::new(), Vec::new(), vec![0.0; nope_dim * rank]);
+    for head in expand.data.chunks((nope_dim + value_dim) * row_bytes) {
+        let (key_part, value_part) = head.split_at(nope_dim * row_bytes);
+        block_type.decode(key_part, &mut decoded);
+        transposed.extend((0..rank * nope_dim).map(|at| decoded[at % nope_dim * rank + at / nope_dim]));
+        value_rows.extend_from_slice(value_part);
+    }
+    // Quantizing along the other axis would round a second time.
+    let float =
+        if matches!(block_type, BlockType::F32 | BlockType::BF16) { block_type } else { BlockType::F16 };
+    Ok([
+        Tensor::from_f32(key_name, [heads, rank, nope_dim], float, &transposed),
+        Tensor { name: value_name, shape: vec![heads, value_dim, rank], block_type, data: value_rows.into() },
+    ])
+}
+
+fn wrong_shape(tensor: &Tensor, expected: Vec<usize>) -> Error {
+    Error::TensorShape { name: tensor.name.clone(), expected, found: tensor.shape.clone() }
+}
