@@ -24,7 +24,7 @@ pub(super) struct Escaper {
     tokenizer: Arc<Tokenizer>,
     /// Control tokens, and the user-defined tokens that are markup rather than words or whitespace.
     protected: HashSet<u32>,
-    /// Their names without the punctuation around them. A template may add that itself, as in `<{{ key }}>`.
+    /// Their names without the punctuation around them, if the template adds that itself, as in `<{{ key }}>`.
     cores: HashSet<String>,
     /// What the template spells between brackets, such as `</think>`. It may search a message for these.
     bracketed: HashSet<String>,
@@ -45,11 +45,12 @@ impl Escaper {
                 || name.starts_with("<|")
                 || name.starts_with("<｜")
         };
-        let (protected, cores) = tokenizer
-            .special_tokens()
-            .filter(|&(id, name)| tokenizer.is_control(id) || is_markup(name))
-            .map(|(id, name)| (id, core(name.trim_start().trim_start_matches(OPENERS)).to_owned()))
-            .unzip();
+        let names =
+            tokenizer.special_tokens().filter(|&(id, name)| tokenizer.is_control(id) || is_markup(name));
+        let (protected, names): (HashSet<u32>, Vec<&str>) = names.unzip();
+        let openers = Vec::from_iter(OPENERS.into_iter().filter(|&opener| wraps_values_in(opener, template)));
+        let cores = names.iter().filter_map(|name| name.trim_start().strip_prefix(&openers[..]));
+        let cores = cores.map(|rest| core(rest).to_owned()).collect();
         let after_marks = template.split(['.', '\'', '"']).skip(1);
         let words =
             after_marks.filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next());
@@ -63,6 +64,13 @@ impl Escaper {
         self.tag(&mut message.content, matches!(message.role, Role::Assistant | Role::System));
         if let Some(fields) = &mut message.fields {
             self.tag_fields(fields);
+        }
+    }
+
+    /// A variable may be there to name a token, as `eos_token` is, or be a word that the template compares.
+    pub fn tag_variable(&self, name: &str, value: &mut Value) {
+        if !name.ends_with("_token") && !value.as_str().is_some_and(|text| self.words.contains(text)) {
+            self.tag_value(value);
         }
     }
 
@@ -151,6 +159,15 @@ impl Escaper {
                 && tag.is_some_and(|&tag| tag < name.end || tag == name.end && is_one_character())
         })
     }
+}
+
+/// Whether the template puts a value right after `opener`, or after that and a bar or a slash.
+fn wraps_values_in(opener: char, template: &str) -> bool {
+    template.split(opener).skip(1).map(|rest| rest.trim_start_matches(['|', '｜', '/'])).any(|rest| {
+        let after_string = rest.strip_prefix(['\'', '"']).map(str::trim_start);
+        rest.starts_with(['{', '%'])
+            || after_string.is_some_and(|next| next.starts_with(['+', '~', '-', '}', ',']))
+    })
 }
 
 /// The length of a name's leading whitespace, which a template may trim. A name of whitespace alone has none.

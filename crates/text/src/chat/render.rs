@@ -23,9 +23,8 @@ impl<'a> Renderer<'a> {
     pub fn new(format: &'a ChatFormat, tools: &[Value], mut variables: Map<String, Value>) -> Self {
         let mut tools = tools.to_vec();
         if let Some(escaper) = &format.escaper {
-            // Variables such as `eos_token` are there to name a token.
-            let texts = variables.iter_mut().filter(|(name, _)| !name.ends_with("_token"));
-            texts.map(|(_, value)| value).chain(&mut tools).for_each(|value| escaper.tag_value(value));
+            variables.iter_mut().for_each(|(name, value)| escaper.tag_variable(name, value));
+            tools.iter_mut().for_each(|tool| escaper.tag_value(tool));
         }
         if format.native_calls.is_some() && !tools.is_empty() {
             variables.insert("tools".into(), std::mem::take(&mut tools).into());

@@ -13,6 +13,7 @@ use super::{MAX_DEPTH, MAX_PROMPT_BYTES, python};
 
 /// The filters that a [program](super::program) is given to call. No template can spell their names.
 pub(super) const BUILT: &str = "#built";
+pub(super) const PICKED: &str = "#picked";
 pub(super) const STORED: &str = "#stored";
 pub(super) const CONCAT: &str = "#concat";
 pub(super) const FACTORS: &str = "#factors";
@@ -115,21 +116,43 @@ fn storable(value: &Value) -> Result<(), Error> {
 
 /// Measures a new value. A lazy sequence becomes a list, or each use of an index would walk through it.
 fn built(state: &State, value: Value) -> Result<Value, Error> {
-    let value = match value.kind() {
-        ValueKind::Iterable => {
-            let mut items = Vec::new();
-            for item in value.try_iter()? {
-                within(items.len() * ITEM_BYTES, MAX_PROMPT_BYTES)?;
-                items.push(item);
-            }
-            items.into()
-        }
-        ValueKind::Seq | ValueKind::Map => value,
-        _ if value.as_str().is_some_and(|text| text.len() >= LONG_STRING_BYTES) => value,
+    if value.as_object().is_none() && value.as_str().is_none_or(|text| text.len() < LONG_STRING_BYTES) {
+        return Ok(value);
+    }
+    with_budget(state, |budget| budget.measure(&value, 0, &mut 0))?;
+    if value.kind() == ValueKind::Iterable { Ok(value.try_iter()?.collect()) } else { Ok(value) }
+}
+
+/// Whether a filter or a method gives only a part of its value, or the same items in another order.
+pub(super) fn only_picks(name: &str) -> bool {
+    let filters = [
+        "default",
+        "first",
+        "last",
+        "list",
+        "reject",
+        "rejectattr",
+        "reverse",
+        "select",
+        "selectattr",
+        "sort",
+    ];
+    filters.contains(&name) || name == "get"
+}
+
+/// As [`built`], for what is no larger than the value that it was picked from, so that only the list is new.
+fn picked(state: &State, value: Value) -> Result<Value, Error> {
+    let list: Value = match value.kind() {
+        ValueKind::Iterable => value.try_iter()?.collect(),
+        ValueKind::Seq => value,
+        ValueKind::String => return built(state, value),
         _ => return Ok(value),
     };
-    with_budget(state, |budget| budget.measure(&value, 0, &mut 0))?;
-    Ok(value)
+    with_budget(state, |budget| {
+        budget.work += list.len().unwrap_or(0) * ITEM_BYTES;
+        within(budget.work, MAX_WORK)
+    })?;
+    Ok(list)
 }
 
 /// About how many bytes the filter or method `name` would build from its value and its arguments.
@@ -183,6 +206,7 @@ pub(super) fn enforce(environment: &mut Environment) {
     });
     environment.add_filter(UNCHANGED, |value: Value| value);
     environment.add_filter(BUILT, built);
+    environment.add_filter(PICKED, picked);
     environment.add_filter(STORED, |value: Value| storable(&value).map(|()| value));
     environment.add_filter(CONCAT, |state: &State, left: &Value, right: &Value| {
         built(state, (python::string(left)? + &python::string(right)?).into())
@@ -224,7 +248,8 @@ pub(super) fn enforce(environment: &mut Environment) {
     for (name, filter) in growing {
         environment.add_filter(name, move |state: &State, arguments: Rest<Value>| {
             within(estimate(name, &arguments)?, MAX_PROMPT_BYTES)?;
-            built(state, filter.call(state, &arguments)?)
+            let result = filter.call(state, &arguments)?;
+            if only_picks(name) { picked(state, result) } else { built(state, result) }
         });
     }
     environment.add_filter("tojson", |state: &State, value: &Value, rest: Rest<Value>| {

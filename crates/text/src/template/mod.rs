@@ -54,6 +54,7 @@ impl ChatTemplate {
         environment.set_fuel(Some(FUEL));
         budget::enforce(&mut environment);
         environment.add_filter("string", python::string);
+        environment.add_filter("dictsort", python::dictsort);
         environment.add_filter("trim", python::trim);
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_test("sequence", |value: &Value| {

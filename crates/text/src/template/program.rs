@@ -10,7 +10,7 @@ use minijinja::machinery::{
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, Value};
 
-use super::budget::{BUILT, CONCAT, FACTORS, SPREAD, STORED, UNCHANGED};
+use super::budget::{BUILT, CONCAT, FACTORS, PICKED, SPREAD, STORED, UNCHANGED, only_picks};
 
 const WHITESPACE: WhitespaceConfig =
     WhitespaceConfig { keep_trailing_newline: false, lstrip_blocks: true, trim_blocks: true };
@@ -112,7 +112,11 @@ fn with_checks(instruction: Instruction<'_>) -> Vec<Instruction<'_>> {
         SetAttr(_) => vec![Swap, filter(STORED, 1), Swap, instruction],
         Mul => vec![BuildList(Some(2)), filter(FACTORS, 1), UnpackList(2), Mul, filter(BUILT, 1)],
         UnpackLists(count) => vec![BuildList(Some(count)), filter(SPREAD, 1), UnpackList(count), instruction],
-        Add | Slice | BuildList(_) | BuildMap(_) | EndCapture | ApplyFilter(..) | CallFunction(..)
+        Slice => vec![Slice, filter(PICKED, 1)],
+        ApplyFilter(name, ..) | CallMethod(name, _) if only_picks(name) => {
+            vec![instruction, filter(PICKED, 1)]
+        }
+        Add | BuildList(_) | BuildMap(_) | EndCapture | ApplyFilter(..) | CallFunction(..)
         | CallMethod(..) | CallObject(_) => vec![instruction, filter(BUILT, 1)],
         _ => vec![instruction],
     }

@@ -1,9 +1,10 @@
 //! Values printed as Python prints them, since templates are written against Python's Jinja.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use minijinja::value::{Kwargs, ValueKind, from_args};
-use minijinja::{Error, ErrorKind, Value};
+use minijinja::{Error, ErrorKind, Value, filters};
 
 use super::{MAX_DEPTH, MAX_PROMPT_BYTES, TAG};
 
@@ -21,6 +22,31 @@ pub(super) fn trim(value: &Value, characters: Option<&str>) -> Result<String, Er
         characters.map_or(c.is_whitespace() || ('\x1c'..='\x1f').contains(&c), |set| set.contains(c))
     };
     Ok(string(value)?.trim_matches(stripped).to_owned())
+}
+
+/// Jinja's `dictsort`, in the order that the keys have without their tags.
+pub(super) fn dictsort(map: &Value, options: Kwargs) -> Result<Value, Error> {
+    let pairs = || map.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten();
+    if pairs().all(|(key, _)| untagged(&key) == key) {
+        return filters::dictsort(map, options);
+    }
+    let originals: HashMap<_, _> = pairs().map(|(key, value)| (untagged(&key), vec![key, value])).collect();
+    let sorted = filters::dictsort(&pairs().map(|(key, value)| (untagged(&key), value)).collect(), options)?;
+    sorted
+        .try_iter()?
+        .map(|pair| Ok(Value::from(originals.get(&pair.get_item_by_index(0)?).cloned())))
+        .collect()
+}
+
+fn untagged(key: &Value) -> Value {
+    match key.as_str().filter(|text| text.contains(TAG)) {
+        // A doubled tag is that character in the text.
+        Some(text) => {
+            let parts = Vec::from_iter(text.split(&format!("{TAG}{TAG}")).map(|part| part.replace(TAG, "")));
+            parts.join(&TAG.to_string()).into()
+        }
+        None => key.clone(),
+    }
 }
 
 /// transformers' `tojson`: `json.dumps` that by default escapes neither HTML nor other scripts.
@@ -77,7 +103,7 @@ impl Style {
         let is_map = value.kind() == ValueKind::Map;
         let mut items: Vec<Value> = value.try_iter()?.collect();
         if is_map && self.sort_keys {
-            items.sort();
+            items.sort_by_cached_key(untagged);
         }
         let (comma, colon) = match &self.separators {
             Some([comma, colon]) => (comma.as_str(), colon.as_str()),

@@ -105,7 +105,7 @@ fn names_stay_text_wherever_they_are_and_however_they_are_cut() {
                 rest[..rest.len() - 1].to_owned(),
                 format!("{rest}{first}"),
                 format!("{first}\u{fdd0}{rest} \u{fdd0}{first}\u{fdd0}\u{fdd0}{rest}"),
-                format!("\u{2bd1}{first}\u{2bd1}{rest}{name}\u{2bd1}"),
+                format!("z\u{2bd1}{first}\u{2bd1}{rest}{name}\u{2bd1}"),
             ] {
                 let tokens = model.tokens(&carrying(&text));
                 assert_eq!(model.markup(tokens.clone()), expected, "{template}: {text:?}");
@@ -142,6 +142,18 @@ fn ordinary_text_gets_the_templates_own_prompt() {
             ChatFormat::new(plain).prepare(&carrying(text)).unwrap().prompt
         );
     }
+}
+
+#[test]
+fn a_template_sorts_and_compares_words_that_are_parts_of_names_as_they_are() {
+    let source = "{% for key, _ in tools[0].function | dictsort %}<{{ key }}>{% endfor %}{{ mode == 'think' }}{# <tool_call> #}";
+    let mut conversation = chat(json!([says("user", "Hi")]));
+    conversation
+        .tools
+        .push(json!({"type": "function", "function": {"pb": 1, "pad": 1, "pa": 1, "name": "f"}}));
+    assert!(Model::new(source, "gemma4").prompt(&conversation).starts_with("<name><pa><\u{fdd0}pad><pb>"));
+    conversation.variables.insert("mode".into(), "think".into());
+    assert!(Model::new(source, "qwen2").prompt(&conversation).ends_with("True"));
 }
 
 #[test]

@@ -124,6 +124,7 @@ fn no_way_of_building_a_huge_value_gets_far() {
         "'a\\nb' | indent(width=99999999999)",
         "'%99999999999d' | format(1)",
         "[1] | batch(99999999999, 0)",
+        &format!("('a' * 999999) | zip({})", ["'a' * 999999"; 99].join(", ")),
         "[1] | slice(99999999999)",
         "(['a' * 9] * 99999) | map('replace', 'a', 'b' * 999999) | list",
     ];
@@ -141,6 +142,13 @@ fn no_way_of_building_a_huge_value_gets_far() {
     }
     let nested = "{% set n = namespace(v=1) %}{% for _ in range(99999) %}{% set n.v = [n.v] %}{% endfor %}";
     assert!(render(nested, &json!({})).unwrap_err().to_string().contains("nests too deeply"));
+}
+
+#[test]
+fn a_template_may_pick_from_all_messages_for_each_of_them() {
+    let source = "{% for m in messages %}{{ messages[loop.index:] | selectattr('content') | list | length > 0 }}{% endfor %}";
+    let messages = vec![json!({"content": "a".repeat(200)}); 2000];
+    assert_eq!(render(source, &json!({"messages": messages})).unwrap(), "True".repeat(1999) + "False");
 }
 
 #[test]
