@@ -149,7 +149,9 @@ impl Chat<'_> {
 
     fn prompt(&self, first_turn: usize, question: &Message) -> Result<(Vec<u32>, Option<Grammar>)> {
         let messages = self.system.iter().chain(&self.turns[first_turn..]).chain([question]);
-        let turn = self.model.turn(&messages.collect::<dacapo::Chat>().format(self.format.clone()))?;
+        let chat =
+            messages.collect::<dacapo::Chat>().variable("enable_thinking", self.args.template.reasons());
+        let turn = self.model.turn(&chat.format(self.format.clone()))?;
         Ok((self.model.tokenizer()?.encode(&turn.prompt), turn.grammar))
     }
 }

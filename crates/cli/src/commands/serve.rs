@@ -47,9 +47,6 @@ pub struct Args {
     /// Embed a text as its last token's state, its first's (cls) or the mean [default: the model's, or last]
     #[arg(long, value_parser = ["last", "mean", "cls"], requires = "embeddings", env = "LLAMA_ARG_POOLING")]
     pooling: Option<String>,
-    /// Whether models that can reason do, unless a request says; `auto` is `on`, as in llama-server
-    #[arg(long, value_parser = ["on", "off", "auto"], default_value = "auto", env = "LLAMA_ARG_REASONING")]
-    reasoning: String,
     #[command(flatten)]
     template: TemplateArgs,
     /// The most tokens to generate for a request that sets no limit
@@ -111,7 +108,7 @@ pub fn run(args: Args) -> Result<()> {
         adapter_scales: args.model.adapters.all().into_iter().map(|(_, scale)| scale).collect(),
         max_tokens: args.n_predict.0,
         context_shift: args.context_shift,
-        thinking: Some(args.reasoning != "off"),
+        thinking: Some(args.template.reasons()),
         timeout: Duration::from_secs(args.timeout.into()),
         queue: args.queue.into(),
         verbose: args.verbose,

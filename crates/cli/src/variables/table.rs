@@ -91,7 +91,7 @@ pub const RULES: &[Rule] = &[
     refuses(CHATS, "LLAMA_ARG_JINJA", "templates are always Jinja").neutral("on").unless(|typed, _| typed.has("jinja")),
     refuses(CHATS, "LLAMA_ARG_CHAT_TEMPLATE_KWARGS LLAMA_CHAT_TEMPLATE_KWARGS",
         "use --reasoning, or a request's chat_template_kwargs").neutral("{}"),
-    sets(CHATS, "LLAMA_ARG_REASONING", "reasoning").or_refuses("only `serve` can switch reasoning").neutral("auto"),
+    sets(CHATS, "LLAMA_ARG_REASONING", "reasoning"),
     sets(CHATS, "LLAMA_ARG_THINK_BUDGET", "reasoning-budget").or_refuses("this command has no budget").neutral("-1"),
     refuses(CHATS, "LLAMA_ARG_THINK_BUDGET_MESSAGE", "reasoning that runs out of budget is closed without a message"),
     refuses(CHATS, "LLAMA_ARG_REASONING_EFFORT", "give a request's reasoning_effort").neutral("default"),

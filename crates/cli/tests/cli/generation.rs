@@ -72,6 +72,18 @@ fn chat_takes_a_control_tokens_name_for_text() {
 }
 
 #[test]
+fn chat_asks_for_reasoning_unless_that_is_off() {
+    let folder = Folder::new();
+    folder.write(
+        "t.jinja",
+        "{{ raise_exception('thinking: ' ~ enable_thinking) if messages[0].content == 'a' }}",
+    );
+    let command = "chat -m m.gguf --chat-template-file t.jinja -p a";
+    folder.refuses(command, &["thinking: True"]);
+    folder.refuses(&format!("{command} --reasoning off"), &["thinking: False"]);
+}
+
+#[test]
 fn chat_reuses_its_cache_between_turns_and_ends_with_its_input() {
     let (_, timings) = chat("a first question\r\n\r\nand a second\r\n", "-sys be");
     let cached: Vec<_> = timings.lines().map(|line| line.contains(" cached)")).collect();
