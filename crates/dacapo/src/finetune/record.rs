@@ -5,32 +5,9 @@ use serde_json::{Map, Value, json};
 
 const FORMS: &str = r#"each line must be {"messages": [...]} or {"text": "..."}"#;
 /// Fields that say where a line or a message is from, not what to learn from it.
-const NOTES: [&str; 24] = [
-    "author",
-    "cache_control",
-    "category",
-    "comment",
-    "created_at",
-    "dataset",
-    "date",
-    "difficulty",
-    "domain",
-    "id",
-    "idx",
-    "index",
-    "lang",
-    "language",
-    "license",
-    "meta",
-    "metadata",
-    "source",
-    "tags",
-    "timestamp",
-    "title",
-    "topic",
-    "url",
-    "uuid",
-];
+const NOTES: &str = "author cache_control category comment created_at dataset date difficulty domain id idx index \
+                     lang language license meta metadata model note notes remarks source subject tags task \
+                     timestamp title topic url uuid";
 const MESSAGE_FIELDS: [&str; 8] = [
     "role",
     "content",
@@ -162,7 +139,7 @@ fn refuse_unknown(
     path: &str,
     is_known: impl Fn(&str) -> bool,
 ) -> Result<(), String> {
-    let is_note = |key: &str| NOTES.contains(&key) || key.ends_with("_id");
+    let is_note = |key: &str| NOTES.split(' ').any(|note| note == key) || key.ends_with("_id");
     let is_empty =
         |value: &Value| value.is_null() || *value == "" || value.as_array().is_some_and(Vec::is_empty);
     match fields.iter().find(|(key, value)| !is_empty(value) && !is_note(key) && !is_known(key)) {
