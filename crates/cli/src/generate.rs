@@ -13,7 +13,7 @@ use crate::options::Auto;
 use crate::sampling::SamplingArgs;
 use crate::speculation::SpeculationArgs;
 
-/// No screen shows text more often, and a write for each token would hold a GPU back.
+/// About a screen's refresh interval. A write for each token would slow decoding on a GPU.
 const FLUSH_EVERY: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]

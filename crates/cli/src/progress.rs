@@ -60,7 +60,7 @@ fn start(Progress { stage, name, done, total }: Progress) -> Option<ProgressBar>
     Some(bar)
 }
 
-/// The line is left for the next output to find clean whenever nothing is being compiled.
+/// Shows a count of compiled kernels, and erases it whenever none is being compiled.
 pub fn show_compilation(started: usize, finished: usize) {
     const NOTE: &str = "compiling GPU kernels, which are kept for next time";
     let mut error = std::io::stderr();

@@ -9,6 +9,7 @@ use crate::{Error, Result};
 
 const ENDPOINT: &str = "https://huggingface.co";
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// Not HF_HUB_ETAG_TIMEOUT: users of caching mirrors set that to days, and a cached model must start promptly.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Where models come from and where they go.
@@ -84,10 +85,11 @@ impl Hub {
         let endpoint = address("MODEL_ENDPOINT")?.unwrap_or_else(|| token_endpoint.clone());
         let withholds_token = token.is_some() && endpoint != token_endpoint;
 
-        let seconds = |name, default| match text(name).map(|seconds| seconds.parse::<u32>()) {
-            None => Ok(default),
-            Some(Ok(seconds @ 1..)) => Ok(Duration::from_secs(seconds.into())),
-            Some(_) => Err(Error::Variable { name, problem: "it must be a whole number of seconds" }),
+        let name = "HF_HUB_DOWNLOAD_TIMEOUT";
+        let timeout = match text(name).map(|seconds| seconds.parse::<u32>()) {
+            None => TIMEOUT,
+            Some(Ok(seconds @ 1..)) => Duration::from_secs(seconds.into()),
+            Some(_) => return Err(Error::Variable { name, problem: "it must be a whole number of seconds" }),
         };
         Ok(Self {
             cache,
@@ -95,8 +97,8 @@ impl Hub {
             endpoint,
             token: token.filter(|_| !withholds_token),
             withholds_token,
-            timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT", TIMEOUT)?,
-            check_timeout: seconds("HF_HUB_ETAG_TIMEOUT", CHECK_TIMEOUT)?,
+            timeout,
+            check_timeout: CHECK_TIMEOUT.min(timeout),
             offline: ["HF_HUB_OFFLINE", "LLAMA_OFFLINE", "LLAMA_ARG_OFFLINE"].into_iter().any(flag),
         })
     }

@@ -34,7 +34,7 @@ const MIXES: [(&str, BlockType, Size); 18] = [
 
 /// What the mixes ask of a model.
 pub struct Traits {
-    /// Query heads for each head of keys and values.
+    /// The GQA ratio: query heads for each KV head.
     pub sharing: usize,
     pub experts: usize,
     pub layers: usize,
@@ -53,9 +53,9 @@ impl Mix {
     pub(crate) fn choose(self, model: &Traits, place: &Place) -> BlockType {
         let Place { role, index, count, columns } = *place;
         let (early, mix) = (index < count / 8, (self.base, self.size));
-        // The first and last eighths, and every third between them.
+        // The first and last eighth of the layers, and every third layer between them.
         let favoured = early || index >= 7 * count / 8 || (index - count / 8) % 3 == 2;
-        // Beside eight large experts, attention is small enough to be generous with.
+        // In a MoE model with eight large experts, attention is a small share of the size, so it gets more bits.
         let generous = model.experts == 8;
         let chosen = match (role, mix) {
             (_, (F32 | F16 | BF16 | Q8_0, _)) => self.base,
@@ -79,7 +79,7 @@ impl Mix {
             (Role::Values | Role::Down | Role::AttentionOutput, (Q3K, Large)) => Q5K,
             _ => self.base,
         };
-        // Dense models of 70 billion weights have very small matrices of values.
+        // In dense 70B models GQA makes the value projections small, so more bits cost little.
         let is_70b = model.layers == 80 && model.sharing > 1 && model.experts == 0;
         if role == Role::Values && is_70b && matches!(chosen, Q3K | Q4K) { Q5K } else { chosen }
     }

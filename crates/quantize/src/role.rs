@@ -7,14 +7,14 @@ pub enum Role {
     Head,
     Embedding,
     Keys,
-    /// Also where the values share their matrix.
+    /// Also a fused matrix that includes the value projection.
     Values,
     AttentionOutput,
     Down,
     Other,
 }
 
-/// Small matrices that are too sensitive to quantize, or that are not read by products.
+/// Small matrices that are too sensitive to quantize, or that no matrix multiplication reads.
 const KEPT: [&str; 8] = [
     "_norm.weight",
     "ffn_gate_inp.weight",

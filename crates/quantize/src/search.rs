@@ -1,7 +1,7 @@
 //! Finds the scales and levels of a block that leave the least weighted squared error.
 //!
-//! Each group first gets its best line through the levels, from several starts. Where a block has many groups,
-//! those lines are then rounded to the integers nearby that serve best, and the units are fitted to the result.
+//! Each group's scale and offset (a [`Line`]) are fitted by least squares, from several starting points. In a K-quant's
+//! super-block they are then rounded to the best nearby integers, and the super-block's own scales are fitted to those.
 
 use std::ops::RangeInclusive;
 
@@ -54,7 +54,7 @@ struct Sums {
 }
 
 impl Sums {
-    /// Less the weighted sum of `x * x`, which no choice changes.
+    /// The weighted squared error, without the term in `x * x`, which is the same for every line.
     fn error(&self, Line { scale, offset }: Line) -> f32 {
         scale * (scale * self.ll - 2.0 * (self.lx + offset * self.l))
             + offset * (offset * self.one + 2.0 * self.x)
@@ -68,7 +68,7 @@ impl Sums {
     /// The line of least error.
     fn line(&self) -> Line {
         let spread = self.one * self.ll - self.l * self.l;
-        // With all levels equal, the quotient would be one of rounding errors.
+        // If all levels are equal, this would divide one rounding error by another.
         let scale = if spread > 1e-5 * self.one * self.ll {
             (self.one * self.lx - self.l * self.x) / spread
         } else {
@@ -82,7 +82,7 @@ struct Group<'a, const N: usize> {
     values: &'a [f32; N],
     weights: &'a [f32; N],
     levels: (f32, f32),
-    /// Those that do not depend on the levels.
+    /// The sums that do not depend on the levels.
     fixed: Sums,
 }
 
@@ -106,7 +106,7 @@ impl<'a, const N: usize> Group<'a, N> {
         self.values.iter().fold((f32::MAX, f32::MIN), widen)
     }
 
-    /// Puts the largest value at and around either end of the levels.
+    /// Without an offset: tries scales that map the largest magnitude to about the lowest or the highest level.
     fn best_through_zero(&self) -> Line {
         let ((low, high), (bottom, top)) = (self.range(), self.levels);
         let extreme = if -low > high { low } else { high };
@@ -116,7 +116,7 @@ impl<'a, const N: usize> Group<'a, N> {
         self.best(places.map(|end| Line { scale: extreme / end, offset: 0.0 }), |sums| sums.line_at(0.0))
     }
 
-    /// Puts the least and the greatest value at and around the ends of the levels.
+    /// Tries lines that map the least and the greatest value to about the lowest and the highest level.
     fn best_with_offset(&self, may_be_negative: bool) -> Line {
         let (low, high) = self.range();
         let low = if may_be_negative { low } else { low.min(0.0) };
@@ -133,7 +133,7 @@ impl<'a, const N: usize> Group<'a, N> {
         })
     }
 
-    /// Takes the levels that each start gives, and fits a line to them.
+    /// Quantizes with each starting line, refits the line to the resulting levels, and keeps the best.
     fn best(&self, starts: impl Iterator<Item = Line>, fit: impl Fn(&Sums) -> Line) -> Line {
         let refine = |start| {
             let sums = self.sums(start);
@@ -168,7 +168,7 @@ fn search<const N: usize>(scheme: &Scheme, values: &[f32], weights: &[f32]) -> P
     parts
 }
 
-/// Expresses the groups' lines as small integers times the block's two units.
+/// Quantizes the groups' scales and offsets to integer multiples of the super-block's `d` and `dmin`.
 fn share_units<const N: usize>(scheme: &Scheme, groups: &[Group<N>], lines: &[Line]) -> Parts {
     let range = ends(&scheme.scales);
     let unit_of = |part: fn(&Line) -> f32| {
@@ -200,7 +200,7 @@ fn share_units<const N: usize>(scheme: &Scheme, groups: &[Group<N>], lines: &[Li
         (parts.scales[index], parts.offsets[index], sums[index]) = least(tried).1;
     }
 
-    // The whole block is one line too, through its groups' integers.
+    // With the groups' integers fixed, `d` and `dmin` are one more least-squares fit.
     let mut whole = Sums::default();
     for (index, sums) in sums[..groups.len()].iter().enumerate() {
         let (scale, offset) = (f32::from(parts.scales[index]), f32::from(parts.offsets[index]));
@@ -220,12 +220,12 @@ fn share_units<const N: usize>(scheme: &Scheme, groups: &[Group<N>], lines: &[Li
     Parts { unit: scale, offset_unit: offset, ..parts }
 }
 
-/// The first of those with the least error.
+/// The candidate with the least error; the first one, if there is a tie.
 fn least<T>(tried: impl Iterator<Item = (f32, T)>) -> (f32, T) {
     tried.reduce(|best, next| if next.0 < best.0 { next } else { best }).expect("something was tried")
 }
 
-/// The sums of `l`, `ll` and `lx`, lane by lane. Once inlined and unrolled, the loop loses its vectors.
+/// The sums of `l`, `ll` and `lx`, lane by lane. If it is inlined and unrolled, the loop is not vectorized.
 #[inline(never)]
 fn lane_sums(
     values: &[f32],
@@ -258,7 +258,7 @@ fn ends(range: &RangeInclusive<i8>) -> (f32, f32) {
     (f32::from(*range.start()), f32::from(*range.end()))
 }
 
-/// Zero where the divisor is next to nothing.
+/// Gives zero if the divisor is nearly zero.
 fn ratio(dividend: f32, divisor: f32) -> f32 {
     if divisor.abs() > 1e-30 { dividend / divisor } else { 0.0 }
 }

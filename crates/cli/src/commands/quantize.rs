@@ -48,6 +48,12 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let (output, mix, threads) = positionals(&args.input, &args.rest)?;
     let file = Gguf::open(&args.input)?;
+    let types_differ =
+        args.output_tensor_type.zip(args.token_embedding_type).is_some_and(|(head, table)| head != table);
+    ensure!(
+        !types_differ || file.tensor("output.weight").is_some(),
+        "this model's embeddings are its output head too; give --output-tensor-type and --token-embedding-type one type"
+    );
     let options = Options {
         pure: args.pure,
         allow_requantize: args.allow_requantize,
@@ -61,7 +67,8 @@ pub fn run(args: Args) -> Result<()> {
     if args.dry_run {
         return list(&plan);
     }
-    let output = Destination::check(&output, Kind::Model, [&args.input].into_iter().chain(&args.imatrix))?;
+    let output =
+        Destination::check(&output, Kind::of_gguf(&file), [&args.input].into_iter().chain(&args.imatrix))?;
     let (mut meter, name) = (Meter::default(), format!("the weights to {mix}"));
     plan.write(output.path(), threads, &mut |done, total| {
         meter.show(Progress { stage: Stage::Convert, name: &name, done, total })

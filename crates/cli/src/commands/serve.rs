@@ -94,6 +94,13 @@ pub fn run(args: Args) -> Result<()> {
         !args.api_key.iter().any(String::is_empty),
         "--api-key has an empty key; give one, or drop the flag"
     );
+    for origin in &args.cors_origin {
+        let is_origin = origin.contains("://") || origin == "*" || origin == "null";
+        ensure!(
+            is_origin,
+            "--cors-origin {origin:?} would match no page; give a scheme and any port, as in http://localhost:3000"
+        );
+    }
     args.sampling.apply(Sampling::default())?;
     let path = args.model.source.path()?;
     let options = Options {

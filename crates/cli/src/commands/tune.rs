@@ -12,7 +12,7 @@ const SMALLEST: usize = CANDIDATES[0];
 const LARGEST: usize = CANDIDATES[CANDIDATES.len() - 1];
 /// A size this near the best is as good, and a smaller one takes less memory.
 const AS_GOOD: f64 = 0.99;
-/// A candidate is timed this often, or less if it has had this long.
+/// A candidate is timed `RUNS` times, or fewer once its runs have taken `PATIENCE`.
 const RUNS: usize = 5;
 const PATIENCE: Duration = Duration::from_secs(5);
 

@@ -19,7 +19,7 @@ pub enum Kind {
     Logits,
     LogProbabilities,
     Trace,
-    /// One that no command writes, with its description.
+    /// Any other, with its description.
     Other(&'static str),
 }
 
@@ -36,8 +36,13 @@ impl Kind {
             head.starts_with('{') && head.contains(r#""traceEvents":"#)
         };
         Ok(Some(match &bytes[..] {
-            [b'G', b'G', b'U', b'F', ..] => Gguf::parse(&bytes)
-                .map_or(Self::Other("a GGUF file that cannot be read"), |file| Self::of_gguf(&file)),
+            [b'G', b'G', b'U', b'F', ..] => match Gguf::parse(&bytes) {
+                Ok(file) if matches!(file.metadata().get::<u64>("split.count"), Ok(Some(2..))) => {
+                    Self::Other("a part of a split model")
+                }
+                Ok(file) => Self::of_gguf(&file),
+                Err(_) => Self::Other("a GGUF file that cannot be read"),
+            },
             head if head.starts_with(b"\x93NUMPY") => Self::Logits,
             head if head.starts_with(b"_logits_") => Self::LogProbabilities,
             _ if is_trace() => Self::Trace,
@@ -47,11 +52,9 @@ impl Kind {
         }))
     }
 
-    fn of_gguf(file: &Gguf) -> Self {
+    pub fn of_gguf(file: &Gguf) -> Self {
         let text = |key| file.metadata().get::<&str>(key).ok().flatten();
-        let parts = file.metadata().get::<u64>("split.count").ok().flatten().unwrap_or(1);
         match (text("general.type"), text("general.architecture")) {
-            _ if parts > 1 => Self::Other("a part of a split model"),
             (Some("adapter"), _) => Self::Adapter,
             (Some("imatrix"), _) => Self::Imatrix,
             (Some("checkpoint"), _) => Self::TrainingCheckpoint,

@@ -50,6 +50,8 @@ fn only_a_file_of_the_same_kind_is_replaced() {
             spares(&folder, command, name, " is ");
         }
     }
+    // What `quantize` writes is of the kind that it reads.
+    spares(&folder, "quantize mmproj.gguf OUT q8_0", "model.out", "a multimodal projector would replace it");
     // Training also writes beside its output.
     folder.write("new.checkpoint", folder.read("m.gguf"));
     folder.refuses(&WRITERS[2].0.replace("OUT", "new"), &["new.checkpoint", "no checkpoint"]);

@@ -69,7 +69,9 @@ fn mistakes_are_named_and_leave_no_file() {
             &vec![f32::NAN; last.weight_count()],
         );
     });
+    folder.edit("tied.gguf", |_, tensors| tensors.retain(|tensor| tensor.name != "output.weight"));
     for (arguments, words) in [
+        ("quantize --output-tensor-type f16 --token-embedding-type q8_0 tied.gguf out.gguf q4_0", "one type"),
         ("quantize m.gguf out.gguf", "give a type"),
         ("quantize m.gguf out.gguf iq2_xs", "Q4_K_M"),
         ("quantize m.gguf out.gguf q4_0 many", "count of threads"),

@@ -70,6 +70,7 @@ fn what_cannot_be_obeyed_is_refused_by_name() {
         ("LLAMA_ARG_SSL_CERT_FILE", "cert.pem", serve, "reverse proxy"),
         ("LLAMA_ARG_API_KEY_FILE", "keys", serve, "LLAMA_API_KEY"),
         ("LLAMA_API_KEY", "", serve, "empty"),
+        ("LLAMA_ARG_CORS_ORIGINS", "localhost", serve, "scheme"),
         ("LLAMA_ARG_NO_WEBUI", "1", serve, "chat page"),
         ("LLAMA_ARG_ENDPOINT_METRICS", "maybe", serve, "1 or 0"),
         ("LLAMA_CHAT_TEMPLATE_KWARGS", r#"{"a": 1}"#, "chat -m m.gguf -p a", "chat_template_kwargs"),

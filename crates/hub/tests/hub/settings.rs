@@ -65,6 +65,14 @@ fn llama_cpps_variables_turn_the_network_off_too() {
 }
 
 #[test]
+fn long_timeouts_do_not_hold_up_a_cached_model() {
+    let hub =
+        hub(&[("HOME", "/none"), ("HF_HUB_DOWNLOAD_TIMEOUT", "86400"), ("HF_HUB_ETAG_TIMEOUT", "86400")])
+            .unwrap();
+    assert_eq!((hub.timeout.as_secs(), hub.check_timeout.as_secs()), (86_400, 3));
+}
+
+#[test]
 fn a_bad_variable_is_named() {
     for variable in [
         ("HF_TOKEN", "a\nb"),

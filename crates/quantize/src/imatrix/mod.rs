@@ -1,4 +1,4 @@
-//! Importance matrices: for each column of a weight, the mean square of the inputs that met it.
+//! Importance matrices: for each column of a weight, the mean square of the activations that multiply it.
 
 mod collect;
 mod file;
@@ -11,7 +11,7 @@ pub use collect::Collector;
 
 use crate::{Error, Result};
 
-/// What a column that no input met still counts for, against the mean.
+/// The least importance of a column, relative to the mean, so that one without activations still counts.
 const LEAST_IMPORTANCE: f64 = 1e-4;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,12 +24,12 @@ pub struct Imatrix {
     pub chunk_len: u32,
 }
 
-/// Neither list is empty, and the sums are equally many for each count.
+/// Neither list is empty, and `sums` has one equally long row for each count.
 #[derive(Clone, Debug, PartialEq)]
 struct Entry {
-    /// Of squares, for each column of each expert or head.
+    /// The sums of squared activations, for each column of each expert or head.
     sums: Vec<f64>,
-    /// The inputs that each of those met.
+    /// How many tokens each expert or head has seen.
     counts: Vec<f64>,
 }
 

@@ -35,7 +35,7 @@ pub struct Subject<'a> {
 pub struct Report<'a> {
     args: &'a Args,
     cpu: String,
-    /// What the CPU takes unasked.
+    /// The number of threads that the CPU uses by default.
     threads: usize,
     rows: usize,
 }
