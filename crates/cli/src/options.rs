@@ -61,6 +61,12 @@ pub struct OverrideArgs {
     pub override_kv: Vec<String>,
 }
 
+impl OverrideArgs {
+    pub fn apply(&self, options: ModelOptions) -> ModelOptions {
+        self.override_kv.iter().fold(options, ModelOptions::override_kv)
+    }
+}
+
 /// A count that may be left to dacapo.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Auto(pub Option<usize>);
@@ -205,7 +211,7 @@ impl ModelArgs {
     }
 
     pub fn open_unadapted(&self, path: &Path, options: ModelOptions) -> Result<Model> {
-        let options = self.overrides.override_kv.iter().fold(options, ModelOptions::override_kv);
+        let options = self.overrides.apply(options);
         let options = options.threads(self.threads.nonzero()).cpu_expert_layers(self.n_cpu_moe.0);
         self.device.open(path, self.n_gpu_layers, options)
     }
@@ -213,7 +219,11 @@ impl ModelArgs {
     /// On the same device. `-ngl` and `-ncmoe` count the other model's layers, so they do not hold.
     pub fn open_draft(&self, path: &Path) -> Result<Model> {
         let gpu_layers = Auto(self.n_gpu_layers.0.filter(|&count| count == 0));
-        self.device.open(path, gpu_layers, ModelOptions::new().threads(self.threads.nonzero()))
+        self.device.open(
+            path,
+            gpu_layers,
+            self.overrides.apply(ModelOptions::new().threads(self.threads.nonzero())),
+        )
     }
 }
 

@@ -22,3 +22,16 @@ fn a_sampler_that_is_lacking_stops_only_what_samples() {
     folder.run(&format!("run -m x.gguf -p a -n 1 {remedy}"));
     folder.run("inspect -m x.gguf");
 }
+
+#[test]
+fn a_key_that_nothing_reads_is_refused_until_it_is_removed() {
+    let folder = Folder::new();
+    folder.edit("x.gguf", |metadata, _| drop(metadata.insert("llama.logit_scale", 0.5_f32)));
+    let (command, remedy) = ("run -p a -n 8 --temp 0 -m", "--override-kv llama.logit_scale=");
+    folder.refuses(&format!("{command} x.gguf"), &["llama.logit_scale is 0.5", remedy]);
+    assert_eq!(
+        folder.run(&format!("{command} x.gguf {remedy}")).0,
+        folder.run(&format!("{command} m.gguf")).0
+    );
+    folder.run(&format!("bench -p 2 -n 0 -r 1 -m x.gguf {remedy}"));
+}

@@ -46,7 +46,7 @@ const CASED_WORD: &str = concat!(
     r"]+",
 );
 const PUNCTUATION: &str = r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+";
-const DEEPSEEK_STAGES: &[&str] = &[r"[\r\n]", CASED_WORD, PUNCTUATION, r"\s+$", CJK, DIGIT];
+const DEEPSEEK_STAGES: &[&str] = &[r"[\r\n]", CASED_WORD, PUNCTUATION, r"\s+$", CJK, r"\p{N}+"];
 const DEEPSEEK_CODER_STAGES: &[&str] = &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", CJK, DIGIT];
 const DEEPSEEK3_STAGES: &[&str] = &[r"\p{N}{1,3}", r"[\u4e00-\u9fa5\u3040-\u30ff]+"];
 
@@ -199,7 +199,7 @@ mod tests {
                 .split("Étude no.12345:  長調 f(x)\0\0  \n", |word| words.push(word));
             words.join("|")
         };
-        assert_eq!(words("deepseek-llm"), "É|tude| no|.|1|2|3|4|5|:|  |長調| f|(|x|)|\0\0|  |\n");
+        assert_eq!(words("deepseek-llm"), "É|tude| no|.|12345|:|  |長調| f|(|x|)|\0\0|  |\n");
         assert_eq!(words("deepseek-coder"), "Étude| no|.|1|2|3|4|5|:| | |長調| f|(|x|)|\0\0  |\n");
         assert_eq!(words("deepseek-v3"), "Étude| no|.|123|45|:|  |長調| f|(x|)|\0\0|  \n");
     }

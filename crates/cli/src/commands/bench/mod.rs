@@ -12,7 +12,7 @@ use report::{Format, Report, Subject};
 pub use workload::Workload;
 
 use crate::adapters::AdapterArgs;
-use crate::options::{self, DeviceArgs, Source};
+use crate::options::{self, DeviceArgs, OverrideArgs, Source};
 
 const MAX_TESTS: usize = 100_000;
 
@@ -62,6 +62,8 @@ pub struct Args {
     #[command(flatten)]
     source: Source,
     #[command(flatten)]
+    overrides: OverrideArgs,
+    #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
     adapters: AdapterArgs,
@@ -101,7 +103,8 @@ pub fn run(args: Args) -> Result<()> {
         for &(gpu_layers, cpu_experts) in &placements {
             for threads in values(&args.threads) {
                 let options = ModelOptions::new().threads(threads.nonzero()).cpu_expert_layers(cpu_experts.0);
-                let model = args.device.open(path, gpu_layers, args.adapters.apply(options))?;
+                let model =
+                    args.device.open(path, gpu_layers, args.adapters.apply(args.overrides.apply(options)))?;
                 let subject = Subject { path, model: &model, gpu_layers, cpu_experts, threads };
                 for test in &tests {
                     let measured = measure(&args, &model, *test).with_context(|| test.name())?;
