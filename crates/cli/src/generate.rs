@@ -25,9 +25,12 @@ pub struct GenerateArgs {
     /// Never let the model end its text
     #[arg(long, conflicts_with = "format")]
     ignore_eos: bool,
-    /// When the context fills, forget its older half and go on
+    /// When the context fills, forget the older half of what is not kept, and go on
     #[arg(long)]
-    context_shift: bool,
+    pub context_shift: bool,
+    /// The prompt's first tokens that --context-shift keeps; -1 is all. A system prompt is always kept
+    #[arg(long, value_name = "N", default_value = "0")]
+    keep: Auto,
     /// Stop when the context is full, whatever LLAMA_ARG_CONTEXT_SHIFT says
     #[arg(long, overrides_with = "context_shift")]
     no_context_shift: bool,
@@ -75,6 +78,7 @@ impl GenerateArgs {
         &self,
         model: &Model,
         prompt: Vec<u32>,
+        system_tokens: usize,
         grammar: Option<Grammar>,
         text: &crate::prompt::PromptArgs,
     ) -> Result<Request> {
@@ -82,6 +86,7 @@ impl GenerateArgs {
             .sampling(self.sampling.apply(model.sampling()?)?)
             .max_tokens(self.n_predict.0.unwrap_or(usize::MAX))
             .context_shift(self.context_shift)
+            .keep_tokens(self.keep.0.unwrap_or(usize::MAX).max(system_tokens))
             .ignore_end_of_text(self.ignore_eos);
         let request = grammar.into_iter().fold(request, Request::constraint);
         self.stop.iter().try_fold(request, |request, stop| Ok(request.stop(text.typed(stop)?)))
@@ -119,6 +124,9 @@ pub fn stream(session: &mut Session, request: RequestId, interrupted: &AtomicBoo
                     "note: the context of {} tokens is full; raise -c for more",
                     session.layout().context
                 );
+            }
+            if usage.dropped_tokens > 0 {
+                report!("note: {} tokens were forgotten, to fit the context", usage.dropped_tokens);
             }
             report!("{}", timings(usage));
         }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use dacapo::ModelOptions;
 
 use crate::files;
+use crate::options::Auto;
 
 #[derive(clap::Args)]
 pub struct TemplateArgs {
@@ -15,6 +16,9 @@ pub struct TemplateArgs {
     /// Whether a model that can reason does, unless a request says; `auto` is `on`, as in llama.cpp
     #[arg(long, value_parser = ["on", "off", "auto"], default_value = "auto")]
     reasoning: String,
+    /// End the reasoning after this many tokens, unless a request says; -1 is no limit
+    #[arg(long, value_name = "N", default_value = "-1")]
+    pub reasoning_budget: Auto,
 }
 
 impl TemplateArgs {

@@ -20,6 +20,7 @@ mod prompt;
 mod protocol;
 mod reply;
 mod routes;
+mod rules;
 mod settings;
 mod unsupported;
 
@@ -53,6 +54,10 @@ pub struct Options {
     pub max_tokens: Option<usize>,
     /// Generation goes on when the context is full, with the older half forgotten.
     pub context_shift: bool,
+    /// The first tokens of a prompt that a context shift keeps, unless a request says.
+    pub keep_tokens: usize,
+    /// The most tokens of reasoning, unless a request says.
+    pub reasoning_budget: Option<usize>,
     /// The template's `enable_thinking`, unless a request sets it.
     pub thinking: Option<bool>,
     /// How long a client may take to send its headers, to send its body, or to read what is waiting.
@@ -74,6 +79,8 @@ impl Default for Options {
             adapter_scales: Vec::new(),
             max_tokens: None,
             context_shift: false,
+            keep_tokens: 0,
+            reasoning_budget: None,
             thinking: None,
             timeout: Duration::from_secs(30),
             queue: 1024,

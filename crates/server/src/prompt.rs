@@ -21,13 +21,17 @@ pub struct Prompt {
     pub text: Option<String>,
     pub grammar: Option<Grammar>,
     pub parser: Option<ReplyParser>,
+    /// The tokens of a system prompt that a context shift must keep.
+    pub system_tokens: usize,
 }
 
 impl Prompt {
-    pub fn of_turn(engine: &Engine, turn: Turn) -> Result<Self> {
+    pub fn of_turn(app: &App, engine: &Engine, (chat, turn): (Chat, Turn)) -> Result<Self> {
         refuse_hopeless(engine, &turn.prompt)?;
         let tokens = engine.tokenizer.encode(&turn.prompt);
-        Ok(Self { tokens, text: None, grammar: turn.grammar, parser: Some(turn.parser) })
+        let system_tokens =
+            if app.options.context_shift { engine.model.system_prompt_tokens(&chat, &turn)? } else { 0 };
+        Ok(Self { tokens, system_tokens, text: None, grammar: turn.grammar, parser: Some(turn.parser) })
     }
 }
 
@@ -73,7 +77,7 @@ pub fn chat_turn(
     mut chat: Chat,
     format: AskedFormat,
     effort: Effort,
-) -> Result<Turn> {
+) -> Result<(Chat, Turn)> {
     if let Some(thinking) = effort.thinking.or(app.options.thinking) {
         chat = chat.variable("enable_thinking", thinking);
     }
@@ -85,18 +89,16 @@ pub fn chat_turn(
         .continue_final_message(body.at("continue_final_message").get()?);
     let (field, format) = format.unzip();
     let level = effort.level.filter(|_| body.value["chat_template_kwargs"]["reasoning_effort"].is_null());
-    turn_at_level(&engine.model, &chat.format(format), level)
+    turn_at_level(&engine.model, chat.format(format), level)
         .map_err(|error| blame(&field.unwrap_or(body.at("tools")), error))
 }
 
 /// Agents send a level of effort unasked, so a template that refuses that level uses its own default.
-fn turn_at_level(model: &Model, chat: &Chat, level: Option<&str>) -> dacapo::Result<Turn> {
+fn turn_at_level(model: &Model, chat: Chat, level: Option<&str>) -> dacapo::Result<(Chat, Turn)> {
     let has_levels = model.chat_template().is_ok_and(|source| source.contains("reasoning_effort"));
-    match level
-        .filter(|_| has_levels)
-        .map(|level| model.turn(&chat.clone().variable("reasoning_effort", level)))
-    {
-        None | Some(Err(dacapo::Error::Template(_))) => model.turn(chat),
+    let render = |chat| model.turn(&chat).map(|turn| (chat, turn));
+    match level.filter(|_| has_levels).map(|level| render(chat.clone().variable("reasoning_effort", level))) {
+        None | Some(Err(dacapo::Error::Template(_))) => render(chat),
         Some(result) => result,
     }
 }
@@ -121,7 +123,7 @@ pub fn plain_prompts(engine: &Engine, body: &Field, key: &str, format: AskedForm
         .transpose()?;
     let prompt = |field: &Field| {
         let (tokens, text) = (tokens(engine, field, adds_bos)?, field.value.as_str().map(str::to_owned));
-        Ok(Prompt { tokens, text, grammar: grammar.clone(), parser: None })
+        Ok(Prompt { tokens, text, grammar: grammar.clone(), parser: None, system_tokens: 0 })
     };
     fields.iter().map(prompt).collect()
 }

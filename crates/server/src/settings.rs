@@ -13,6 +13,7 @@ use crate::fields::Field;
 use crate::prompt::{Prompt, overflow};
 use crate::protocol::Protocol;
 use crate::reply::Plan;
+use crate::rules::Rules;
 
 pub const MAX_TOP_LOGPROBS: i64 = 100;
 const MAX_CHOICES: i64 = 128;
@@ -24,7 +25,8 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 const RANDOM_SEEDS: [i64; 2] = [-1, u32::MAX as i64];
 
 pub struct Settings {
-    sampling: Sampling,
+    pub sampling: Sampling,
+    rules: Rules,
     max_tokens: usize,
     stops: Vec<String>,
     ignore_eos: bool,
@@ -56,6 +58,7 @@ impl Settings {
         let is_salted = body.at("cache_salt").get::<&str>()?.is_some_and(|salt| !salt.is_empty());
         Ok(Self {
             sampling: sampling(engine.defaults.sampling.clone(), engine, body)?,
+            rules: Rules::read(app, engine, body)?,
             max_tokens: limit.or(app.options.max_tokens).unwrap_or(usize::MAX),
             stops: [strings(&body.at("stop"))?, strings(&body.at("stop_sequences"))?].concat(),
             ignore_eos: body.at("ignore_eos").flag()?,
@@ -100,7 +103,7 @@ impl Settings {
                 ));
             }
             for copy in 0..self.choices {
-                let request = self.request(&prompt, copy);
+                let request = self.rules.apply(self.request(&prompt, copy), &prompt)?;
                 request.validate()?;
                 requests.push(request);
                 let mut choice = Choice::new(prompt.tokens.len(), copy == 0, prompt.parser.clone());
@@ -185,6 +188,7 @@ fn sampling(mut sampling: Sampling, engine: &Engine, body: &Field) -> Result<Sam
     if let Some(seed) = body.at("seed").integer(i64::MIN..=i64::MAX)? {
         sampling.seed = (!RANDOM_SEEDS.contains(&seed)).then_some(seed as u64);
     }
+    sampling.reply_only_penalties = true;
     sampling.bias = logit_bias(&body.at("logit_bias"), engine.model.info().vocabulary)?;
     sampling.validate()?;
     Ok(sampling)

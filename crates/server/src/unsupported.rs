@@ -67,11 +67,11 @@ const FIELDS: &[(Scope, &str, Neutral, &str)] = &[
     (Generation, "samplers", When(is_default_order), "the order is penalties, top_k, top_p, min_p, temperature"),
     (Generation, "use_beam_search logits_processors watermarking vllm_xargs", Empty, SAMPLERS),
     (Generation, "best_of length_penalty", Number(1.0), "use n, and choose among the replies"),
-    (Generation, "bad_words allowed_token_ids", Empty, "use logit_bias or grammar"),
+    (Generation, "bad_words", Empty, "use logit_bias or grammar"),
     // Where a reply ends.
-    (Generation, "stop_token_ids repetition_detection", Empty, "use stop"),
-    (Generation, "min_tokens n_indent t_max_predict_ms", AtMost(0.0), "use stop, max_tokens or ignore_eos"),
-    (Generation, "n_keep n_discard", Number(0.0), LEAVE_OUT),
+    (Generation, "repetition_detection", Empty, "use stop"),
+    (Generation, "n_indent t_max_predict_ms", AtMost(0.0), "use stop, max_tokens or ignore_eos"),
+    (Generation, "n_discard", Number(0.0), LEAVE_OUT),
     (Generation, "prompt_cache_options.prewarm", Empty, "ask for 0 tokens instead"),
     // Constraints.
     (Generation, "guided_json guided_regex guided_choice guided_grammar", Empty, OWN_FORMAT),
@@ -79,8 +79,6 @@ const FIELDS: &[(Scope, &str, Neutral, &str)] = &[
     (Generation, "grammar_lazy grammar_triggers", Empty, "a grammar holds from the answer's first token"),
     (Generation, "response_format text.format output_format output_config.format", When(is_text_format), OTHER_API),
     // Reasoning.
-    (Generation, "thinking.budget_tokens reasoning.max_tokens thinking_token_budget", Number(-1.0), "use max_tokens"),
-    (Generation, "reasoning_budget_tokens thinking_budget_tokens reasoning_budget", Number(-1.0), "use max_tokens"),
     (Generation, "reasoning_budget_message reasoning_budget_start_tag", Empty, LEAVE_OUT),
     (Generation, "reasoning_budget_end_tag reasoning_budget_end_tags", Empty, LEAVE_OUT),
     (Generation, "output_config.task_budget reasoning.experimental", Empty, LEAVE_OUT),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use dacapo::{Error, Format, Grammar, Message, Model, Session};
+use dacapo::{Error, Format, Message, Model, Session, Turn};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
@@ -121,20 +121,18 @@ impl Chat<'_> {
         let question = Message::new("user", question);
         let context = self.session.layout().context;
         let mut dropped = 0;
-        let (mut prompt, mut grammar) = self.prompt(dropped, &question)?;
+        let (mut prompt, mut chat, mut turn) = self.prompt(dropped, &question)?;
         if prompt.len() > context - context.div_ceil(ANSWER_SHARE) {
             // Dropping a turn voids the cache, so half the context is freed at once.
             while prompt.len() > context / 2 && dropped < self.turns.len() {
                 dropped += 2;
-                (prompt, grammar) = self.prompt(dropped, &question)?;
+                (prompt, chat, turn) = self.prompt(dropped, &question)?;
             }
         }
-        let request = self.session.submit(self.args.generate.request(
-            &self.model,
-            prompt,
-            grammar,
-            &self.args.prompt,
-        )?)?;
+        let Args { generate, template, .. } = self.args;
+        let kept = if generate.context_shift { self.model.system_prompt_tokens(&chat, &turn)? } else { 0 };
+        let request = generate.request(&self.model, prompt, kept, turn.grammar, &self.args.prompt)?;
+        let request = self.session.submit(request.reasoning(turn.parser, template.reasoning_budget.0))?;
         if dropped > 0 {
             self.turns.drain(..dropped);
             report!(
@@ -147,11 +145,12 @@ impl Chat<'_> {
         Ok(())
     }
 
-    fn prompt(&self, first_turn: usize, question: &Message) -> Result<(Vec<u32>, Option<Grammar>)> {
+    fn prompt(&self, first_turn: usize, question: &Message) -> Result<(Vec<u32>, dacapo::Chat, Turn)> {
         let messages = self.system.iter().chain(&self.turns[first_turn..]).chain([question]);
         let chat =
             messages.collect::<dacapo::Chat>().variable("enable_thinking", self.args.template.reasons());
-        let turn = self.model.turn(&chat.format(self.format.clone()))?;
-        Ok((self.model.tokenizer()?.encode(&turn.prompt), turn.grammar))
+        let chat = chat.format(self.format.clone());
+        let turn = self.model.turn(&chat)?;
+        Ok((self.model.tokenizer()?.encode(&turn.prompt), chat, turn))
     }
 }

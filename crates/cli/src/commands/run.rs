@@ -35,7 +35,8 @@ pub fn run(args: Args) -> Result<()> {
     };
     let model = args.model.open()?;
     let grammar = format.map(|format| model.grammar(&format)).transpose()?;
-    let request = args.generate.request(&model, model.tokenizer()?.encode(&text), grammar, &args.prompt)?;
+    let request =
+        args.generate.request(&model, model.tokenizer()?.encode(&text), 0, grammar, &args.prompt)?;
     let sizes = args.session.options().speculation(args.generate.speculation.open(&args.model)?);
     let mut session = options::start(&model, &sizes.prefix_cache(false))?;
     let request = session.submit(request)?;

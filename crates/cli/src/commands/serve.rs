@@ -59,9 +59,12 @@ pub struct Args {
         env = "LLAMA_ARG_N_PREDICT"
     )]
     n_predict: Auto,
-    /// When the context fills, forget its older half and go on
+    /// When the context fills, forget the older half of what is not kept, and go on
     #[arg(long, env = "LLAMA_ARG_CONTEXT_SHIFT", value_parser = clap::builder::FalseyValueParser::new())]
     context_shift: bool,
+    /// The prompt's first tokens that --context-shift keeps; -1 is all. A system prompt is always kept
+    #[arg(long, value_name = "N", default_value = "0")]
+    keep: Auto,
     /// With `off`, a context of 0 is the model's own, and is refused if it does not fit
     #[arg(long, value_parser = ["on", "off"], default_value = "on", env = "LLAMA_ARG_FIT")]
     fit: String,
@@ -115,6 +118,8 @@ pub fn run(args: Args) -> Result<()> {
         adapter_scales: args.model.adapters.all().into_iter().map(|(_, scale)| scale).collect(),
         max_tokens: args.n_predict.0,
         context_shift: args.context_shift,
+        keep_tokens: args.keep.0.unwrap_or(usize::MAX),
+        reasoning_budget: args.template.reasoning_budget.0,
         thinking: Some(args.template.reasons()),
         timeout: Duration::from_secs(args.timeout.into()),
         queue: args.queue.into(),

@@ -92,7 +92,7 @@ pub const RULES: &[Rule] = &[
     refuses(CHATS, "LLAMA_ARG_CHAT_TEMPLATE_KWARGS LLAMA_CHAT_TEMPLATE_KWARGS",
         "use --reasoning, or a request's chat_template_kwargs").neutral("{}"),
     sets(CHATS, "LLAMA_ARG_REASONING", "reasoning"),
-    sets(CHATS, "LLAMA_ARG_THINK_BUDGET", "reasoning-budget").or_refuses("this command has no budget").neutral("-1"),
+    sets(CHATS, "LLAMA_ARG_THINK_BUDGET", "reasoning-budget"),
     refuses(CHATS, "LLAMA_ARG_THINK_BUDGET_MESSAGE", "reasoning that runs out of budget is closed without a message"),
     refuses(CHATS, "LLAMA_ARG_REASONING_EFFORT", "give a request's reasoning_effort").neutral("default"),
     refuses(CHATS, "LLAMA_ARG_REASONING_PRESERVE", "the template decides, as a request's chat_template_kwargs tell it"),

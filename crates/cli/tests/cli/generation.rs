@@ -125,3 +125,29 @@ fn a_long_chat_forgets_its_oldest_turns() {
     let (_, notes) = chat("hello\n".repeat(8), "-c 200");
     assert!(notes.contains("are forgotten") && notes.matches("generated: 20 tokens").count() == 8, "{notes}");
 }
+
+#[test]
+fn chat_ends_reasoning_at_its_budget_and_stops_only_in_the_answer() {
+    let folder = Folder::new();
+    folder.write("t.jinja", "{# </think> #}{{ messages[0].content }}<think>");
+    let flags =
+        "chat -m m.gguf -p a --chat-template-file t.jinja --grammar root::=[y][e][s] --stop e -n 30 -s 1";
+    let typed = folder.run(&format!("{flags} --reasoning-budget 6")).0;
+    let (thought, answer) = typed.split_once("</think>").expect(&typed);
+    assert_eq!((thought.len(), answer.trim()), (6, "y"));
+    assert_eq!(
+        succeeded(folder.command(flags).env("LLAMA_ARG_THINK_BUDGET", "6").output().unwrap()).0,
+        typed
+    );
+}
+
+#[test]
+fn a_context_shift_keeps_the_system_prompt_or_more_and_says_what_it_forgot() {
+    // The prompt has 33 tokens, of which BOS and 16 come before the question. A shift drops half of the rest.
+    let forgotten = |flags: &str| {
+        let notes = chat("", &format!("-sys be -p hello -c 48 --context-shift {flags}")).1;
+        let (before, _) = notes.split_once(" tokens were forgotten").expect(&notes);
+        before.rsplit(' ').next().unwrap().parse::<usize>().unwrap()
+    };
+    assert_eq!(["--keep 0", "--keep 20", "--keep -1"].map(forgotten), [16, 14, 8]);
+}

@@ -13,6 +13,7 @@ mod memory;
 mod model;
 mod other_apis;
 mod prompts;
+mod rules;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};

@@ -51,7 +51,7 @@ pub enum ToolChoice {
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Chat(Conversation);
+pub struct Chat(pub(super) Conversation);
 
 impl Chat {
     /// Takes messages as OpenAI's chat completions do. A final assistant message is continued, within its

@@ -94,7 +94,7 @@ pub struct Logprobs {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
-    /// The model ended its text or its turn.
+    /// The model ended its text or its turn, or wrote a [stop token](crate::Request::stop_tokens).
     EndOfText,
     /// This stop string appeared.
     Stop(String),
@@ -118,6 +118,8 @@ pub struct Usage {
     pub drafted_tokens: usize,
     /// Those of them that were accepted, and so saved a step.
     pub accepted_tokens: usize,
+    /// The tokens that [context shift](crate::Request::context_shift) has dropped.
+    pub dropped_tokens: usize,
     /// From submission to the request's first step.
     pub queue_time: Duration,
     /// The prefill: from then to the end of the prompt, which gives the first token.

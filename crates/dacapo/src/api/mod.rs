@@ -9,6 +9,7 @@ mod request;
 mod sampling;
 mod session_options;
 mod speculation;
+mod system_prompt;
 mod task;
 
 pub use chat::{Chat, Message, ToolChoice, Turn};

@@ -1,5 +1,6 @@
 //! What a session is asked to do.
 
+use super::reply::ReplyParser;
 use super::sampling::Sampling;
 use crate::error::{Error, Result};
 
@@ -55,8 +56,13 @@ pub struct Request {
     pub(crate) prompt: Vec<u32>,
     pub(crate) manual: bool,
     pub(crate) max_tokens: usize,
+    pub(crate) min_tokens: usize,
     pub(crate) sampling: Option<Sampling>,
     pub(crate) stops: Vec<String>,
+    pub(crate) stop_tokens: Vec<u32>,
+    pub(crate) allowed_tokens: Option<Vec<u32>>,
+    /// The parser that finds the reasoning, and the budget.
+    pub(crate) reasoning: Option<(ReplyParser, Option<usize>)>,
     pub(crate) ignore_end: bool,
     pub(crate) control_text: bool,
     pub(crate) constraint: Option<Box<dyn Constraint>>,
@@ -65,6 +71,7 @@ pub struct Request {
     pub(crate) logits: Option<usize>,
     pub(crate) cache_prompt: bool,
     pub(crate) context_shift: bool,
+    pub(crate) keep_tokens: usize,
 }
 
 impl Request {
@@ -74,8 +81,12 @@ impl Request {
             prompt: prompt.into(),
             manual: false,
             max_tokens: usize::MAX,
+            min_tokens: 0,
             sampling: None,
             stops: Vec::new(),
+            stop_tokens: Vec::new(),
+            allowed_tokens: None,
+            reasoning: None,
             ignore_end: false,
             control_text: false,
             constraint: None,
@@ -84,6 +95,7 @@ impl Request {
             logits: None,
             cache_prompt: true,
             context_shift: false,
+            keep_tokens: 0,
         }
     }
 
@@ -99,6 +111,12 @@ impl Request {
         Self { max_tokens, ..self }
     }
 
+    /// None of the first `min_tokens` tokens ends the text or completes a stop string, unless a
+    /// [constraint](Self::constraint) allows nothing but the end.
+    pub fn min_tokens(self, min_tokens: usize) -> Self {
+        Self { min_tokens, ..self }
+    }
+
     /// How tokens are chosen, in place of [`Model::sampling`](crate::Model::sampling).
     pub fn sampling(self, sampling: Sampling) -> Self {
         Self { sampling: Some(sampling), ..self }
@@ -109,6 +127,25 @@ impl Request {
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.stops.extend(Some(text.into()).filter(|text| !text.is_empty()));
         self
+    }
+
+    /// Further tokens that end the text and are left out of it, even with
+    /// [`ignore_end_of_text`](Self::ignore_end_of_text).
+    pub fn stop_tokens(self, tokens: impl Into<Vec<u32>>) -> Self {
+        Self { stop_tokens: tokens.into(), ..self }
+    }
+
+    /// Samples only these tokens. The model can end its text only if they include an end token.
+    pub fn allowed_tokens(self, tokens: impl Into<Vec<u32>>) -> Self {
+        Self { allowed_tokens: Some(tokens.into()), ..self }
+    }
+
+    /// Tells a chat request where its reasoning is, by a clone of [`Turn::parser`](crate::Turn::parser).
+    ///
+    /// Stop strings then apply to the answer alone. After `budget` tokens of reasoning, its closing mark is
+    /// written for the model, whatever the bias and the allowed tokens, so that the answer follows.
+    pub fn reasoning(self, parser: ReplyParser, budget: impl Into<Option<usize>>) -> Self {
+        Self { reasoning: Some((parser, budget.into())), ..self }
     }
 
     /// Never samples a token that ends the text.
@@ -167,10 +204,17 @@ impl Request {
         Self { cache_prompt, ..self }
     }
 
-    /// When the context fills, forgets its older half, except for the first token, and goes on. The
-    /// rest is computed again. A prompt must still fit.
+    /// When the context fills, drops the older half of what follows the [kept tokens](Self::keep_tokens),
+    /// and goes on. The newer half is computed again. A prompt must still fit.
     pub fn context_shift(self, context_shift: bool) -> Self {
         Self { context_shift, ..self }
+    }
+
+    /// The number of tokens at the prompt's start, besides BOS, that a context shift never drops; at most the
+    /// whole prompt. The first token always stays. For a chat, see
+    /// [`Model::system_prompt_tokens`](crate::Model::system_prompt_tokens).
+    pub fn keep_tokens(self, keep_tokens: usize) -> Self {
+        Self { keep_tokens, ..self }
     }
 
     /// Refuses what [`Session::submit`](crate::Session::submit) would refuse for any model.
@@ -182,6 +226,15 @@ impl Request {
             return Err(Error::Invalid(format!(
                 "stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes each"
             )));
+        }
+        if self.min_tokens > self.max_tokens {
+            let Self { min_tokens, max_tokens, .. } = self;
+            return Err(Error::Invalid(format!(
+                "min_tokens is {min_tokens}, but must be at most max_tokens, which is {max_tokens}"
+            )));
+        }
+        if self.allowed_tokens.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Error::Invalid("the list of allowed tokens is empty; give at least one".into()));
         }
         self.sampling.as_ref().map_or(Ok(()), Sampling::validate)
     }

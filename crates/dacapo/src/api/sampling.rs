@@ -22,6 +22,9 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Is taken from a recent token's logit for each time that it occurs. 0 by default.
     pub frequency_penalty: f32,
+    /// Makes the presence and frequency penalties count all generated tokens and none of the prompt's, as
+    /// OpenAI defines them. The window then holds for the repeat penalty alone. Off by default.
+    pub reply_only_penalties: bool,
     /// Keeps this many of the likeliest tokens. 0 is off; 40 by default.
     pub top_k: usize,
     /// Keeps the fewest tokens that together have this probability. 1 is off; 0.95 by default.
@@ -42,6 +45,7 @@ impl Default for Sampling {
             repeat_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            reply_only_penalties: false,
             top_k: 40,
             top_p: 0.95,
             min_p: 0.05,

@@ -20,6 +20,8 @@ pub struct RequestState {
     generator: Option<Generator>,
     /// The number of tokens at which generation ends at the latest, and why.
     limit: (usize, Finish),
+    /// The first tokens, which a context shift never drops.
+    kept_tokens: usize,
     usage: Usage,
     submitted: Instant,
     started: Option<Instant>,
@@ -39,6 +41,9 @@ impl RequestState {
                 "a model opened for embeddings cannot generate or score tokens".into(),
             ));
         }
+        let starts_with_bos = generates && model.tokenizer()?.bos().as_ref() == prompt.first();
+        let kept_tokens =
+            request.keep_tokens.saturating_add(starts_with_bos.into()).max(1).min(prompt_tokens);
         let generator = generates.then(|| Generator::new(request, model)).transpose()?;
         let usage = Usage { prompt_tokens, ..Usage::default() };
         let submitted = Instant::now();
@@ -49,6 +54,7 @@ impl RequestState {
             logprobs,
             generator,
             limit,
+            kept_tokens,
             usage,
             submitted,
             started: None,
@@ -75,6 +81,13 @@ impl RequestState {
     pub fn first_logits(&self, old_len: usize, len: usize) -> usize {
         let scored = self.prompt_logprobs.filter(|_| old_len < self.usage.prompt_tokens).map(|from| from - 1);
         self.logits.into_iter().chain(scored).fold(len.saturating_sub(1), usize::min).max(old_len)
+    }
+
+    /// Drops the older half of what follows the kept tokens. Those leave room for one more, as the prompt did.
+    pub fn shift_context(&mut self, tokens: &mut Vec<u32>) {
+        let dropped = (tokens.len() - self.kept_tokens).div_ceil(2);
+        tokens.drain(self.kept_tokens..self.kept_tokens + dropped);
+        self.usage.dropped_tokens += dropped;
     }
 
     /// Notes that a step from `position` on began at `time`.

@@ -40,10 +40,9 @@ fn check_same_text(device: Device, name: &str) {
         for (seed, tokens) in [(1, 70), (2, 9)] {
             let mut sampling = Sampling::default();
             (sampling.seed, sampling.frequency_penalty) = (Some(seed), 0.1);
-            let request = Request::new(random_prompt(seed, 5))
-                .sampling(sampling)
-                .max_tokens(tokens)
-                .ignore_end_of_text(true);
+            sampling.reply_only_penalties = seed == 1;
+            let request =
+                Request::new(random_prompt(seed, 5)).sampling(sampling).max_tokens(tokens).min_tokens(tokens);
             session.submit(if on_host { request.logprobs(0) } else { request }).unwrap();
         }
         let tokens = Vec::from_iter(answers(&mut session).into_values().map(|answer| answer.tokens));

@@ -1,9 +1,11 @@
 //! The public interface, on the tiny models of testdata/fixtures.
 
 mod batching;
+mod context_shift;
 mod device_sampling;
 mod file_defaults;
 mod placement;
+mod reasoning;
 mod requests;
 mod speculation;
 

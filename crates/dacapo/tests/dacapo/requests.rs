@@ -45,6 +45,49 @@ fn text_stops_before_a_stop_string_and_withheld_text_is_not_lost() {
     assert_eq!(said(saying("banana").stop("nap")), ("banana".into(), Finish::EndOfText, 7));
 }
 
+/// A request that prefers these tokens to all others, the first most.
+fn preferring(tokens: &[u32]) -> Request {
+    let mut sampling = Sampling::greedy();
+    sampling.bias =
+        tokens.iter().zip(1..).map(|(&token, rank)| (token, 1000.0 - 100.0 * rank as f32)).collect();
+    Request::new([1]).sampling(sampling).max_tokens(6)
+}
+
+#[test]
+fn a_stop_token_ends_the_text_and_is_left_out_of_it() {
+    let stopped = answer(&mut session(), saying("abcd").stop("bx").stop_tokens([9, 7]));
+    assert_eq!(
+        (&*stopped.text, stopped.tokens, stopped.end),
+        ("ab", vec![5, 6, 7], Some(Ok(Finish::EndOfText)))
+    );
+    let named = answer(&mut session(), preferring(&[EOS]).ignore_end_of_text(true).stop_tokens([EOS]));
+    assert_eq!(named.tokens, [EOS]);
+    assert!(matches!(session().submit(saying("a").stop_tokens([64])), Err(Error::Invalid(_))));
+}
+
+#[test]
+fn only_allowed_tokens_are_sampled_also_under_a_constraint() {
+    let mut session = session();
+    assert_eq!(answer(&mut session, preferring(&[EOS, 5, 40, 7]).allowed_tokens([7, 40])).tokens, [40; 6]);
+    let clash = answer(&mut session, saying("ab").allowed_tokens([5]));
+    assert!(clash.tokens == [5] && matches!(clash.end, Some(Err(Error::Constraint(_)))));
+    for bad in [&[][..], &[64]] {
+        assert!(matches!(session.submit(saying("a").allowed_tokens(bad)), Err(Error::Invalid(_))));
+    }
+}
+
+#[test]
+fn nothing_ends_a_reply_before_its_minimum_but_a_complete_constraint() {
+    let mut session = session();
+    let mut tokens = |request: Request| answer(&mut session, request.min_tokens(3)).tokens;
+    assert_eq!(tokens(preferring(&[EOS, 5])), [5, 5, 5, EOS]);
+    assert_eq!(tokens(preferring(&[6, EOS, 5]).stop_tokens([6])), [5, 5, 5, 6]);
+    assert_eq!(tokens(saying("a")), [5, EOS]);
+    let stopped = answer(&mut session, preferring(&[5]).stop("a").min_tokens(3));
+    assert_eq!((&*stopped.text, stopped.end), ("aaa", Some(Ok(Finish::Stop("a".into())))));
+    assert!(matches!(session.submit(preferring(&[]).min_tokens(7)), Err(Error::Invalid(_))));
+}
+
 #[test]
 fn control_tokens_are_spelled_only_on_request() {
     let text = |shown| {

@@ -4,7 +4,7 @@ mod input;
 mod output;
 mod signature;
 
-use dacapo::Turn;
+use dacapo::{Chat, Turn};
 use serde_json::json;
 
 use super::tokens::check_text;
@@ -26,18 +26,18 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let omits_thinking = body.at("thinking").at("display").get()? == Some("omitted");
     settings.plan(
         engine,
-        vec![Prompt::of_turn(engine, turn(app, engine, body)?)?],
+        vec![Prompt::of_turn(app, engine, turn(app, engine, body)?)?],
         Messages { identity: Identity::new(app, "msg_"), omits_thinking },
     )
 }
 
 pub fn count_tokens(app: &App, engine: &Engine, body: &Field) -> Result<Lazy> {
-    let text = turn(app, engine, body)?.prompt;
+    let text = turn(app, engine, body)?.1.prompt;
     check_text(&body.at("messages"), &engine.tokenizer, &text)?;
     Ok(json!({"input_tokens": engine.tokenizer.encode(&text).len()}).into())
 }
 
-fn turn(app: &App, engine: &Engine, body: &Field) -> Result<Turn> {
+fn turn(app: &App, engine: &Engine, body: &Field) -> Result<(Chat, Turn)> {
     let mut effort = Effort::read(body)?;
     let chat = input::chat(body, &mut effort)?;
     let typed = Some(body.at("output_config").object()?.at("format")).filter(Field::is_present);

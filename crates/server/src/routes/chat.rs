@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dacapo::{Tokenizer, Turn};
+use dacapo::{Chat, Tokenizer, Turn};
 use serde_json::{Value, json};
 
 use super::conversation;
@@ -22,7 +22,7 @@ use crate::protocol::{Moment, Protocol, Sse, merged};
 use crate::reply::Plan;
 use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
-fn turn(app: &App, engine: &Engine, body: &Field) -> Result<Turn> {
+fn turn(app: &App, engine: &Engine, body: &Field) -> Result<(Chat, Turn)> {
     let mut tools = Tools::default();
     for mut definition in body.at("tools").get::<Vec<Value>>()?.unwrap_or_default() {
         // This route has no search that could find a deferred tool.
@@ -36,7 +36,7 @@ fn turn(app: &App, engine: &Engine, body: &Field) -> Result<Turn> {
 }
 
 pub fn apply_template(app: &App, engine: &Engine, body: &Field) -> Result<Lazy> {
-    Ok(json!({"prompt": turn(app, engine, body)?.prompt}).into())
+    Ok(json!({"prompt": turn(app, engine, body)?.1.prompt}).into())
 }
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
@@ -52,7 +52,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         tokenizer: engine.tokenizer.clone(),
         sent: Sent::default(),
     };
-    settings.plan(engine, vec![Prompt::of_turn(engine, turn(app, engine, body)?)?], protocol)
+    settings.plan(engine, vec![Prompt::of_turn(app, engine, turn(app, engine, body)?)?], protocol)
 }
 
 struct ChatCompletions {

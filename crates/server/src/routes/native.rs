@@ -20,6 +20,8 @@ use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let mut settings = Settings::read(app, engine, body)?;
+    // llama-server's penalties look at a window that includes the prompt.
+    settings.sampling.reply_only_penalties = false;
     settings.logprobs =
         body.any_of(&["n_probs", "logprobs"]).count(0..=MAX_TOP_LOGPROBS)?.filter(|&top| top > 0);
     let prompts = plain_prompts(engine, body, "prompt", asked_format(body, body.at("response_format"))?)?;
@@ -62,7 +64,7 @@ impl Native {
             "tokens": if self.return_tokens { &choice.generated[..] } else { &[] },
             "stop_type": stop_type,
             "stopping_word": choice.stop_string().unwrap_or_default(),
-            "truncated": choice.finish == Some(Finish::ContextFull),
+            "truncated": choice.finish == Some(Finish::ContextFull) || choice.usage.dropped_tokens > 0,
             "timings": timings(std::slice::from_ref(choice)),
         });
         entry.merged(ending)

@@ -50,7 +50,7 @@ fn plan_whole(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     };
     let chat = tools.offer_as_openai(conversation::chat(messages, body)?, body)?;
     let format = asked_format(body, body.at("text").object()?.at("format"))?;
-    let prompt = Prompt::of_turn(engine, chat_turn(app, engine, body, chat, format, effort)?)?;
+    let prompt = Prompt::of_turn(app, engine, chat_turn(app, engine, body, chat, format, effort)?)?;
     settings.plan(engine, vec![prompt], protocol)
 }
 

@@ -11,13 +11,17 @@ impl StopFilter {
         Self { stops, withheld: String::new() }
     }
 
-    /// The text that is now safe to show, and the stop string that ends it, if one does.
-    pub fn push(&mut self, text: &str) -> (String, Option<String>) {
+    /// The text that is now safe to show, and the stop string that ends it, if one does. Without
+    /// `may_stop`, stop strings that end within `text` are ordinary text.
+    pub fn push(&mut self, text: &str, may_stop: bool) -> (String, Option<String>) {
+        let seen = self.withheld.len();
         self.withheld.push_str(text);
         let text = &self.withheld;
         // The one that is complete first wins, so that it does not matter how the text is cut.
-        let found =
-            self.stops.iter().filter_map(|stop| text.find(stop).map(|at| (at + stop.len(), at, stop)));
+        let found = self.stops.iter().filter(|_| may_stop).filter_map(|stop| {
+            let from = text.ceil_char_boundary((seen + 1).saturating_sub(stop.len()));
+            text[from..].find(stop).map(|at| (from + at + stop.len(), from + at, stop))
+        });
         if let Some((_, at, stop)) = found.min() {
             self.withheld.truncate(at);
             return (std::mem::take(&mut self.withheld), Some(stop.clone()));
@@ -55,7 +59,7 @@ mod tests {
             let mut filter = StopFilter::new(stops.clone());
             let mut shown = String::new();
             let stop = pieces.iter().find_map(|piece| {
-                let (text, stop) = filter.push(piece);
+                let (text, stop) = filter.push(piece, true);
                 shown += &text;
                 stop
             });
@@ -68,10 +72,19 @@ mod tests {
     }
 
     #[test]
+    fn a_stop_that_came_too_early_is_text_and_one_that_ends_in_time_counts() {
+        let mut filter = StopFilter::new(vec!["b".into(), "abc".into()]);
+        assert_eq!(filter.push("xab", false), ("x".into(), None));
+        assert_eq!(filter.push("a", true), ("ab".into(), None));
+        assert_eq!(filter.push("b", false), (String::new(), None));
+        assert_eq!(filter.push("c", true), (String::new(), Some("abc".into())));
+    }
+
+    #[test]
     fn only_a_possible_start_is_held_back() {
         let mut filter = StopFilter::new(vec!["</s>".into()]);
-        assert_eq!(filter.push("a </"), ("a ".into(), None));
-        assert_eq!(filter.push("b> <"), ("</b> ".into(), None));
+        assert_eq!(filter.push("a </", true), ("a ".into(), None));
+        assert_eq!(filter.push("b> <", true), ("</b> ".into(), None));
         assert_eq!(filter.finish(), "<");
     }
 }

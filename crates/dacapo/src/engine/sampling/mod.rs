@@ -20,6 +20,8 @@ pub struct Sampler {
     random: fastrand::Rng,
     /// Bans included.
     bias: BTreeMap<u32, f32>,
+    /// How often each token has been generated, if the penalties need that. It outlasts a context shift.
+    reply_counts: BTreeMap<u32, u32>,
 }
 
 impl Sampler {
@@ -27,17 +29,18 @@ impl Sampler {
         let random = settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
         let bans = banned.into_iter().map(|token| (token, f32::NEG_INFINITY));
         let bias = std::mem::take(&mut settings.bias).into_iter().chain(bans).collect();
-        Self { settings, random, bias }
+        Self { settings, random, bias, reply_counts: BTreeMap::new() }
     }
 
-    /// The parameters for the token that follows `history`. They stay the same until [`accept`](Self::accept).
-    pub fn params(&self, history: &[u32]) -> Draw {
+    /// The parameters for the token that follows `history`, which must be none of `banned`. Their random
+    /// number stays the same until [`accept`](Self::accept).
+    pub fn params(&self, history: &[u32], banned: &[u32]) -> Draw {
         let Sampling { top_k, top_p, min_p, temperature, .. } = self.settings;
         let (top_k, inverse_temperature) =
             if temperature.recip().is_finite() { (top_k, temperature.recip()) } else { (1, 1.0) };
         let uniform = self.random.clone().f64() as f32;
         Draw {
-            adjustments: self.adjustments(history),
+            adjustments: self.adjustments(history, banned),
             top_k,
             top_p,
             min_p,
@@ -46,29 +49,47 @@ impl Sampler {
         }
     }
 
-    /// Moves on to the next random number.
-    pub fn accept(&mut self) {
+    /// Counts a generated token, and moves on to the next random number.
+    pub fn accept(&mut self, token: u32) {
         self.random.f64();
+        let Sampling { reply_only_penalties, presence_penalty, frequency_penalty, .. } = self.settings;
+        if reply_only_penalties && (presence_penalty, frequency_penalty) != (0.0, 0.0) {
+            *self.reply_counts.entry(token).or_default() += 1;
+        }
     }
 
-    /// What bias and penalties do to the logits that follow `history`.
-    fn adjustments(&self, history: &[u32]) -> Vec<Adjustment> {
+    /// What bias, bans and penalties do to the logits that follow `history`.
+    fn adjustments(&self, history: &[u32], banned: &[u32]) -> Vec<Adjustment> {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, penalty_window, .. } =
             self.settings;
-        let neutral = |token| Adjustment { token, bias: 0.0, penalty: 1.0, deduction: 0.0 };
-        let biased = |(&token, &bias)| (token, Adjustment { bias, ..neutral(token) });
-        let mut by_token: BTreeMap<_, _> = self.bias.iter().map(biased).collect();
-        if (repeat_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0) {
+        let deduction = |count: f32| presence_penalty + frequency_penalty * count;
+        let mut by_token = BTreeMap::new();
+        for (&token, &bias) in self.bias.iter().chain(banned.iter().map(|token| (token, &f32::NEG_INFINITY)))
+        {
+            adjustment_of(&mut by_token, token).bias = bias;
+        }
+        for (&token, &count) in &self.reply_counts {
+            adjustment_of(&mut by_token, token).deduction = deduction(count as f32);
+        }
+        let deducts_in_window =
+            !self.settings.reply_only_penalties && (presence_penalty, frequency_penalty) != (0.0, 0.0);
+        if deducts_in_window || repeat_penalty != 1.0 {
             let mut recent = history[history.len().saturating_sub(penalty_window)..].to_vec();
             recent.sort_unstable();
             for run in recent.chunk_by(u32::eq) {
-                let adjustment = by_token.entry(run[0]).or_insert(neutral(run[0]));
+                let adjustment = adjustment_of(&mut by_token, run[0]);
                 adjustment.penalty = repeat_penalty;
-                adjustment.deduction = presence_penalty + frequency_penalty * run.len() as f32;
+                if deducts_in_window {
+                    adjustment.deduction = deduction(run.len() as f32);
+                }
             }
         }
         by_token.into_values().collect()
     }
+}
+
+fn adjustment_of(by_token: &mut BTreeMap<u32, Adjustment>, token: u32) -> &mut Adjustment {
+    by_token.entry(token).or_insert(Adjustment { token, bias: 0.0, penalty: 1.0, deduction: 0.0 })
 }
 
 pub fn token_of(sampled: Drawn) -> Result<u32> {

@@ -2,8 +2,8 @@ use super::*;
 
 impl Sampler {
     fn sample(&mut self, logits: &[f32], history: &[u32], allowed: &[u32]) -> Result<u32> {
-        let token = token_of(choose(&self.params(history), logits, allowed))?;
-        self.accept();
+        let token = token_of(choose(&self.params(history, &[]), logits, allowed))?;
+        self.accept(token);
         Ok(token)
     }
 }
@@ -74,6 +74,30 @@ fn samples_follow_the_plain_definition_of_every_stage() {
             assert!((seen - mean).abs() <= slack, "{seen} samples, not {mean}, with {settings:?}");
         }
     }
+}
+
+#[test]
+fn reply_only_penalties_count_the_whole_reply_and_leave_the_window_to_the_repeat_penalty() {
+    let changes = |reply_only_penalties| {
+        let settings = Sampling {
+            penalty_window: 2,
+            repeat_penalty: 2.0,
+            presence_penalty: 10.0,
+            frequency_penalty: 1.0,
+            reply_only_penalties,
+            ..Sampling::default()
+        };
+        let mut sampler = Sampler::new(settings, Vec::new());
+        let listed = |sampler: &Sampler, history: &[u32]| {
+            let adjustments = sampler.params(history, &[]).adjustments;
+            Vec::from_iter(adjustments.iter().map(|it| (it.token, it.penalty, it.deduction)))
+        };
+        let first = listed(&sampler, &[1, 1]);
+        [2, 2, 2, 3, 1].into_iter().for_each(|token| sampler.accept(token));
+        [first, listed(&sampler, &[1, 1, 2, 2, 2, 3, 1])]
+    };
+    assert_eq!(changes(true), [vec![(1, 2.0, 0.0)], vec![(1, 2.0, 11.0), (2, 1.0, 13.0), (3, 2.0, 11.0)]]);
+    assert_eq!(changes(false), [vec![(1, 2.0, 12.0)], vec![(1, 2.0, 11.0), (3, 2.0, 11.0)]]);
 }
 
 #[test]
@@ -162,11 +186,12 @@ fn a_device_chooses_what_the_host_does() {
         };
         let mut sampler = Sampler::new(settings.clone(), vec![7]);
         for _ in 0..10 {
-            let on_device = token_of(sampler.params(&history).choose(&logits));
+            let on_device = token_of(sampler.params(&history, &[]).choose(&logits));
             assert_eq!(on_device, sampler.sample(&logits, &history, &[]), "{settings:?}");
         }
     }
-    let fits =
-        |top_k| fits_device(&Sampler::new(Sampling { top_k, ..Sampling::default() }, Vec::new()).params(&[]));
+    let fits = |top_k| {
+        fits_device(&Sampler::new(Sampling { top_k, ..Sampling::default() }, Vec::new()).params(&[], &[]))
+    };
     assert_eq!([0, 1, 128, 129].map(fits), [false, true, true, false]);
 }

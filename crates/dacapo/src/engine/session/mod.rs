@@ -103,6 +103,8 @@ impl Session {
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
         request.validate()?;
         self.check_tokens(0, &request.prompt, request.max_tokens > 0 && !request.manual)?;
+        self.check_vocabulary(&request.stop_tokens)?;
+        self.check_vocabulary(request.allowed_tokens.as_deref().unwrap_or_default())?;
         let id = RequestId(self.submitted);
         self.enqueue(id, request)?;
         self.submitted += 1;
@@ -125,10 +127,15 @@ impl Session {
     }
 
     fn check_tokens(&self, position: usize, tokens: &[u32], generates: bool) -> Result<()> {
-        let (context, vocabulary) = (self.layout.context, self.model.info().vocabulary);
+        let context = self.layout.context;
         if position + tokens.len() + usize::from(generates) > context {
             return Err(Error::PromptTooLong { tokens: position + tokens.len(), context });
         }
+        self.check_vocabulary(tokens)
+    }
+
+    fn check_vocabulary(&self, tokens: &[u32]) -> Result<()> {
+        let vocabulary = self.model.info().vocabulary;
         match tokens.iter().find(|&&token| token as usize >= vocabulary) {
             Some(token) => Err(Error::Invalid(format!(
                 "token {token} is outside the model's vocabulary of {vocabulary}; use this model's tokenizer"

@@ -50,7 +50,8 @@ impl Session {
         sequence.tokens.push(token);
         let (len, shared_len) = (sequence.tokens.len(), sequence.shared_len);
         if len > self.layout.context {
-            let tokens = [&sequence.tokens[..1], &sequence.tokens[len / 2 + 1..]].concat();
+            let mut tokens = sequence.tokens.clone();
+            self.requests.get_mut(&id).expect("every sequence has a state").shift_context(&mut tokens);
             self.scheduler.remove(id);
             self.scheduler.add(Sequence { id, logits_from: tokens.len() - 1, tokens, shared_len });
         }
