@@ -6,35 +6,34 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use dacapo::{Event, Finish, Format, Grammar, Request, RequestId, Session, Usage};
+use dacapo::{Event, Finish, Format, Grammar, Model, Request, RequestId, Sampling, Session, Usage};
 
 use crate::files;
 use crate::options::Auto;
 use crate::sampling::SamplingArgs;
 use crate::speculation::SpeculationArgs;
 
-/// No screen shows text more often, and a write for each token would hold a GPU back.
+/// About a screen's refresh interval. A write for each token would slow decoding on a GPU.
 const FLUSH_EVERY: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]
 pub struct GenerateArgs {
     /// The most tokens to generate; -1 goes on until the model stops or the context is full
-    #[arg(
-        short,
-        long,
-        alias = "predict",
-        value_name = "N",
-        default_value = "-1",
-        env = "LLAMA_ARG_N_PREDICT"
-    )]
+    #[arg(short, long, alias = "predict", value_name = "N", default_value = "-1")]
     n_predict: Auto,
     /// Never let the model end its text
     #[arg(long, conflicts_with = "format")]
     ignore_eos: bool,
-    /// When the context fills, forget its older half and go on
+    /// When the context fills, forget the older half of what is not kept, and go on
     #[arg(long)]
-    context_shift: bool,
+    pub context_shift: bool,
+    /// The prompt's first tokens that --context-shift keeps; -1 is all. A system prompt is always kept
+    #[arg(long, value_name = "N", default_value = "0")]
+    keep: Auto,
+    /// Stop when the context is full, whatever LLAMA_ARG_CONTEXT_SHIFT says
+    #[arg(long, overrides_with = "context_shift")]
+    no_context_shift: bool,
     /// Stop before this text; may be repeated
     #[arg(long, short = 'r', alias = "reverse-prompt", value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
@@ -59,7 +58,7 @@ pub struct GenerateArgs {
 impl GenerateArgs {
     /// Finds mistakes in the flags before a model is loaded.
     pub fn check(&self) -> Result<()> {
-        self.sampling.sampling().map(drop)
+        self.sampling.apply(Sampling::default()).map(drop)
     }
 
     pub fn format(&self) -> Result<Option<Format>> {
@@ -77,14 +76,17 @@ impl GenerateArgs {
 
     pub fn request(
         &self,
+        model: &Model,
         prompt: Vec<u32>,
+        system_tokens: usize,
         grammar: Option<Grammar>,
         text: &crate::prompt::PromptArgs,
     ) -> Result<Request> {
         let request = Request::new(prompt)
-            .sampling(self.sampling.sampling()?)
+            .sampling(self.sampling.apply(model.sampling()?)?)
             .max_tokens(self.n_predict.0.unwrap_or(usize::MAX))
             .context_shift(self.context_shift)
+            .keep_tokens(self.keep.0.unwrap_or(usize::MAX).max(system_tokens))
             .ignore_end_of_text(self.ignore_eos);
         let request = grammar.into_iter().fold(request, Request::constraint);
         self.stop.iter().try_fold(request, |request, stop| Ok(request.stop(text.typed(stop)?)))
@@ -122,6 +124,9 @@ pub fn stream(session: &mut Session, request: RequestId, interrupted: &AtomicBoo
                     "note: the context of {} tokens is full; raise -c for more",
                     session.layout().context
                 );
+            }
+            if usage.dropped_tokens > 0 {
+                report!("note: {} tokens were forgotten, to fit the context", usage.dropped_tokens);
             }
             report!("{}", timings(usage));
         }

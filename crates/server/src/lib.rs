@@ -1,31 +1,39 @@
 //! The HTTP server and its chat page. Internal to dacapo.
 //!
-//! One thread owns the session (`engine`). A route turns its JSON into requests off the I/O threads,
-//! `reply` gathers their events, and the route's `Protocol` writes them whole or as a stream.
+//! One thread owns the session (`engine`). A route turns its JSON into requests off the I/O threads
+//! (`prepare`), `reply` gathers their events, and the route's `Protocol` writes them whole or as a stream.
 
 mod access;
 mod body;
 mod choice;
+mod effort;
 mod engine;
 mod error;
 mod fields;
 mod format;
+mod json;
+mod lanes;
+mod lazy;
 mod listen;
+mod prepare;
 mod prompt;
 mod protocol;
 mod reply;
 mod routes;
+mod rules;
 mod settings;
+mod unsupported;
 
 use std::io::Write;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use dacapo::Sampling;
+use dacapo::{Pooling, Sampling};
 
 use body::BodyBudget;
 use engine::Engine;
 use error::ApiError;
+use lanes::Lanes;
 pub use listen::Server;
 
 /// How the server behaves, apart from its address and its model.
@@ -37,14 +45,19 @@ pub struct Options {
     pub api_keys: Vec<String>,
     /// Origins whose pages may call the server; `*` is all.
     pub cors_origins: Vec<String>,
+    /// Names, besides its own, by which a server on loopback without a key may be called; `*` is all.
+    pub allowed_hosts: Vec<String>,
     pub metrics: bool,
-    /// Present if the model gives embeddings instead of text.
-    pub pooling: Option<Pooling>,
-    /// For the fields that a request leaves out.
-    pub sampling: Sampling,
+    /// The scale of each adapter that the model has, which a request's `lora` may repeat.
+    pub adapter_scales: Vec<f32>,
+    /// For a request that sets no limit.
     pub max_tokens: Option<usize>,
     /// Generation goes on when the context is full, with the older half forgotten.
     pub context_shift: bool,
+    /// The first tokens of a prompt that a context shift keeps, unless a request says.
+    pub keep_tokens: usize,
+    /// The most tokens of reasoning, unless a request says.
+    pub reasoning_budget: Option<usize>,
     /// The template's `enable_thinking`, unless a request sets it.
     pub thinking: Option<bool>,
     /// How long a client may take to send its headers, to send its body, or to read what is waiting.
@@ -61,11 +74,13 @@ impl Default for Options {
             alias: "model".into(),
             api_keys: Vec::new(),
             cors_origins: Vec::new(),
+            allowed_hosts: Vec::new(),
             metrics: false,
-            pooling: None,
-            sampling: Sampling::default(),
+            adapter_scales: Vec::new(),
             max_tokens: None,
             context_shift: false,
+            keep_tokens: 0,
+            reasoning_budget: None,
             thinking: None,
             timeout: Duration::from_secs(30),
             queue: 1024,
@@ -74,11 +89,13 @@ impl Default for Options {
     }
 }
 
-/// How a text's rows become one embedding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pooling {
-    Last,
-    Mean,
+/// The settings that depend on the model's file, and so are known only once it is open.
+#[derive(Clone, Debug)]
+pub struct Defaults {
+    /// For the fields that a request leaves out.
+    pub sampling: Sampling,
+    /// Present if the model gives embeddings instead of text.
+    pub pooling: Option<Pooling>,
 }
 
 /// What all routes share.
@@ -86,6 +103,7 @@ struct App {
     options: Options,
     on_loopback: bool,
     bodies: BodyBudget,
+    lanes: Lanes,
     /// Empty while the model loads.
     engine: OnceLock<Engine>,
 }

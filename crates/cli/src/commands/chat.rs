@@ -1,16 +1,17 @@
-use std::io::{BufRead, IsTerminal};
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result};
-use dacapo::{Error, Format, Grammar, Message, Model, Session};
+use anyhow::Result;
+use dacapo::{Error, Format, Message, Model, Session, Turn};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
 use crate::files;
 use crate::generate::{self, GenerateArgs};
 use crate::options::{self, ModelArgs, SessionArgs};
+use crate::piped;
 use crate::prompt::PromptArgs;
 use crate::template::TemplateArgs;
 
@@ -57,17 +58,18 @@ struct Chat<'a> {
 pub fn run(args: Args) -> Result<()> {
     args.generate.check()?;
     let format = args.generate.format()?;
-    let question = args.prompt.text()?;
     let system = match (&args.system_prompt, &args.system_prompt_file) {
         (Some(typed), _) => Some(args.prompt.typed(typed)?),
         (_, file) => file.as_deref().map(files::read_text).transpose()?,
     };
     let system = system.map(|text| Message::new("system", text));
     let options = args.template.options()?;
+    let question = args.prompt.text()?;
     let model = args.model.open_at(&args.model.source.path()?, options)?;
-    // A template or format that cannot work is reported before the weights load, and before anyone types.
+    // A template, format or sampling that cannot work is reported before the weights load, and before anyone types.
     let trial: dacapo::Chat = system.iter().chain([&Message::new("user", "Hello")]).collect();
     model.turn(&trial.format(format.clone()))?;
+    model.sampling()?;
 
     let sizes = args.session.options().speculation(args.generate.speculation.open(&args.model)?);
     let session = options::start(&model, &sizes.prefix_cache(question.is_none()))?;
@@ -76,7 +78,7 @@ pub fn run(args: Args) -> Result<()> {
     match question {
         Some(question) => chat.answer(question),
         None if std::io::stdin().is_terminal() => chat.converse(),
-        None => chat.answer_lines(),
+        None => piped::for_each_line(std::io::stdin().lock(), |line| chat.take(line.into())),
     }
 }
 
@@ -104,26 +106,6 @@ impl Chat<'_> {
         }
     }
 
-    fn answer_lines(&mut self) -> Result<()> {
-        let mut input = std::io::stdin().lock();
-        // UTF-16 comes from a file, and cannot be cut into lines before it is decoded.
-        let is_utf16 =
-            matches!(input.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]);
-        let lines: Box<dyn Iterator<Item = Result<String>>> = if is_utf16 {
-            drop(input);
-            let lines: Vec<_> = files::read_text("-".as_ref())?.lines().map(|line| Ok(line.into())).collect();
-            Box::new(lines.into_iter())
-        } else {
-            Box::new(input.split(b'\n').map(|line| files::decode(&line?)))
-        };
-        for line in lines {
-            if !self.take(line.context("cannot read standard input; save it as UTF-8 text")?)? {
-                break;
-            }
-        }
-        Ok(())
-    }
-
     /// Acts on a line, and says whether the conversation goes on.
     fn take(&mut self, line: String) -> Result<bool> {
         match line.trim() {
@@ -139,16 +121,18 @@ impl Chat<'_> {
         let question = Message::new("user", question);
         let context = self.session.layout().context;
         let mut dropped = 0;
-        let (mut prompt, mut grammar) = self.prompt(dropped, &question)?;
+        let (mut prompt, mut chat, mut turn) = self.prompt(dropped, &question)?;
         if prompt.len() > context - context.div_ceil(ANSWER_SHARE) {
             // Dropping a turn voids the cache, so half the context is freed at once.
             while prompt.len() > context / 2 && dropped < self.turns.len() {
                 dropped += 2;
-                (prompt, grammar) = self.prompt(dropped, &question)?;
+                (prompt, chat, turn) = self.prompt(dropped, &question)?;
             }
         }
-        let request =
-            self.session.submit(self.args.generate.request(prompt, grammar, &self.args.prompt)?)?;
+        let Args { generate, template, .. } = self.args;
+        let kept = if generate.context_shift { self.model.system_prompt_tokens(&chat, &turn)? } else { 0 };
+        let request = generate.request(&self.model, prompt, kept, turn.grammar, &self.args.prompt)?;
+        let request = self.session.submit(request.reasoning(turn.parser, template.reasoning_budget.0))?;
         if dropped > 0 {
             self.turns.drain(..dropped);
             report!(
@@ -161,9 +145,12 @@ impl Chat<'_> {
         Ok(())
     }
 
-    fn prompt(&self, first_turn: usize, question: &Message) -> Result<(Vec<u32>, Option<Grammar>)> {
+    fn prompt(&self, first_turn: usize, question: &Message) -> Result<(Vec<u32>, dacapo::Chat, Turn)> {
         let messages = self.system.iter().chain(&self.turns[first_turn..]).chain([question]);
-        let turn = self.model.turn(&messages.collect::<dacapo::Chat>().format(self.format.clone()))?;
-        Ok((self.model.tokenizer()?.encode(&turn.prompt), turn.grammar))
+        let chat =
+            messages.collect::<dacapo::Chat>().variable("enable_thinking", self.args.template.reasons());
+        let chat = chat.format(self.format.clone());
+        let turn = self.model.turn(&chat)?;
+        Ok((self.model.tokenizer()?.encode(&turn.prompt), chat, turn))
     }
 }

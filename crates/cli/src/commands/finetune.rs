@@ -3,13 +3,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use dacapo::{Finetune, FinetuneOptions, ModelOptions, TrainingData};
+use dacapo::{Finetune, FinetuneOptions, ModelOptions};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::files;
 use crate::options::{self, Auto, ModelArgs};
-use crate::output::Output;
+use crate::output::{Destination, Kind};
 use crate::tasks::print_tasks;
+use crate::training_file;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,6 +52,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    ensure!(!args.model.quantizes_kv_cache(), "training has no KV cache to quantize; drop -ctk and -ctv");
     let options = FinetuneOptions::new()
         .context(args.ctx_size.nonzero())
         .epochs(args.epochs)
@@ -64,14 +66,14 @@ pub fn run(args: Args) -> Result<()> {
         _ => bail!("only one adapter can be trained further; give --lora once"),
     };
     let (text, path) = (files::read_text(&args.file)?, args.model.source.path()?);
-    let output = args.output.as_deref().filter(|_| !args.profile);
-    // This fails now, and not after hours of training.
-    drop(output.map(|output| Output::create(output, [&path, &args.file])).transpose()?);
+    let (inputs, output) = (args.model.files(&path), args.output.as_deref().filter(|_| !args.profile));
+    // The checkpoint needs no check: an existing file under its name is resumed from, or refused.
+    output
+        .map(|output| Destination::check(output, Kind::Adapter, inputs.iter().chain([&args.file])))
+        .transpose()?;
 
     let model = args.model.open_unadapted(&path, ModelOptions::new())?;
-    let data =
-        if is_json_lines(&args.file, &text) { TrainingData::Lines(&text) } else { TrainingData::Text(&text) };
-    let mut run = model.finetune(data, &options)?;
+    let mut run = model.finetune(training_file::classify(&args.file, &text)?, &options)?;
     options::print_notes(run.notes());
     let Some(output) = output else {
         let tasks = run.profile()?;
@@ -91,14 +93,6 @@ pub fn run(args: Args) -> Result<()> {
     let _ = std::fs::remove_file(&checkpoint);
     report!("wrote {}; use it with --lora", output.display());
     Ok(())
-}
-
-/// By its name, or else by how it starts.
-fn is_json_lines(path: &Path, text: &str) -> bool {
-    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let first_key = text.trim_start().strip_prefix('{').map(str::trim_start);
-    ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known)
-        || (extension != "txt" && first_key.is_some_and(|rest| rest.starts_with('"')))
 }
 
 /// Shows a bar on a terminal. Anywhere else, standard output gets a line for each step.

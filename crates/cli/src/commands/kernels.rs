@@ -2,14 +2,13 @@ use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use dacapo_gguf::Gguf;
 use dacapo_gpu::{Gpu, KernelReport, Options, Target, Usage};
 use dacapo_models::adapter::Adapter;
 
 use crate::adapters::AdapterArgs;
-use crate::options::{Auto, Source};
+use crate::options::{Auto, OverrideArgs, Source};
 
-const MOST_TOKENS: usize = 1 << 16;
+const MAX_TOKENS: usize = 1 << 16;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,14 +25,16 @@ pub struct Args {
     #[command(flatten)]
     source: Source,
     #[command(flatten)]
+    overrides: OverrideArgs,
+    #[command(flatten)]
     adapters: AdapterArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let micro_batch = args.ubatch_size.nonzero();
     anyhow::ensure!(
-        micro_batch.is_none_or(|tokens| tokens <= MOST_TOKENS),
-        "-ub must be at most {MOST_TOKENS}"
+        micro_batch.is_none_or(|tokens| tokens <= MAX_TOKENS),
+        "-ub must be at most {MAX_TOKENS}"
     );
     let target = match &args.target {
         Some(name) => Target::named(name)?,
@@ -43,7 +44,7 @@ pub fn run(args: Args) -> Result<()> {
         }
     };
     let path = args.source.path()?;
-    let file = Gguf::open(&path)?;
+    let file = dacapo_models::open(&path, &args.overrides.override_kv)?;
     let mut graph =
         dacapo_models::build(&file).with_context(|| format!("cannot load {}", path.display()))?.graph;
     for (adapter, strength) in args.adapters.all() {

@@ -1,9 +1,10 @@
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dacapo::{Model, Session};
-use dacapo_server::{Options, Pooling, Server};
+use dacapo::{Layout, Model, Pooling, Sampling, Session};
+use dacapo_server::{Defaults, Options, Server};
 
 use crate::options::{self, Auto, ModelArgs, SessionArgs};
 use crate::sampling::SamplingArgs;
@@ -34,18 +35,18 @@ pub struct Args {
     /// Let pages from these origins, such as https://example.com, call the server; * is all
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
     cors_origin: Vec<String>,
+    /// Behind a proxy: also answer to these names in the Host header; * is all
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    allow_host: Vec<String>,
     /// Serve Prometheus metrics at /metrics
     #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", value_parser = clap::builder::FalseyValueParser::new())]
     metrics: bool,
     /// Give embeddings instead of text
     #[arg(long, alias = "embedding", env = "LLAMA_ARG_EMBEDDINGS", value_parser = clap::builder::FalseyValueParser::new())]
     embeddings: bool,
-    /// Embed a text as its last token's state, or as the mean of all [default: last]
-    #[arg(long, value_parser = ["last", "mean"], requires = "embeddings", env = "LLAMA_ARG_POOLING")]
+    /// Embed a text as its last token's state, its first's (cls) or the mean [default: the model's, or last]
+    #[arg(long, value_parser = ["last", "mean", "cls"], requires = "embeddings", env = "LLAMA_ARG_POOLING")]
     pooling: Option<String>,
-    /// Whether models that can reason do, unless a request says; `auto` leaves it to the template
-    #[arg(long, value_parser = ["on", "off", "auto"], default_value = "auto", env = "LLAMA_ARG_REASONING")]
-    reasoning: String,
     #[command(flatten)]
     template: TemplateArgs,
     /// The most tokens to generate for a request that sets no limit
@@ -58,9 +59,12 @@ pub struct Args {
         env = "LLAMA_ARG_N_PREDICT"
     )]
     n_predict: Auto,
-    /// When the context fills, forget its older half and go on
+    /// When the context fills, forget the older half of what is not kept, and go on
     #[arg(long, env = "LLAMA_ARG_CONTEXT_SHIFT", value_parser = clap::builder::FalseyValueParser::new())]
     context_shift: bool,
+    /// The prompt's first tokens that --context-shift keeps; -1 is all. A system prompt is always kept
+    #[arg(long, value_name = "N", default_value = "0")]
+    keep: Auto,
     /// With `off`, a context of 0 is the model's own, and is refused if it does not fit
     #[arg(long, value_parser = ["on", "off"], default_value = "on", env = "LLAMA_ARG_FIT")]
     fit: String,
@@ -72,8 +76,14 @@ pub struct Args {
     #[arg(short, long)]
     verbose: bool,
     /// llama-server takes these to do what `serve` does anyway.
-    #[arg(long, hide = true, aliases = ["slots", "cont-batching", "cb", "kv-unified", "no-context-shift"])]
+    #[arg(long, hide = true, aliases = ["cont-batching", "cb", "kv-unified"])]
+    slots: bool,
+    /// Likewise.
+    #[arg(long, hide = true)]
     jinja: bool,
+    /// Stop when the context is full, whatever LLAMA_ARG_CONTEXT_SHIFT says
+    #[arg(long, overrides_with = "context_shift")]
+    no_context_shift: bool,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
@@ -87,6 +97,14 @@ pub fn run(args: Args) -> Result<()> {
         !args.api_key.iter().any(String::is_empty),
         "--api-key has an empty key; give one, or drop the flag"
     );
+    for origin in &args.cors_origin {
+        let is_origin = origin.contains("://") || origin == "*" || origin == "null";
+        ensure!(
+            is_origin,
+            "--cors-origin {origin:?} would match no page; give a scheme and any port, as in http://localhost:3000"
+        );
+    }
+    args.sampling.apply(Sampling::default())?;
     let path = args.model.source.path()?;
     let options = Options {
         alias: args
@@ -95,16 +113,14 @@ pub fn run(args: Args) -> Result<()> {
             .unwrap_or_else(|| path.file_name().unwrap_or_default().to_string_lossy().into()),
         api_keys: args.api_key.clone(),
         cors_origins: args.cors_origin.clone(),
+        allowed_hosts: args.allow_host.iter().chain([&args.host]).cloned().collect(),
         metrics: args.metrics,
-        pooling: args.embeddings.then_some(if args.pooling.as_deref() == Some("mean") {
-            Pooling::Mean
-        } else {
-            Pooling::Last
-        }),
-        sampling: args.sampling.sampling()?,
+        adapter_scales: args.model.adapters.all().into_iter().map(|(_, scale)| scale).collect(),
         max_tokens: args.n_predict.0,
         context_shift: args.context_shift,
-        thinking: (args.reasoning != "auto").then_some(args.reasoning == "on"),
+        keep_tokens: args.keep.0.unwrap_or(usize::MAX),
+        reasoning_budget: args.template.reasoning_budget.0,
+        thinking: Some(args.template.reasons()),
         timeout: Duration::from_secs(args.timeout.into()),
         queue: args.queue.into(),
         verbose: args.verbose,
@@ -112,14 +128,29 @@ pub fn run(args: Args) -> Result<()> {
     let server = Server::bind(&args.host, args.port).with_context(|| {
         format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port)
     })?;
-    report!("listening on http://{}", server.address());
-    if !server.address().ip().is_loopback() && options.api_keys.is_empty() {
-        report!("note: anyone who can reach this address can use the model; --api-key restricts that");
-    }
-    server.run(options, move || load(&args, &path))
+    let (address, has_keys) = (server.address(), !options.api_keys.is_empty());
+    server.run(
+        options,
+        move || load(&args, &path),
+        move |model, layout| announce(address, has_keys, model, layout),
+    )
 }
 
-fn load(args: &Args, path: &Path) -> Result<(Model, Session)> {
+/// Scripts wait for the first of these lines, so it comes only once requests are answered.
+fn announce(address: SocketAddr, has_keys: bool, model: &Model, layout: &Layout) {
+    report!("listening on http://{address}");
+    report!(
+        "serving up to {} requests at once, of up to {} tokens, on {}",
+        layout.sequences,
+        layout.context,
+        model.device().device
+    );
+    if !address.ip().is_loopback() && !has_keys {
+        report!("note: anyone who can reach this address can use the model; --api-key restricts that");
+    }
+}
+
+fn load(args: &Args, path: &Path) -> Result<(Model, Session, Defaults)> {
     let options = args.template.options()?;
     let model = args.model.open_at(path, options.embeddings(args.embeddings))?;
     match model.chat_template() {
@@ -127,16 +158,23 @@ fn load(args: &Args, path: &Path) -> Result<(Model, Session)> {
         Err(error) if !args.embeddings => report!("note: the chat routes will not work: {error}"),
         _ => {}
     }
+    let defaults = defaults(args, &model)?;
     let sequences = args.parallel.nonzero().unwrap_or(DEFAULT_PARALLEL);
     let context = args.session.context().or((args.fit == "off").then(|| model.info().context));
     let sizes = args.session.options().context(context).sequences(sequences);
     let session = options::start(&model, &sizes.serving(true).all_logits(args.embeddings))?;
-    let layout = session.layout();
-    report!(
-        "serving up to {} requests at once, of up to {} tokens, on {}",
-        layout.sequences,
-        layout.context,
-        model.device().device
-    );
-    Ok((model, session))
+    Ok((model, session, defaults))
+}
+
+/// A flag beats the model's file. Only what the server will use is read from the file.
+fn defaults(args: &Args, model: &Model) -> Result<Defaults> {
+    let pooling = match args.pooling.as_deref() {
+        _ if !args.embeddings => None,
+        None => Some(model.pooling()?),
+        Some("mean") => Some(Pooling::Mean),
+        Some("cls") => Some(Pooling::First),
+        Some(_) => Some(Pooling::Last),
+    };
+    let stated = if args.embeddings { Sampling::default() } else { model.sampling()? };
+    Ok(Defaults { sampling: args.sampling.apply(stated)?, pooling })
 }

@@ -57,7 +57,30 @@ fn chat(lines: impl AsRef<[u8]>, flags: &str) -> (String, String) {
 fn chat_answers_once_through_the_template() {
     let plain =
         "run -m m.gguf -n 20 --ignore-eos --temp 0 --no-display-prompt -p system:be;user:hi;assistant:";
-    assert_eq!(chat("never read\n", "-sys be -p hi").0, Folder::new().run(plain).0);
+    assert_eq!(chat("", "-sys be -p hi").0, Folder::new().run(plain).0);
+}
+
+#[test]
+fn chat_takes_a_control_tokens_name_for_text() {
+    let folder = Folder::new();
+    let count = |flags: &str| {
+        folder.run(&format!("tokenize -m m.gguf -p user:a</s>;assistant:{flags}")).0.lines().count()
+    };
+    let (as_text, as_token) = (count(" --no-parse-special"), count(""));
+    let (_, timings) = chat("", "-p a</s>");
+    assert!(as_text != as_token && timings.contains(&format!("prompt: {as_text} tokens")), "{timings}");
+}
+
+#[test]
+fn chat_asks_for_reasoning_unless_that_is_off() {
+    let folder = Folder::new();
+    folder.write(
+        "t.jinja",
+        "{{ raise_exception('thinking: ' ~ enable_thinking) if messages[0].content == 'a' }}",
+    );
+    let command = "chat -m m.gguf --chat-template-file t.jinja -p a";
+    folder.refuses(command, &["thinking: True"]);
+    folder.refuses(&format!("{command} --reasoning off"), &["thinking: False"]);
 }
 
 #[test]
@@ -71,7 +94,8 @@ fn chat_reuses_its_cache_between_turns_and_ends_with_its_input() {
 }
 
 #[test]
-fn chat_reads_turns_that_were_saved_as_utf16() {
+fn chat_reads_turns_however_they_were_saved() {
+    assert_eq!(chat("one\rtwo\r", "-sys be").0, chat("one\ntwo\n", "-sys be").0);
     let saved: Vec<_> = "\u{feff}one\r\ntwo\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(chat(saved, "-sys be").0, chat("one\ntwo\n", "-sys be").0);
 }
@@ -100,4 +124,30 @@ fn speculation_gives_the_same_text_and_reports_its_drafts() {
 fn a_long_chat_forgets_its_oldest_turns() {
     let (_, notes) = chat("hello\n".repeat(8), "-c 200");
     assert!(notes.contains("are forgotten") && notes.matches("generated: 20 tokens").count() == 8, "{notes}");
+}
+
+#[test]
+fn chat_ends_reasoning_at_its_budget_and_stops_only_in_the_answer() {
+    let folder = Folder::new();
+    folder.write("t.jinja", "{# </think> #}{{ messages[0].content }}<think>");
+    let flags =
+        "chat -m m.gguf -p a --chat-template-file t.jinja --grammar root::=[y][e][s] --stop e -n 30 -s 1";
+    let typed = folder.run(&format!("{flags} --reasoning-budget 6")).0;
+    let (thought, answer) = typed.split_once("</think>").expect(&typed);
+    assert_eq!((thought.len(), answer.trim()), (6, "y"));
+    assert_eq!(
+        succeeded(folder.command(flags).env("LLAMA_ARG_THINK_BUDGET", "6").output().unwrap()).0,
+        typed
+    );
+}
+
+#[test]
+fn a_context_shift_keeps_the_system_prompt_or_more_and_says_what_it_forgot() {
+    // The prompt has 33 tokens, of which BOS and 16 come before the question. A shift drops half of the rest.
+    let forgotten = |flags: &str| {
+        let notes = chat("", &format!("-sys be -p hello -c 48 --context-shift {flags}")).1;
+        let (before, _) = notes.split_once(" tokens were forgotten").expect(&notes);
+        before.rsplit(' ').next().unwrap().parse::<usize>().unwrap()
+    };
+    assert_eq!(["--keep 0", "--keep 20", "--keep -1"].map(forgotten), [16, 14, 8]);
 }

@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use dacapo_gguf::BlockType;
 
-use crate::Device;
-use crate::layout::Wishes;
+use super::device::Device;
 
 /// How cached keys or values are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +27,13 @@ impl CacheType {
     }
 }
 
+/// The layers and experts that the user has asked to offload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct OffloadOptions {
+    pub gpu_layers: Option<usize>,
+    pub cpu_expert_layers: Option<usize>,
+}
+
 /// How a [`Model`](crate::Model) is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
@@ -37,11 +43,12 @@ pub struct ModelOptions {
     pub(crate) graphs: bool,
     pub(super) chat_template: Option<String>,
     pub(super) embeddings: bool,
+    pub(super) overrides: Vec<String>,
     /// Each with the bits of its strength.
     pub(super) adapters: Vec<(PathBuf, u32)>,
     pub(super) cache_types: [CacheType; 2],
-    pub(super) wishes: Wishes,
-    pub(super) gpu_memory: Option<u64>,
+    pub(crate) offload_options: OffloadOptions,
+    pub(crate) gpu_memory: Option<u64>,
 }
 
 impl Default for ModelOptions {
@@ -52,9 +59,10 @@ impl Default for ModelOptions {
             graphs: true,
             chat_template: None,
             embeddings: false,
+            overrides: Vec::new(),
             adapters: Vec::new(),
             cache_types: Default::default(),
-            wishes: Wishes::default(),
+            offload_options: OffloadOptions::default(),
             gpu_memory: None,
         }
     }
@@ -81,12 +89,15 @@ impl ModelOptions {
     /// With neither this nor [`cpu_expert_layers`](Self::cpu_expert_layers) set, a model that does not fit
     /// is split as needed: experts go to the CPU first, then whole layers. Caches always stay on the GPU.
     pub fn gpu_layers(self, layers: impl Into<Option<usize>>) -> Self {
-        Self { wishes: Wishes { gpu_layers: layers.into(), ..self.wishes }, ..self }
+        Self { offload_options: OffloadOptions { gpu_layers: layers.into(), ..self.offload_options }, ..self }
     }
 
     /// Leaves the experts of this many first layers to the CPU.
     pub fn cpu_expert_layers(self, layers: impl Into<Option<usize>>) -> Self {
-        Self { wishes: Wishes { cpu_expert_layers: layers.into(), ..self.wishes }, ..self }
+        Self {
+            offload_options: OffloadOptions { cpu_expert_layers: layers.into(), ..self.offload_options },
+            ..self
+        }
     }
 
     /// The most bytes of the GPU's memory that the process may hold once a session of this model has
@@ -114,6 +125,13 @@ impl ModelOptions {
     /// Adds a LoRA adapter in llama.cpp's format, `strength` times; 1 is as it was trained.
     pub fn lora(mut self, path: impl Into<PathBuf>, strength: f32) -> Self {
         self.adapters.push((path.into(), strength.to_bits()));
+        self
+    }
+
+    /// Reads the file as if one of its keys had another value. The syntax is llama.cpp's `KEY=TYPE:VALUE`,
+    /// with the type `int`, `float`, `bool` or `str`; `KEY=` removes the key.
+    pub fn override_kv(mut self, change: impl Into<String>) -> Self {
+        self.overrides.push(change.into());
         self
     }
 

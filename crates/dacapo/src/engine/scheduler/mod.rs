@@ -1,0 +1,305 @@
+//! Continuous batching with chunked prefill: picks the tokens of each step. It holds no tensors.
+//!
+//! Sequences are served in the order of their arrival. When the cache is full, the youngest are
+//! preempted and wait; they resume from whatever the prefix cache has kept of them. The oldest
+//! sequence can thus always go on, and none fails for another's sake.
+
+mod drafts;
+#[cfg(test)]
+mod tests;
+mod token_budget;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use dacapo_graph::{Limits, Span, Window};
+
+use token_budget::TokenBudget;
+
+use super::kv::{BlockTable, KvCache};
+use crate::api::RequestId;
+
+/// While sequences decode, a step is limited to this fraction of the micro-batch, so that a long prefill
+/// does not stall them. The minimum keeps the device busy.
+const MIXED_STEP_DIVISOR: usize = 4;
+const MIXED_STEP_MIN_TOKENS: usize = 128;
+
+/// The most tokens in a step in which `decoding` sequences, at least one, decode.
+pub fn mixed_step_tokens(limits: &Limits, decoding: usize) -> usize {
+    (limits.tokens / MIXED_STEP_DIVISOR).max(MIXED_STEP_MIN_TOKENS).max(2 * decoding).min(limits.tokens)
+}
+
+pub struct Sequence {
+    pub id: RequestId,
+    pub tokens: Vec<u32>,
+    /// Logits are still needed for this position and all later ones.
+    pub logits_from: usize,
+    /// Only this many tokens are looked up in the prefix cache, or added to it.
+    pub shared_len: usize,
+}
+
+struct Running {
+    sequence: Sequence,
+    table: BlockTable,
+}
+
+impl Running {
+    fn pending(&self) -> usize {
+        self.sequence.tokens.len() - self.table.computed
+    }
+}
+
+/// One sequence's part of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk {
+    pub id: RequestId,
+    pub start: usize,
+    pub end: usize,
+    /// Logits are computed for this many positions before `end`.
+    pub outputs: usize,
+    /// This many tokens before `end` are a draft, which the step verifies.
+    pub drafted: usize,
+}
+
+/// The tokens and rows of logits that a step still has room for.
+#[derive(Clone, Copy)]
+struct StepRoom {
+    tokens: usize,
+    outputs: usize,
+}
+
+impl StepRoom {
+    fn without(self, tokens: usize, outputs: usize) -> Self {
+        Self { tokens: self.tokens.saturating_sub(tokens), outputs: self.outputs.saturating_sub(outputs) }
+    }
+
+    /// The position up to which this budget would take a sequence.
+    fn reach(self, Running { sequence, table }: &Running) -> usize {
+        let first_output = sequence.logits_from.max(table.computed);
+        sequence.tokens.len().min(table.computed + self.tokens).min(first_output + self.outputs)
+    }
+}
+
+pub struct Scheduler {
+    limits: Limits,
+    cache: KvCache,
+    /// Both are ordered by id, which is the order of arrival.
+    running: Vec<Running>,
+    waiting: VecDeque<Sequence>,
+    /// The first waiting sequence did not fit, and nothing has happened since that could change it.
+    full: bool,
+    preemptions: u64,
+    /// Present if steps are limited by time.
+    token_budget: Option<TokenBudget>,
+    /// The sequences that had one token to compute when the last step was scheduled.
+    decoding: usize,
+}
+
+impl Scheduler {
+    /// `limits` must leave room for any one sequence alone, as [`pool_pages`](crate::memory::pages::pool_pages) does.
+    pub fn new(windows: &[Window], limits: Limits) -> Self {
+        let cache = KvCache::new(windows, &limits);
+        let (running, waiting) = (Vec::new(), VecDeque::new());
+        Self { limits, cache, running, waiting, full: false, preemptions: 0, token_budget: None, decoding: 0 }
+    }
+
+    /// From now on, limits prefill by the times given to [`record_step_time`](Self::record_step_time).
+    pub fn limit_step_time(&mut self, only_with_decode: bool) {
+        self.token_budget =
+            Some(if only_with_decode { TokenBudget::only_with_decode() } else { TokenBudget::new() });
+    }
+
+    /// Records how long the last step took.
+    pub fn record_step_time(&mut self, chunks: &[Chunk], time: Duration) {
+        if let Some(token_budget) = &mut self.token_budget {
+            token_budget.observe(
+                chunks.iter().map(|chunk| chunk.end - chunk.start).sum(),
+                self.decoding,
+                time,
+            );
+        }
+    }
+
+    pub fn add(&mut self, sequence: Sequence) {
+        self.waiting.insert(self.waiting.partition_point(|other| other.id < sequence.id), sequence);
+    }
+
+    pub fn remove(&mut self, id: RequestId) {
+        match self.place(id) {
+            Some(place) => self.cache.close(self.running.remove(place).table),
+            None => self.waiting.retain(|sequence| sequence.id != id),
+        }
+        self.full = false;
+    }
+
+    /// A sequence, to append tokens to.
+    pub fn sequence(&mut self, id: RequestId) -> Option<&mut Sequence> {
+        match self.place(id) {
+            Some(place) => Some(&mut self.running[place].sequence),
+            None => self.waiting.iter_mut().find(|sequence| sequence.id == id),
+        }
+    }
+
+    fn place(&self, id: RequestId) -> Option<usize> {
+        self.running.binary_search_by_key(&id, |running| running.sequence.id).ok()
+    }
+
+    fn scheduled(&self, chunk: &Chunk) -> usize {
+        self.place(chunk.id).expect("a scheduled sequence is running")
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.running.iter().any(|running| running.pending() > 0) || self.next_waiting().is_some()
+    }
+
+    /// A sequence that needs no logits has nothing to compute until it gets more tokens.
+    fn next_waiting(&self) -> Option<usize> {
+        self.waiting.iter().position(|sequence| sequence.logits_from < sequence.tokens.len())
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn preemptions(&self) -> u64 {
+        self.preemptions
+    }
+
+    /// Reserves the next step, which is empty only if there is no work. Each chunk must then be
+    /// passed to [`advance`](Self::advance), or its sequence removed.
+    pub fn schedule(&mut self) -> Vec<Chunk> {
+        let mut chunks = Vec::with_capacity(self.running.len());
+        loop {
+            let budget = self.continue_running(&mut chunks);
+            self.admit_waiting(budget, &mut chunks);
+            if !chunks.is_empty() || !self.has_work() {
+                return chunks;
+            }
+            // Nothing fits, so preempt. The oldest sequence always fits alone.
+            assert!(self.preempt_after(0), "the cache cannot hold one sequence");
+        }
+    }
+
+    fn step_tokens(&self) -> usize {
+        let max_tokens = match self.decoding {
+            0 => self.limits.tokens,
+            decoding => mixed_step_tokens(&self.limits, decoding),
+        };
+        self.token_budget
+            .as_ref()
+            .map_or(max_tokens, |token_budget| token_budget.tokens(self.decoding).min(max_tokens))
+    }
+
+    fn continue_running(&mut self, chunks: &mut Vec<Chunk>) -> StepRoom {
+        let count_decoding = |all: &[Running]| all.iter().filter(|running| running.pending() == 1).count();
+        self.decoding = count_decoding(&self.running);
+        let mut budget = StepRoom { tokens: self.step_tokens(), outputs: self.limits.outputs };
+        let mut place = 0;
+        while let Some(running) = self.running.get(place) {
+            // A prefill leaves room for the younger sequences that decode.
+            let behind = if running.pending() > 1 { count_decoding(&self.running[place..]) } else { 0 };
+            let (id, end) = (running.sequence.id, budget.without(behind, behind).reach(running));
+            while end > self.running[place].table.computed {
+                if let Some(chunk) = self.reserve(place, end) {
+                    budget = budget.without(chunk.end - chunk.start, chunk.outputs);
+                    chunks.push(chunk);
+                    break;
+                }
+                self.full = true;
+                if !self.preempt_after(place) {
+                    break;
+                }
+                place = self.place(id).expect("no sequence preempts itself");
+            }
+            place += 1;
+        }
+        budget
+    }
+
+    fn admit_waiting(&mut self, mut budget: StepRoom, chunks: &mut Vec<Chunk>) {
+        while budget.tokens > 0 && budget.outputs > 0 && (!self.full || chunks.is_empty()) {
+            let Some(next) = self.next_waiting() else { return };
+            let admitted = self.admit(next, budget);
+            self.full = admitted.is_none();
+            let Some(chunk) = admitted else { return };
+            budget = budget.without(chunk.end - chunk.start, chunk.outputs);
+            chunks.push(chunk);
+        }
+    }
+
+    fn admit(&mut self, next: usize, budget: StepRoom) -> Option<Chunk> {
+        if self.running.len() == self.limits.sequences {
+            return None;
+        }
+        let Sequence { id, ref tokens, logits_from, shared_len } = self.waiting[next];
+        let table = self.cache.open(tokens, logits_from, shared_len)?;
+        let place = self.running.partition_point(|other| other.sequence.id < id);
+        self.running.insert(place, Running { sequence: self.waiting.remove(next)?, table });
+        let chunk = self.reserve(place, budget.reach(&self.running[place]));
+        if chunk.is_none() {
+            self.suspend(place);
+        }
+        chunk
+    }
+
+    fn reserve(&mut self, place: usize, end: usize) -> Option<Chunk> {
+        let Running { sequence, table } = &mut self.running[place];
+        let (start, end) = (table.computed, self.cache.reserve(table, end)?);
+        Some(Chunk {
+            id: sequence.id,
+            start,
+            end,
+            outputs: end.saturating_sub(sequence.logits_from.max(start)),
+            drafted: 0,
+        })
+    }
+
+    /// Frees the pages of a sequence with nothing to compute, or else of the youngest after `place`.
+    fn preempt_after(&mut self, place: usize) -> bool {
+        let idle = self.running.iter().rposition(|running| running.pending() == 0);
+        let youngest = self.running.len().checked_sub(1).filter(|&last| last > place);
+        let Some(victim) = idle.or(youngest) else { return false };
+        self.suspend(victim);
+        self.preemptions += 1;
+        true
+    }
+
+    fn suspend(&mut self, place: usize) {
+        let Running { sequence, table } = self.running.remove(place);
+        self.cache.close(table);
+        self.add(sequence);
+    }
+
+    pub fn spans(&self, chunks: &[Chunk]) -> Vec<Span<'_>> {
+        let span = |chunk: &Chunk| {
+            let Running { sequence, table } = &self.running[self.scheduled(chunk)];
+            Span {
+                tokens: &sequence.tokens[chunk.start..chunk.end],
+                position: chunk.start,
+                outputs: chunk.outputs,
+                pages: &table.pages,
+                state: table.state_slots(),
+            }
+        };
+        chunks.iter().map(span).collect()
+    }
+
+    pub fn sequence_of(&self, chunk: &Chunk) -> &Sequence {
+        &self.running[self.scheduled(chunk)].sequence
+    }
+
+    /// Records that a chunk has run, and returns its sequence.
+    pub fn advance(&mut self, chunk: &Chunk) -> &mut Sequence {
+        let place = self.scheduled(chunk);
+        let Running { sequence, table } = &mut self.running[place];
+        self.cache.advance(table, &sequence.tokens[..chunk.end]);
+        sequence.logits_from = sequence.logits_from.max(chunk.end);
+        // A prefill may publish pages that the waiting sequence shares, or free some behind a window.
+        self.full &= chunk.end - chunk.start == 1;
+        sequence
+    }
+}

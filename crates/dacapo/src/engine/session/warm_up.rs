@@ -1,0 +1,81 @@
+//! Builds plans ahead of their use. A GPU compiles one for each size of step, which takes far longer
+//! than the step, and every stream would wait for it.
+
+use dacapo_graph::{Executor, Limits, PAGE_TOKENS, Result, SampleParams, Span, StateSlots, Step, capacities};
+
+use crate::engine::scheduler::mixed_step_tokens;
+
+/// Runs a step of each size that can occur while a sequence decodes. The cache must be empty.
+pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {
+    let max_tokens = mixed_step_tokens(limits, limits.sequences).min(limits.context);
+    let tokens = vec![0; max_tokens];
+    // The results are not wanted, so all sequences can write to the same pages.
+    let table =
+        |&count: &usize| (0..max_tokens.div_ceil(PAGE_TOKENS)).map(|page| (page % count) as u32).collect();
+    let pages: Vec<Vec<u32>> = limits.pages.iter().map(table).collect();
+    for (count, outputs, spans) in shapes(max_tokens, limits) {
+        let span = |index: usize| {
+            let share = |total: usize| if index == 0 { total + 1 - spans } else { 1 };
+            let state = StateSlots { from: None, to: index as u32 };
+            Span {
+                tokens: &tokens[..share(count)],
+                position: 0,
+                outputs: share(outputs),
+                pages: &pages,
+                state,
+            }
+        };
+        let step = Step { spans: &Vec::from_iter((0..spans).map(span)) };
+        if count == 1 && executor.max_sampled_rows() > 0 {
+            // The device's sampler is a kernel too.
+            let draw = SampleParams {
+                adjustments: Vec::new(),
+                top_k: 1,
+                top_p: 1.0,
+                min_p: 0.0,
+                inverse_temperature: 1.0,
+                uniform: 0.0,
+            };
+            executor.sample(step, &[draw])?;
+        } else {
+            executor.run(step)?;
+        }
+    }
+    Ok(())
+}
+
+/// Tokens, outputs and spans: of steps that only decode, then of those that also have a prefill chunk.
+fn shapes(max_tokens: usize, limits: &Limits) -> Vec<(usize, usize, usize)> {
+    let decoding = max_tokens.min(limits.sequences).min(limits.outputs);
+    let mut shapes: Vec<_> = capacities(decoding).map(|count| (count, count, count)).collect();
+    for tokens in capacities(max_tokens).skip(1) {
+        let mixed = |outputs: usize| (tokens, outputs, outputs.min(tokens - 1));
+        shapes.extend(capacities(decoding.min(tokens)).map(mixed));
+    }
+    shapes
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use dacapo_graph::{Backend, Reference};
+
+    use super::*;
+    use crate::api::SessionOptions;
+    use crate::model::{Device, Model, ModelOptions};
+
+    #[test]
+    fn every_size_of_step_is_run_and_is_valid_for_each_kind_of_cache() {
+        for (name, sequences, steps) in [("gemma3", 1, 7), ("qwen35", 3, 20)] {
+            let path = format!("{}/../../testdata/fixtures/{name}.gguf", env!("CARGO_MANIFEST_DIR"));
+            let model = Model::open(path, &ModelOptions::new().device(Device::Reference)).unwrap();
+            let options = SessionOptions::new().context(64).micro_batch(20).sequences(sequences);
+            let limits = model.layout(&options).unwrap().limits;
+            let weights = Reference.load(Arc::new(model.graph().clone())).unwrap();
+            let mut executor = weights.executor(limits.clone()).unwrap();
+            build_plans(&mut *executor, &limits).unwrap();
+            assert_eq!(executor.counters().steps, steps);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Memory planning: the sizes of a session, and which weights a GPU offloads to the CPU.
+
+mod layout;
+mod micro_batch;
+mod model;
+pub(crate) mod pages;
+mod placement;
+mod planner;
+#[cfg(test)]
+mod tests;
+mod tuning;
+
+pub use layout::Layout;

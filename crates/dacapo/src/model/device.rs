@@ -1,0 +1,140 @@
+//! Finds and opens back ends. No other file of this crate names one.
+
+use dacapo_gpu::{Gpu, Options};
+use dacapo_graph::{Backend, OutProdBackend, Reference};
+
+use super::options::ModelOptions;
+use crate::error::{Error, Result};
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// An NVIDIA GPU if one can be used, or else an AMD GPU, and otherwise the CPU.
+    #[default]
+    Auto,
+    /// The CPU, with vector kernels on several threads.
+    Cpu,
+    /// The first NVIDIA GPU.
+    Cuda,
+    /// The first AMD GPU. This is experimental, and has not yet run on hardware.
+    Hip,
+    /// The plain definition of every operation, on the CPU. It is slow, and meant for checks.
+    Reference,
+}
+
+/// A device that is ready for use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Which one it is; never [`Device::Auto`].
+    pub device: Device,
+    /// Such as `CPU`, `CUDA0` or `HIP0`.
+    pub name: String,
+    /// The hardware, for people.
+    pub description: String,
+    /// The CPU threads that run a step.
+    pub threads: usize,
+    /// The bytes that were free when it was opened, if that is known.
+    pub free_memory: Option<u64>,
+}
+
+const NAMES: [(Device, &str); 5] = [
+    (Device::Auto, "auto"),
+    (Device::Cuda, "cuda"),
+    (Device::Hip, "hip"),
+    (Device::Cpu, "cpu"),
+    (Device::Reference, "reference"),
+];
+
+impl Device {
+    /// Every device that can be asked for by name, whether or not this machine has it.
+    pub fn all() -> impl Iterator<Item = Self> {
+        NAMES.into_iter().map(|(device, _)| device).filter(|&device| device != Self::Auto)
+    }
+
+    /// Opens the device to describe it, or says why it cannot be used.
+    pub fn probe(self) -> Result<DeviceInfo> {
+        Ok(open(&ModelOptions::new().device(self))?.info)
+    }
+
+    /// The back end itself, for `dacapo ops`. This is not part of the public API.
+    #[doc(hidden)]
+    pub fn internal_backend(self) -> Result<(Box<dyn OutProdBackend>, DeviceInfo, Option<String>)> {
+        open(&ModelOptions::new().device(self)).map(|Opened { backend, info, note }| (backend, info, note))
+    }
+
+    /// Whether it is a GPU, of any make.
+    pub fn is_gpu(self) -> bool {
+        matches!(self, Self::Cuda | Self::Hip)
+    }
+}
+
+impl std::fmt::Display for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(NAMES.iter().find(|(device, _)| device == self).map_or("", |(_, name)| name))
+    }
+}
+
+impl std::str::FromStr for Device {
+    type Err = Error;
+
+    /// Reads `auto`, `cuda`, `hip`, `cpu` or `reference`, in either case, `HIP0`, and llama.cpp's `CUDA0`,
+    /// `ROCm0` and `none`.
+    fn from_str(text: &str) -> Result<Self> {
+        let aliases = [(Self::Cuda, "cuda0"), (Self::Hip, "hip0"), (Self::Hip, "rocm0"), (Self::Cpu, "none")];
+        let mut names = NAMES.into_iter().chain(aliases);
+        names.find(|(_, name)| name.eq_ignore_ascii_case(text)).map(|(device, _)| device).ok_or_else(|| {
+            let names = NAMES.map(|(_, name)| name).join(", ");
+            Error::Invalid(format!("the device {text:?} is not supported; choose one of {names}"))
+        })
+    }
+}
+
+/// The free bytes of the CPU's memory, if that is known.
+pub(crate) fn host_memory() -> Option<u64> {
+    dacapo_cpu::Cpu::new(Some(1)).ok()?.free_memory()
+}
+
+pub(crate) struct Opened {
+    pub backend: Box<dyn OutProdBackend>,
+    pub info: DeviceInfo,
+    /// Why a GPU that the machine has is not used, or that the one in use is experimental.
+    pub note: Option<String>,
+}
+
+pub(crate) fn open(options: &ModelOptions) -> Result<Opened> {
+    let (backend, threads): (Box<dyn OutProdBackend>, _) = match options.device {
+        Device::Auto => return open_best(options),
+        Device::Cuda => (Box::new(Gpu::cuda(Options { graphs: options.graphs }).map_err(Error::backend)?), 1),
+        Device::Hip => (Box::new(Gpu::hip(Options { graphs: options.graphs }).map_err(Error::backend)?), 1),
+        Device::Cpu => {
+            let cpu = dacapo_cpu::Cpu::new(options.threads).map_err(Error::backend)?;
+            (Box::new(cpu.clone()), cpu.threads())
+        }
+        Device::Reference => (Box::new(Reference), 1),
+    };
+    let dacapo_graph::Device { name, description } = backend.device();
+    let free_memory = backend.free_memory();
+    let info = DeviceInfo { device: options.device, name, description, threads, free_memory };
+    Ok(Opened { backend, info, note: None })
+}
+
+fn open_best(options: &ModelOptions) -> Result<Opened> {
+    let with = |device| open(&options.clone().device(device));
+    with(Device::Cuda).or_else(|no_cuda| match with(Device::Hip) {
+        Ok(opened) => {
+            let note =
+                "the AMD back end is experimental; `dacapo ops test` checks it, and --device cpu avoids it";
+            Ok(Opened { note: Some(note.into()), ..opened })
+        }
+        Err(no_hip) => {
+            let reason =
+                Gpu::has_cuda_driver().then_some(no_cuda).or(Gpu::has_hip_runtime().then_some(no_hip));
+            Ok(Opened {
+                note: reason.map(|reason| format!("running on the CPU: {reason}")),
+                ..with(Device::Cpu)?
+            })
+        }
+    })
+}
