@@ -96,7 +96,7 @@ fn adapt(command: &str, flag: Arg) -> Arg {
         variables::of_flag(command, &flag).map(|name| format!(" [env: {name}]")).unwrap_or_default();
     let help = flag.get_help().map(|help| format!("{short}{help}{variable}"));
     let takes_value = flag.get_action().takes_values();
-    let flag = flag.allow_negative_numbers(takes_value).env(None);
+    let flag = flag.allow_negative_numbers(takes_value);
     if let Some(help) = help { flag.help(help) } else { flag }
 }
 

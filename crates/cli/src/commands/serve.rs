@@ -15,22 +15,22 @@ const DEFAULT_PARALLEL: usize = 64;
 #[derive(clap::Args)]
 pub struct Args {
     /// The address to listen on; 0.0.0.0 opens the server to the network
-    #[arg(long, default_value = "127.0.0.1", env = "LLAMA_ARG_HOST")]
+    #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// The port; 0 picks a free one
-    #[arg(long, default_value_t = 8080, env = "LLAMA_ARG_PORT")]
+    #[arg(long, default_value_t = 8080)]
     port: u16,
     /// The most requests that run at once, all in one cache; `auto` is 64
-    #[arg(long, alias = "np", value_name = "N", default_value = "auto", env = "LLAMA_ARG_N_PARALLEL")]
+    #[arg(long, alias = "np", value_name = "N", default_value = "auto")]
     parallel: Auto,
     /// The most requests that wait; more get 503
     #[arg(long, value_name = "N", default_value_t = Options::default().queue as u16)]
     queue: u16,
     /// The model's name in replies [default: the file's name]
-    #[arg(short, long, value_name = "NAME", env = "LLAMA_ARG_ALIAS")]
+    #[arg(short, long, value_name = "NAME")]
     alias: Option<String>,
     /// Require one of these keys, separated by commas
-    #[arg(long, value_name = "KEY", value_delimiter = ',', env = "LLAMA_API_KEY", hide_env_values = true)]
+    #[arg(long, value_name = "KEY", value_delimiter = ',')]
     api_key: Vec<String>,
     /// Let pages from these origins, such as https://example.com, call the server; * is all
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
@@ -39,38 +39,31 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     allow_host: Vec<String>,
     /// Serve Prometheus metrics at /metrics
-    #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", value_parser = clap::builder::FalseyValueParser::new())]
+    #[arg(long)]
     metrics: bool,
     /// Give embeddings instead of text
-    #[arg(long, alias = "embedding", env = "LLAMA_ARG_EMBEDDINGS", value_parser = clap::builder::FalseyValueParser::new())]
+    #[arg(long, alias = "embedding")]
     embeddings: bool,
     /// Embed a text as its last token's state, its first's (cls) or the mean [default: the model's, or last]
-    #[arg(long, value_parser = ["last", "mean", "cls"], requires = "embeddings", env = "LLAMA_ARG_POOLING")]
+    #[arg(long, value_parser = ["last", "mean", "cls"], requires = "embeddings")]
     pooling: Option<String>,
     #[command(flatten)]
     template: TemplateArgs,
     /// The most tokens to generate for a request that sets no limit
-    #[arg(
-        short,
-        long,
-        alias = "predict",
-        value_name = "N",
-        default_value = "-1",
-        env = "LLAMA_ARG_N_PREDICT"
-    )]
+    #[arg(short, long, alias = "predict", value_name = "N", default_value = "-1")]
     n_predict: Auto,
     /// When the context fills, forget the older half of what is not kept, and go on
-    #[arg(long, env = "LLAMA_ARG_CONTEXT_SHIFT", value_parser = clap::builder::FalseyValueParser::new())]
+    #[arg(long)]
     context_shift: bool,
     /// The prompt's first tokens that --context-shift keeps; -1 is all. A system prompt is always kept
     #[arg(long, value_name = "N", default_value = "0")]
     keep: Auto,
     /// With `off`, a context of 0 is the model's own, and is refused if it does not fit
-    #[arg(long, value_parser = ["on", "off"], default_value = "on", env = "LLAMA_ARG_FIT")]
+    #[arg(long, value_parser = ["on", "off"], default_value = "on")]
     fit: String,
     /// Seconds that a client has to send its headers, to send its body, or to resume reading
     #[arg(long, alias = "to", value_name = "S", default_value_t = Options::default().timeout.as_secs() as u32)]
-    #[arg(env = "LLAMA_ARG_TIMEOUT", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
     /// Print a line for each request
     #[arg(short, long)]
