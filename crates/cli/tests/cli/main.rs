@@ -7,6 +7,7 @@ mod bench;
 mod file_defaults;
 mod finetune;
 mod generation;
+mod import_cycles;
 mod interrupted;
 mod measures;
 mod ollama;
