@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::read_to_string;
+use std::path::Path;
 use std::thread::available_parallelism;
 
 use sysinfo::{
@@ -43,19 +44,29 @@ pub fn processor() -> String {
     brand.filter(|brand| !brand.is_empty()).unwrap_or(std::env::consts::ARCH).into()
 }
 
-/// What can be allocated without swapping or reaching the limit of the process's cgroup.
+/// What can be allocated without swapping or reaching the limit of a cgroup. Cached files count as free.
 pub fn free_memory() -> Option<u64> {
     let mut system = system(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()))?;
-    let pid = sysinfo::get_current_pid().ok()?;
-    system.refresh_processes_specifics(
-        ProcessesToUpdate::Some(&[pid]),
-        false,
-        ProcessRefreshKind::nothing().without_tasks(),
-    );
-    // A cgroup's `free_memory` counts cached files as used, though the system would drop them.
-    let cgroup = system.process(pid).and_then(Process::cgroup_limits);
-    let below_limit = cgroup.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    (system.total_memory() > 0).then(|| system.available_memory().min(below_limit))
+    let (pid, nothing) = (sysinfo::get_current_pid().ok()?, ProcessRefreshKind::nothing().without_tasks());
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, nothing);
+    let own = system.process(pid).and_then(Process::cgroup_limits);
+    let own = own.map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let limits = own.into_iter().chain(free_in_cgroups_v2(Path::new("/sys/fs/cgroup"), &groups));
+    (system.total_memory() > 0).then(|| limits.fold(system.available_memory(), u64::min))
+}
+
+/// The least that is left in the process's cgroup or in any above it. `sysinfo` sees only what the process's
+/// own cgroup uses, and so misses what its neighbours take of a shared limit, such as that of a systemd slice.
+fn free_in_cgroups_v2(root: &Path, groups: &str) -> Option<u64> {
+    let left_in = |group: &Path| {
+        let read = |name: &str| read_to_string(root.join(group).join(name)).ok();
+        let limit: u64 = read("memory.max")?.trim().parse().ok()?;
+        let used = read("memory.stat")?.lines().find_map(|line| line.strip_prefix("anon ")?.parse().ok())?;
+        Some(limit.saturating_sub(used))
+    };
+    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    Path::new(own).ancestors().filter_map(left_in).min()
 }
 
 fn system(wanted: RefreshKind) -> Option<System> {
@@ -71,6 +82,23 @@ mod tests {
         let count = |list| cores_among(list, |cpu| (cpu < 16).then_some(cpu % 8));
         assert_eq!([count("0-15"), count("0-1,8-9"), count("3,4")], [Some(8), Some(2), Some(2)]);
         assert_eq!([count(""), count("0-16")], [None, None]);
+    }
+
+    #[test]
+    fn the_tightest_cgroup_decides() {
+        let root = tempfile::tempdir().unwrap();
+        for (group, limit, used) in
+            [("slice", "1000", 700), ("slice/tight", "150", 50), ("slice/loose", "max", 50)]
+        {
+            let folder = root.path().join(group);
+            std::fs::create_dir(&folder).unwrap();
+            std::fs::write(folder.join("memory.max"), format!("{limit}\n")).unwrap();
+            std::fs::write(folder.join("memory.stat"), format!("anon {used}\nfile 90\nanon_thp 0\n"))
+                .unwrap();
+        }
+        let free = ["slice/tight", "slice/loose", "slice/unaccounted", "other"]
+            .map(|group| free_in_cgroups_v2(root.path(), &format!("1:name=systemd:/\n0::/{group}\n")));
+        assert_eq!(free, [Some(100), Some(300), Some(300), None]);
     }
 
     /// Stored profiles are found by the processor's name.
