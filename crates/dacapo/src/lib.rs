@@ -46,8 +46,9 @@ mod api;
 
 mod memory;
 
-mod engine;
 mod finetune;
+
+mod engine;
 
 pub use api::{
     Chat, Constraint, Event, Finish, Format, Grammar, Logprobs, Message, Part, Pooling, ReplyParser, Request,

@@ -72,7 +72,8 @@ pub fn run(args: Args) -> Result<()> {
     model.sampling()?;
 
     let sizes = args.session.options().speculation(args.generate.speculation.open(&args.model)?);
-    let session = options::start(&model, &sizes.prefix_cache(question.is_none()))?;
+    let session =
+        options::start(&model, &sizes.prefix_cache(question.is_none() || args.generate.context_shift))?;
     let mut chat =
         Chat { args: &args, model, session, system, format, turns: Vec::new(), interrupted: Arc::default() };
     match question {

@@ -38,7 +38,8 @@ pub fn run(args: Args) -> Result<()> {
     let request =
         args.generate.request(&model, model.tokenizer()?.encode(&text), 0, grammar, &args.prompt)?;
     let sizes = args.session.options().speculation(args.generate.speculation.open(&args.model)?);
-    let mut session = options::start(&model, &sizes.prefix_cache(false))?;
+    // After a context shift, the prefix cache saves computing the kept tokens again.
+    let mut session = options::start(&model, &sizes.prefix_cache(args.generate.context_shift))?;
     let request = session.submit(request)?;
     if !args.no_display_prompt {
         std::io::stdout().write_all(text.as_bytes())?;

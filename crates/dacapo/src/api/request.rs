@@ -7,6 +7,8 @@ use crate::error::{Error, Result};
 /// The most stop strings in a request, and the most bytes in each.
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
+/// With a minimum length, each stop token costs time in every step, for all requests of the batch.
+const MAX_STOP_TOKENS: usize = 1024;
 
 /// Restricts what a request generates, as a grammar does. An `Err` fails the request with its text.
 ///
@@ -129,7 +131,7 @@ impl Request {
         self
     }
 
-    /// Further tokens that end the text and are left out of it, even with
+    /// Up to 1,024 further tokens that end the text and are left out of it, even with
     /// [`ignore_end_of_text`](Self::ignore_end_of_text).
     pub fn stop_tokens(self, tokens: impl Into<Vec<u32>>) -> Self {
         Self { stop_tokens: tokens.into(), ..self }
@@ -226,6 +228,9 @@ impl Request {
             return Err(Error::Invalid(format!(
                 "stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes each"
             )));
+        }
+        if self.stop_tokens.len() > MAX_STOP_TOKENS {
+            return Err(Error::Invalid(format!("stop_token_ids takes at most {MAX_STOP_TOKENS} tokens")));
         }
         if self.min_tokens > self.max_tokens {
             let Self { min_tokens, max_tokens, .. } = self;

@@ -62,7 +62,9 @@ fn a_stop_token_ends_the_text_and_is_left_out_of_it() {
     );
     let named = answer(&mut session(), preferring(&[EOS]).ignore_end_of_text(true).stop_tokens([EOS]));
     assert_eq!(named.tokens, [EOS]);
-    assert!(matches!(session().submit(saying("a").stop_tokens([64])), Err(Error::Invalid(_))));
+    for bad in [&[64][..], &[5; 1025]] {
+        assert!(matches!(session().submit(saying("a").stop_tokens(bad)), Err(Error::Invalid(_))));
+    }
 }
 
 #[test]
