@@ -43,5 +43,5 @@ pub use ir::{
 };
 pub use passes::{LowRank, Offload, Split};
 pub use reference::{InterpretedTrainer, Reference};
-pub use sampling::{Adjustment, SampleParams, Sampled};
+pub use sampling::{Adjustment, SampleParams, Sampled, has_broken_logit, log_softmax};
 pub use step::{Limits, NO_PAGE, PAGE_TOKENS, Span, StateSlots, Step};

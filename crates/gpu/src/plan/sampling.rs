@@ -43,11 +43,7 @@ impl Sampler {
 
     /// Appends each row's parameters to a step's words, and returns where they start.
     pub fn encode(&self, rows: &[SampleParams], words: &mut Vec<u32>) -> Result<Pointer> {
-        let fits = |row: &SampleParams| {
-            (1..=SampleParams::MAX_CANDIDATES).contains(&row.top_k)
-                && row.adjustments.len() <= SampleParams::MAX_ADJUSTMENTS
-        };
-        if rows.len() > self.max_rows || !rows.iter().all(fits) {
+        if rows.len() > self.max_rows || !rows.iter().all(SampleParams::fits_device) {
             return Err(Error::Step("its sampling parameters are past their limits".into()));
         }
         let (start, mut adjustments) = (Region::Step.at(4 * words.len()), 0);

@@ -55,7 +55,7 @@ impl Generator {
     pub fn device_params(&self, history: &[u32]) -> Option<SampleParams> {
         let is_free =
             self.constraint.is_none() && self.allowed.is_empty() && self.detokenizer.overdue_mark().is_none();
-        is_free.then(|| self.params(history)).filter(sampling::fits_device)
+        is_free.then(|| self.params(history)).filter(SampleParams::fits_device)
     }
 
     fn params(&self, history: &[u32]) -> SampleParams {
@@ -74,10 +74,10 @@ impl Generator {
         }
         mask.iter_mut().zip(&self.allowed).for_each(|(word, allowed)| *word &= allowed);
         let mask = if mask.is_empty() { &self.allowed } else { &mask };
-        sampling::token_of(match sampling::choose(&self.params(history), logits, mask) {
+        sampling::token_of(match self.params(history).choose_among(logits, mask) {
             // A grammar that is complete ends the reply, however short it is.
             Sampled::Nothing if self.min_tokens > 0 && self.constraint.is_some() => {
-                sampling::choose(&self.sampler.params(history, &[]), logits, mask)
+                self.sampler.params(history, &[]).choose_among(logits, mask)
             }
             sampled => sampled,
         })

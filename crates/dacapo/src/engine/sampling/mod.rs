@@ -1,16 +1,12 @@
 //! From a request's sampling settings to the parameters for each token, and from logits to log-probabilities.
 
-mod choose;
-mod row;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 
-use dacapo_graph::{Adjustment, SampleParams, Sampled};
+use dacapo_graph::{Adjustment, SampleParams, Sampled, has_broken_logit, log_softmax};
 
-pub use self::choose::{choose, fits_device};
-use self::row::{Row, is_broken};
 use crate::api::{Logprobs, Sampling};
 use crate::error::{Error, Result};
 
@@ -102,16 +98,10 @@ pub fn token_of(sampled: Sampled) -> Result<u32> {
 
 /// The model's own log-probabilities of `token` and of the `alternatives` likeliest tokens.
 pub fn logprobs(logits: &[f32], token: u32, alternatives: usize) -> Result<Logprobs> {
-    let row = Row::plain(logits);
-    let mut top = row.top(alternatives).ok_or(Error::NotANumber)?;
-    let &(_, peak) = top.first().ok_or(Error::NotANumber)?;
-    let log_mass = row.mass(peak, 1.0).ln() as f32;
-    top.truncate(alternatives);
-    top.iter_mut().for_each(|(_, logit)| *logit = *logit - peak - log_mass);
-    Ok(Logprobs { chosen: logits[token as usize] - peak - log_mass, top })
+    let (chosen, top) = log_softmax(logits, token, alternatives).ok_or(Error::NotANumber)?;
+    Ok(Logprobs { chosen, top })
 }
 
 pub fn check_numbers(logits: &[f32]) -> Result<()> {
-    let broken = logits.iter().fold(false, |broken, &logit| broken | is_broken(logit));
-    if broken { Err(Error::NotANumber) } else { Ok(()) }
+    if has_broken_logit(logits) { Err(Error::NotANumber) } else { Ok(()) }
 }

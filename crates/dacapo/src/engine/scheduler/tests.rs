@@ -210,17 +210,20 @@ impl Simulation {
             }
             let ahead =
                 client.truth[chunk.end..client.truth.len() - 1].iter().take(room.min(self.setup.drafts));
-            let guess =
+            let drafted_token =
                 |(at, token): (usize, &u32)| token + u32::from(hash((at, self.drafted)).is_multiple_of(6));
-            self.scheduler.add_draft(chunk, &Vec::from_iter((chunk.end..).zip(ahead).map(guess)));
+            self.scheduler.add_draft(chunk, &Vec::from_iter((chunk.end..).zip(ahead).map(drafted_token)));
         }
     }
 
     /// Verifies and commits a chunk. Its rejected tokens are cut from `logits` and from the result.
     fn commit(&mut self, chunk: &Chunk, logits: &mut Vec<u64>) -> Chunk {
         let draft = &self.scheduler.sequence_of(chunk).tokens[chunk.end - chunk.drafted..chunk.end];
-        let accepted =
-            draft.iter().zip(&*logits).take_while(|&(&guess, &logits)| guess == token(logits)).count();
+        let accepted = draft
+            .iter()
+            .zip(&*logits)
+            .take_while(|&(&drafted_token, &logits)| drafted_token == token(logits))
+            .count();
         let rejected = chunk.drafted - accepted;
         self.drafted = [self.drafted[0] + rejected, self.drafted[1] + accepted];
         self.scheduler.commit(chunk, accepted);

@@ -28,7 +28,7 @@ pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {
         let step = Step { spans: &Vec::from_iter((0..spans).map(span)) };
         if count == 1 && executor.max_sampled_rows() > 0 {
             // The device's sampler is a kernel too.
-            let draw = SampleParams {
+            let params = SampleParams {
                 adjustments: Vec::new(),
                 top_k: 1,
                 top_p: 1.0,
@@ -36,7 +36,7 @@ pub fn build_plans(executor: &mut dyn Executor, limits: &Limits) -> Result<()> {
                 inverse_temperature: 1.0,
                 uniform: 0.0,
             };
-            executor.sample(step, &[draw])?;
+            executor.sample(step, &[params])?;
         } else {
             executor.run(step)?;
         }
