@@ -77,8 +77,10 @@ impl ApiError {
             (_, Some((tokens, context))) => {
                 error["type"] = "invalid_request_error".into();
                 // Claude Code knows an overflow by Anthropic's words for it.
-                let start = format!("prompt is too long: {tokens} tokens > {} maximum", context - 1);
-                error["message"] = format!("{start}; {}", self.message).into();
+                let most = context - 1;
+                error["message"] =
+                    format!("prompt is too long: {tokens} tokens > {most} maximum; shorten it or raise -c")
+                        .into();
             }
             _ => {}
         }

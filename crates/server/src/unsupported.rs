@@ -58,7 +58,7 @@ const OTHER_API: &str = "use this route's own field for it";
 #[rustfmt::skip]
 const FIELDS: &[(Scope, &str, Neutral, &str)] = &[
     // Samplers. Parameters such as dry_base and mirostat_tau do nothing while their sampler is off.
-    (Generation, "mirostat dry_multiplier", Number(0.0), SAMPLERS),
+    (Generation, "mirostat mirostat_mode dry_multiplier", Number(0.0), SAMPLERS),
     (Generation, "dynatemp_range top_n_sigma", AtMost(0.0), SAMPLERS),
     (Generation, "typical_p typ_p tfs_z", AtLeast(1.0), SAMPLERS),
     (Generation, "xtc_probability", When(xtc_is_off), SAMPLERS),
@@ -105,6 +105,7 @@ const FIELDS: &[(Scope, &str, Neutral, &str)] = &[
     (Chat, "parse_tool_calls", True, "use /apply-template and /completion for the raw text"),
     (Chat, "reasoning_format", Word(&["auto", "deepseek"]), "use /apply-template and /completion for the raw text"),
     (Chat, "system instructions", Empty, OTHER_API),
+    (Chat, "parallel_tool_calls", True, OTHER_API),
     (Chat, "web_search_options", Absent, "the server runs no tools itself"),
     (Chat, "mcp_servers container", Empty, "the server runs no tools itself"),
     (Chat, "previous_response_id previous_input_messages conversation prompt", Empty, STATELESS),

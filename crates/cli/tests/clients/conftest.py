@@ -6,6 +6,8 @@ provides both, and the clients.
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -27,3 +29,18 @@ def server(new_server: Callable[..., Server]) -> Iterator[Server]:
 def guarded(new_server: Callable[..., Server]) -> Iterator[Server]:
     with new_server("--temp", "0", "-n", "8", "--api-key", "secret") as running:
         yield running
+
+
+Serve = Callable[..., AbstractContextManager[str]]
+
+
+@pytest.fixture(scope="session")
+def serve() -> Serve:
+    """Serves another model, and gives the URL."""
+
+    @contextmanager
+    def start(model: Path, *flags: str) -> Iterator[str]:
+        with Server(os.environ["DACAPO"], str(model), "--device", "cpu", "-t", "1", *flags) as running:
+            yield running.url
+
+    return start

@@ -1,5 +1,7 @@
 //! What coding agents send, and what they need back.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::fields::{MESSAGES, RESPONSES};
@@ -40,7 +42,7 @@ fn function(name: &str) -> Value {
 }
 
 fn codex_tools() -> Value {
-    let grammar = json!({"type": "grammar", "syntax": "lark", "definition": "start: /.+/"});
+    let grammar = json!({"type": "grammar", "syntax": "lark", "definition": "start: /.+/s"});
     json!([
         function("shell"),
         {"type": "custom", "name": "patch", "format": grammar},
@@ -89,14 +91,33 @@ fn namespaced_and_custom_tools_are_called_and_come_back_in_the_history() {
 }
 
 #[test]
-fn a_custom_tools_regular_expression_is_enforced() {
-    let format = json!({"type": "grammar", "syntax": "regex", "definition": "go [0-9]{3}"});
-    let tools = json!([{"type": "custom", "name": "move", "format": format}]);
-    let body =
-        json!({"input": "Go", "tools": tools, "tool_choice": {"type": "custom", "name": "move"}, "seed": 1});
-    let reply = Server::new("").ask(RESPONSES, &body);
-    let digits = reply["output"][0]["input"].as_str().and_then(|input| input.strip_prefix("go "));
-    assert!(digits.is_some_and(|digits| digits.len() == 3 && digits.parse::<u32>().is_ok()), "{reply}");
+fn a_custom_tools_grammar_is_enforced() {
+    let server = Server::new("");
+    let inputs = |syntax: &str, definition: &str| -> BTreeSet<String> {
+        let format = json!({"type": "grammar", "syntax": syntax, "definition": definition});
+        let tools = json!([{"type": "custom", "name": "move", "format": format}]);
+        let body = json!({"input": "Go", "tools": tools, "tool_choice": {"type": "custom", "name": "move"}});
+        let input = |seed| {
+            let evenly =
+                json!({"seed": seed, "temperature": 100, "min_p": 0, "top_p": 1, "max_output_tokens": 300});
+            server.ask(RESPONSES, &with(&body, evenly))["output"][0]["input"].as_str().unwrap().to_owned()
+        };
+        (0..40).map(input).collect()
+    };
+    assert_eq!(inputs("regex", "go [12]"), ["go 1", "go 2"].map(String::from).into());
+    let lark = r#"
+        // A comment.
+        start: head ["!"] -> whole
+        ?head: "*/" SLASH LF
+            | "b"  # Another.
+        SLASH: /\//
+        %import common.LF
+    "#;
+    assert_eq!(inputs("lark", lark), ["*//\n", "*//\n!", "b", "b!"].map(String::from).into());
+    // No regular expression can hold this one, and the tool is still offered.
+    let format = json!({"type": "grammar", "syntax": "lark", "definition": "start: \"(\" start* \")\""});
+    let tools = json!([{"type": "custom", "name": "nest", "format": format}]);
+    server.ask(RESPONSES, &json!({"input": "Go", "tools": tools, "max_output_tokens": 1}));
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! `/v1/completions`.
 
 use dacapo::Tokenizer;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::logprobs::{Sent, columns};
+use super::logprobs::{Sent, alternatives_asked, columns};
 use super::openai::Envelope;
 use crate::App;
 use crate::choice::{Choice, Kind};
@@ -15,7 +15,7 @@ use crate::lazy::Lazy;
 use crate::prompt::plain_prompts;
 use crate::protocol::{Moment, Protocol, Sse};
 use crate::reply::Plan;
-use crate::settings::{MAX_TOP_LOGPROBS, Settings};
+use crate::settings::Settings;
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let mut settings = Settings::read(app, engine, body)?;
@@ -23,11 +23,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         return Err(body.at("best_of").error("cannot be greater than n"));
     }
     settings.echo = body.at("echo").flag()?;
-    let logprobs = body.at("logprobs");
-    settings.logprobs = match logprobs.value {
-        Value::Bool(wanted) => wanted.then_some(0),
-        _ => logprobs.count(0..=MAX_TOP_LOGPROBS)?,
-    };
+    settings.logprobs = alternatives_asked(&body.at("logprobs"))?;
     let prompts = plain_prompts(engine, body, "prompt", asked_format(body, body.at("response_format"))?)?;
     let protocol = Completions {
         envelope: Envelope::new(app, body, "cmpl-", ["text_completion"; 2])?,

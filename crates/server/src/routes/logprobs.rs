@@ -6,10 +6,21 @@ use dacapo::Tokenizer;
 use serde_json::{Map, Value, json};
 
 use crate::choice::{Choice, Scored};
+use crate::error::Result;
+use crate::fields::Field;
 use crate::lazy::Lazy;
+use crate::settings::MAX_TOP_LOGPROBS;
 
 /// JSON has no infinity. OpenAI writes this for a token that is all but impossible.
 const LEAST: f32 = -9999.0;
+
+/// A completion's `logprobs`: a count of alternatives, or a switch.
+pub fn alternatives_asked(field: &Field) -> Result<Option<usize>> {
+    match field.value {
+        Value::Bool(wanted) => Ok(wanted.then_some(0)),
+        _ => field.count(0..=MAX_TOP_LOGPROBS),
+    }
+}
 
 fn each(scored: &[Arc<Scored>], mut write: impl FnMut(&Scored) -> Value + Send + 'static) -> Lazy {
     Lazy::list(Vec::from(scored).into_iter().map(move |token| write(&token)))

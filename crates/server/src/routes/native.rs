@@ -16,14 +16,14 @@ use crate::lazy::Lazy;
 use crate::prompt::plain_prompts;
 use crate::protocol::{Moment, Protocol, Sse};
 use crate::reply::Plan;
-use crate::settings::{MAX_TOP_LOGPROBS, Settings};
+use crate::settings::Settings;
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let mut settings = Settings::read(app, engine, body)?;
     // llama-server's penalties look at a window that includes the prompt.
     settings.sampling.reply_only_penalties = false;
-    settings.logprobs =
-        body.any_of(&["n_probs", "logprobs"]).count(0..=MAX_TOP_LOGPROBS)?.filter(|&top| top > 0);
+    let asked = body.any_of(&["n_probs", "logprobs"]);
+    settings.logprobs = logprobs::alternatives_asked(&asked)?.filter(|_| asked.value != 0);
     let prompts = plain_prompts(engine, body, "prompt", asked_format(body, body.at("response_format"))?)?;
     let protocol = Native {
         model: app.options.alias.clone(),

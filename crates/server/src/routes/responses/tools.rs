@@ -1,7 +1,8 @@
 //! The kinds of tool in OpenAI's responses.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::lark;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::routes::tools::{Address, CUSTOM_INPUT, Tool, ToolKind, Tools, is_direct};
@@ -63,17 +64,21 @@ fn tool(
 }
 
 /// Templates know only functions, so a custom tool's free text becomes the one argument of one.
-fn custom_parameters(format: &Field) -> Result<serde_json::Value> {
+fn custom_parameters(format: &Field) -> Result<Value> {
     let mut input = json!({"type": "string", "description": "The tool's whole input, as plain text."});
     if format.at("type").get::<&str>()?.is_some_and(|kind| kind != "text") {
         let grammar = format.at("definition").require::<&str>()?;
-        match format.at("syntax").require()? {
-            "regex" => input["pattern"] = format!("^(?:{grammar})$").into(),
+        let regex = match format.at("syntax").require()? {
+            "regex" => Some(grammar.to_owned()),
             "lark" => {
                 input["description"] =
-                    format!("The tool's whole input, in this Lark grammar:\n{grammar}").into()
+                    format!("The tool's whole input, in this Lark grammar:\n{grammar}").into();
+                lark::regex(grammar)
             }
             _ => return Err(format.at("syntax").error("must be lark or regex")),
+        };
+        if let Some(regex) = regex {
+            input["pattern"] = format!("^(?:{regex})$").into();
         }
     }
     Ok(json!({"type": "object", "properties": {CUSTOM_INPUT: input}, "required": [CUSTOM_INPUT]}))

@@ -1,6 +1,7 @@
 //! `/v1/responses`, without stored state.
 
 mod input;
+mod lark;
 mod output;
 mod tools;
 
