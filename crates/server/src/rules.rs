@@ -50,6 +50,11 @@ impl Rules {
         })
     }
 
+    /// The size of the lists that each sequence gets a copy of.
+    pub fn list_bytes(&self) -> usize {
+        size_of_val(&*self.stop_tokens) + size_of_val(&*self.allowed_tokens)
+    }
+
     pub fn apply(&self, request: Request, prompt: &Prompt) -> Result<Request> {
         let mut request = request
             .min_tokens(self.min_tokens)

@@ -20,6 +20,8 @@ const MAX_CHOICES: i64 = 128;
 const MAX_BIASES: usize = 1 << 14;
 /// The log-probabilities of all tokens and their alternatives in one reply. Each is kept in 8 bytes.
 const MAX_LOGPROBS: usize = 1 << 24;
+/// Each sequence has its own copy of the prompt, the stop strings, the biases and the lists of tokens.
+const MAX_COPIED_BYTES: usize = 256 << 20;
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 /// llama-server reports the first as the second, and clients send that back.
 const RANDOM_SEEDS: [i64; 2] = [-1, u32::MAX as i64];
@@ -94,6 +96,7 @@ impl Settings {
         if let Some(prompt) = prompts.iter().find(|prompt| prompt.tokens.len() > engine.layout.context) {
             return Err(overflow("", prompt.tokens.len(), engine.layout.context));
         }
+        self.limit_copies(&prompts)?;
         self.limit_logprobs(engine, &prompts)?;
         let (mut requests, mut choices) = (Vec::new(), Vec::new());
         for prompt in prompts {
@@ -116,6 +119,20 @@ impl Settings {
         }
         let Self { stream, keep_alive, shows_reasoning, .. } = self;
         Ok(Plan { requests, choices, protocol: Box::new(protocol), stream, keep_alive, shows_reasoning })
+    }
+
+    fn limit_copies(&self, prompts: &[Prompt]) -> Result<()> {
+        let stops: usize = self.stops.iter().map(String::len).sum();
+        let lists = stops + size_of_val(&*self.sampling.bias) + self.rules.list_bytes();
+        let for_one_choice: usize = prompts.iter().map(|prompt| lists + size_of_val(&*prompt.tokens)).sum();
+        if for_one_choice * self.choices > MAX_COPIED_BYTES {
+            return Err(ApiError::invalid(format!(
+                "the prompts, stop strings, biases and lists of tokens of all sequences take more than {} MiB; \
+                 lower n, or send fewer prompts",
+                MAX_COPIED_BYTES >> 20
+            )));
+        }
+        Ok(())
     }
 
     /// Refuses a request for too many log-probabilities. One without a limit of tokens gets the limit that fits.

@@ -251,6 +251,30 @@ fn the_billing_line_never_reaches_the_prompt() {
 }
 
 #[test]
+fn a_system_message_among_the_others_is_neither_dropped_nor_rewritten_in_the_next_turn() {
+    let turn = "[{{ m.role }}]{{ m.content }}";
+    let alternating = format!(
+        "{{% if (m.role == 'user') != (loop.index is odd) %}}{{{{ raise_exception('no') }}}}{{% endif %}}{turn}"
+    );
+    let dropping = format!("{{% if m.role != 'system' %}}{turn}{{% endif %}}");
+    let messages = [
+        user("U"),
+        json!({"role": "system", "content": "S"}),
+        json!({"role": "assistant", "content": "A"}),
+        user("V"),
+    ];
+    for (each, start) in
+        [(turn, "[user]U[system]S"), (&alternating, "[user]U\n\nS"), (&dropping, "[user]U\n\nS")]
+    {
+        let template = &format!("{{% for m in messages %}}{each}{{% endfor %}}");
+        let server = Server::of(Model { template, ..Model::default() }, "");
+        let prompt =
+            |count| server.ask("/apply-template", &json!({"messages": messages[..count]}))["prompt"].take();
+        assert_eq!([2, 4].map(prompt), [start, &format!("{start}[assistant]A[user]V")]);
+    }
+}
+
+#[test]
 fn verbosity_and_the_reasonings_history_change_the_prompt() {
     let prompts = Prompts::new();
     let concise = "[system]Keep your answers concise.[user]Hello";

@@ -48,3 +48,12 @@ fn a_reply_with_many_log_probabilities_takes_less_memory_than_its_text() {
         json!({"prompt": "a".repeat(2000), "echo": true, "logprobs": 100, "n": 128, "max_tokens": 0});
     server.post(COMPLETIONS, &echoed).invalid("log-probabilities");
 }
+
+#[test]
+fn long_lists_are_not_copied_for_a_thousand_sequences() {
+    let server = Server::new("");
+    let body =
+        |prompts| json!({"prompt": vec!["a"; prompts], "stop": vec!["z".repeat(1024); 256], "max_tokens": 1});
+    server.ask(COMPLETIONS, &body(2));
+    server.post(COMPLETIONS, &body(1050)).invalid("256 MiB");
+}

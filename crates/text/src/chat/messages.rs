@@ -36,7 +36,7 @@ pub(super) struct Message {
 }
 
 impl Message {
-    fn new(role: Role, content: String) -> Self {
+    pub fn new(role: Role, content: String) -> Self {
         Self { role, content, fields: None }
     }
 

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use serde_json::{Map, Value};
 
 use super::ChatFormat;
-use super::messages::{self, Message};
+use super::messages::{self, Message, Role};
 use crate::template::{self, Variables};
 use crate::{Error, Result};
 
@@ -57,6 +57,17 @@ impl<'a> Renderer<'a> {
             variables.set("messages", messages.collect::<minijinja::Value>());
             self.format.template.render_with(&variables)
         };
+        // Agents put system messages among the others. A template may drop them, or take them only in some
+        // places, which would change the prompt's start between turns. One fixed conversation shows both.
+        if messages.iter().skip(1).any(|message| message.role == Role::System) {
+            let marker = sentinel();
+            let probe =
+                [(Role::User, "a"), (Role::System, &marker), (Role::Assistant, "b"), (Role::User, "c")];
+            let probe = probe.map(|(role, text)| Message::new(role, text.into()));
+            if !attempt(&probe).is_ok_and(|text| text.contains(&marker)) {
+                messages = messages::alternate(&messages, 1).into();
+            }
+        }
         let mut result = attempt(&messages);
         // Some templates insist that roles alternate, and some have no system role at all.
         for kept_system in [1, 0] {
