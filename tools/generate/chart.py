@@ -1,4 +1,4 @@
-"""Draw docs/decode.svg from the table under "Generation" in docs/performance.md."""
+"""Draw docs/decode.svg from the table under "Decode" in docs/performance.md."""
 
 from dataclasses import dataclass
 from html import escape
@@ -20,7 +20,7 @@ class Model:
 
 
 def read_models() -> list[Model]:
-    section = (DOCS / "performance.md").read_text().split("## Generation\n")[1]
+    section = (DOCS / "performance.md").read_text().split("## Decode\n")[1]
     table = section[section.index("| Model") :].split("\n\n")[0]
     rows = ([cell.strip().replace(",", "") for cell in line.split("|")] for line in table.splitlines()[2:])
     return [Model(name, int(ours), int(peer), int(limit)) for _, name, ours, peer, _, limit, _ in rows]
