@@ -1,5 +1,6 @@
 //! The tokenizer's files, as `tokenizer.*` keys.
 
+mod patterns;
 mod sentencepiece;
 mod settings;
 mod splitting;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Kind, NO_SCORE, SPACE_MARK, Token, splitting};
+use super::{Kind, NO_SCORE, SPACE_MARK, Token, patterns};
 use crate::folder::Folder;
 use crate::{Error, Result};
 
@@ -73,7 +73,7 @@ impl TokenizerJson {
         {
             Some("GPT2Tokenizer") => json!({"type": "ByteLevel"}),
             Some("Qwen2Tokenizer") => {
-                let pattern = config["pretokenize_regex"].as_str().unwrap_or(splitting::QWEN2);
+                let pattern = config["pretokenize_regex"].as_str().unwrap_or(patterns::QWEN2);
                 json!({"pretokenizers": [
                     {"type": "Split", "pattern": {"Regex": pattern}},
                     {"type": "ByteLevel", "use_regex": false},

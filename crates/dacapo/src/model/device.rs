@@ -3,7 +3,6 @@
 use dacapo_gpu::{Gpu, Options};
 use dacapo_graph::{Backend, OutProdBackend, Reference};
 
-use super::options::ModelOptions;
 use crate::error::{Error, Result};
 
 /// Where a model runs.
@@ -55,13 +54,13 @@ impl Device {
 
     /// Opens the device to describe it, or says why it cannot be used.
     pub fn probe(self) -> Result<DeviceInfo> {
-        Ok(open(&ModelOptions::new().device(self))?.info)
+        Ok(open(self, None, true)?.info)
     }
 
     /// The back end itself, for `dacapo ops`. This is not part of the public API.
     #[doc(hidden)]
     pub fn internal_backend(self) -> Result<(Box<dyn OutProdBackend>, DeviceInfo, Option<String>)> {
-        open(&ModelOptions::new().device(self)).map(|Opened { backend, info, note }| (backend, info, note))
+        open(self, None, true).map(|Opened { backend, info, note }| (backend, info, note))
     }
 
     /// Whether it is a GPU, of any make.
@@ -103,25 +102,26 @@ pub(crate) struct Opened {
     pub note: Option<String>,
 }
 
-pub(crate) fn open(options: &ModelOptions) -> Result<Opened> {
-    let (backend, threads): (Box<dyn OutProdBackend>, _) = match options.device {
-        Device::Auto => return open_best(options),
-        Device::Cuda => (Box::new(Gpu::cuda(Options { graphs: options.graphs }).map_err(Error::backend)?), 1),
-        Device::Hip => (Box::new(Gpu::hip(Options { graphs: options.graphs }).map_err(Error::backend)?), 1),
+/// `threads` are the CPU's, and `graphs` lets a GPU replay its plans as command graphs.
+pub(crate) fn open(device: Device, threads: Option<usize>, graphs: bool) -> Result<Opened> {
+    let (backend, threads): (Box<dyn OutProdBackend>, _) = match device {
+        Device::Auto => return open_best(threads, graphs),
+        Device::Cuda => (Box::new(Gpu::cuda(Options { graphs }).map_err(Error::backend)?), 1),
+        Device::Hip => (Box::new(Gpu::hip(Options { graphs }).map_err(Error::backend)?), 1),
         Device::Cpu => {
-            let cpu = dacapo_cpu::Cpu::new(options.threads).map_err(Error::backend)?;
+            let cpu = dacapo_cpu::Cpu::new(threads).map_err(Error::backend)?;
             (Box::new(cpu.clone()), cpu.threads())
         }
         Device::Reference => (Box::new(Reference), 1),
     };
     let dacapo_graph::Device { name, description } = backend.device();
     let free_memory = backend.free_memory();
-    let info = DeviceInfo { device: options.device, name, description, threads, free_memory };
+    let info = DeviceInfo { device, name, description, threads, free_memory };
     Ok(Opened { backend, info, note: None })
 }
 
-fn open_best(options: &ModelOptions) -> Result<Opened> {
-    let with = |device| open(&options.clone().device(device));
+fn open_best(threads: Option<usize>, graphs: bool) -> Result<Opened> {
+    let with = |device| open(device, threads, graphs);
     with(Device::Cuda).or_else(|no_cuda| match with(Device::Hip) {
         Ok(opened) => {
             let note =

@@ -108,7 +108,7 @@ impl Model {
             graph: Arc::new(graph),
             embeddings: options.embeddings,
             info,
-            device: device::open(options)?,
+            device: device::open(options.device, options.threads, options.graphs)?,
             options: options.clone(),
             resident: Mutex::default(),
             tokenizer: OnceLock::new(),
@@ -158,7 +158,7 @@ impl Model {
         let weights = match offload {
             None => device.load(graph),
             Some(offload) => {
-                let host = device::open(&self.0.options.clone().device(Device::Cpu))?;
+                let host = device::open(Device::Cpu, self.0.options.threads, false)?;
                 SplitBackend { device, host: &*host.backend, offload }.load(graph)
             }
         };
