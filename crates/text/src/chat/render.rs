@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::ChatFormat;
 use super::messages::{self, Message, Role};
-use crate::template::{self, Variables};
+use crate::template::{self, MAX_PROMPT_BYTES, Variables};
 use crate::{Error, Result};
 
 /// A template with one conversation's tools and variables. What it renders is [tagged](super::escape) until
@@ -37,6 +37,13 @@ impl<'a> Renderer<'a> {
         let mut messages = messages::normalise(given)?;
         if let Some(escaper) = &self.format.escaper {
             messages.iter_mut().for_each(|message| escaper.tag_message(message));
+        }
+        // The template would refuse these too, but only after copying them.
+        if messages.iter().map(|message| message.content.len()).sum::<usize>() > MAX_PROMPT_BYTES {
+            let limit = MAX_PROMPT_BYTES >> 20;
+            return Err(Error::Invalid(format!(
+                "messages would make a prompt of more than {limit} MiB; send less"
+            )));
         }
         Ok(messages)
     }

@@ -21,7 +21,7 @@ use crate::{Error, Result, Tokenizer};
 
 /// Instructions for one rendering. Some templates are quadratic; this allows them 2,000 messages.
 const FUEL: u64 = 20_000_000;
-const MAX_PROMPT_BYTES: usize = 64 << 20;
+pub(crate) const MAX_PROMPT_BYTES: usize = 64 << 20;
 /// Eight times the largest published template. A chain of operators this long still fits the stack.
 const MAX_SOURCE_BYTES: usize = 128 << 10;
 /// Deeper than any request may nest, and shallow enough for the stack.
