@@ -10,13 +10,15 @@ use crate::template::clock;
 use crate::{own_template, vocabulary};
 
 /// Each of the project's templates, with the vocabulary that has its tokens.
-pub const FAMILIES: [(&str, &str); 6] = [
+pub const FAMILIES: [(&str, &str); 8] = [
     ("tagged-json", "qwen2"),
     ("bare-json", "llama-bpe"),
     ("parameter-tags", "qwen35"),
     ("key-value-tags", "glm4"),
     ("quoted", "gemma4"),
     ("alternating", "gemma-spm"),
+    ("call-list", "gpt-2"),
+    ("marked-arguments", "gpt-2"),
 ];
 
 pub struct Model {
@@ -212,6 +214,7 @@ fn a_final_assistant_message_goes_through_the_template_with_its_reasoning() {
         // This template drops the reasoning of a turn without calls.
         (4, both.clone(), "assistant\n<|channel>thought\nSo 42.<channel|>It is "),
         (4, thinking, "assistant\n<|channel>thought\nSix sevens "),
+        (7, both.clone(), "[/USER][THINK]So 42.[/THINK]It is "),
         (5, both, "<start_of_turn>assistant\nIt is "),
     ] {
         let (template, tokens) = FAMILIES[family];

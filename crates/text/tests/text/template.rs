@@ -46,7 +46,7 @@ fn compare_with_transformers(folder: &Path) -> usize {
 
 #[test]
 fn templates_render_as_in_transformers() {
-    assert!(compare_with_transformers(&testdata("templates")) >= 36);
+    assert!(compare_with_transformers(&testdata("templates")) >= 48);
 }
 
 #[test]
