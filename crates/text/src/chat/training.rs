@@ -126,11 +126,11 @@ impl Chat<'_> {
         let last_before =
             |end: usize, role| self.messages[..end].iter().rposition(|message| message.role == role);
         let opening = self.messages.iter().take_while(|message| message.role != Role::Assistant).count();
-        // A new question may rewrite all turns since the last one.
+        // A new question may rewrite all turns since the last one, and any turn the message before `previous`.
         let from = if self.messages[previous..index].iter().any(|message| message.role == Role::User) {
             last_before(previous, Role::User).and_then(|question| last_before(question, Role::Assistant))
         } else {
-            Some(previous)
+            last_before(previous, Role::Assistant)
         };
         let window = [&self.messages[..opening], &self.messages[from.unwrap_or(opening)..=index]].concat();
         let [_, before] = self.texts(&window[..window.len() - (index - previous)])?;
