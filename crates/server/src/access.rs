@@ -76,7 +76,8 @@ fn is_own_page(app: &App, origin: &str, headers: &HeaderMap) -> bool {
 }
 
 /// Any site can point its own name at the loopback address (DNS rebinding), and its pages then count as this
-/// server's own. Only the `Host` header shows that. A key, or an open address, makes the check pointless.
+/// server's own. Only the `Host` header shows that. A server with a key is safe anyway, and one on
+/// another address cannot know its names.
 pub async fn check_host(State(app): Shared, request: Request, next: Next) -> Result<Response> {
     for header in request.headers().get_all(header::HOST) {
         let authority = Authority::try_from(header.as_bytes());

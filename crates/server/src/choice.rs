@@ -1,4 +1,4 @@
-//! A reply as far as it has come, whichever protocol will write it.
+//! The state of a reply while it is generated, independent of the API that writes it.
 
 use std::ops::Range;
 use std::sync::Arc;

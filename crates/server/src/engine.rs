@@ -13,8 +13,8 @@ use crate::error::{ApiError, Result};
 
 const EVENTS_AT_ONCE: usize = 256;
 
-/// Events, each with the place of its request in the submission. Dropping this cancels them all.
-/// It needs no bound, since a request has at most a context's worth and a stalled client is dropped.
+/// Events, each with the index of its request in the submission. Dropping this cancels them all.
+/// The channel is unbounded, because a client that stops reading is dropped after the timeout.
 pub struct Events {
     /// Present until the session, between two of its steps, has taken or refused the requests.
     verdict: Option<oneshot::Receiver<dacapo::Result<()>>>,
@@ -79,7 +79,7 @@ pub struct Engine {
     pub layout: Layout,
     pub defaults: Defaults,
     submissions: mpsc::Sender<Submission>,
-    /// One for each sequence that may run or wait.
+    /// A permit for each sequence that may run or wait.
     places: Arc<Semaphore>,
     capacity: usize,
     totals: Arc<Mutex<Totals>>,
@@ -208,7 +208,7 @@ impl Worker {
         totals.stats = self.session.stats();
     }
 
-    /// The totals stay locked meanwhile, so that a client who has its answer finds it counted.
+    /// Holds the lock while it sends, so the metrics already count an answer when its client gets it.
     fn deliver(&mut self, events: Vec<Event>) {
         let mut totals = lock(&self.totals);
         totals.stats = self.session.stats();

@@ -15,7 +15,7 @@ const LARGE_BODIES_AT_ONCE: usize = 2;
 /// The fields from which grammars are compiled.
 const GRAMMAR_FIELDS: [&str; 7] =
     ["tools", "grammar", "json_schema", "response_format", "text", "output_config", "output_format"];
-/// For small bodies: the most bytes in those fields, and how many such requests are prepared at once.
+/// For small bodies: the maximum of bytes in those fields, and how many such requests are prepared at once.
 const SMALL_LANES: [(usize, usize); 6] =
     [(0, 8), (4 << 10, 4), (16 << 10, 2), (64 << 10, 2), (256 << 10, 2), (SMALL_BODY_BYTES, 2)];
 
@@ -48,7 +48,7 @@ impl Lanes {
                 grammar_bytes += member.span.len();
             }
         }
-        match SMALL_LANES.iter().position(|&(most, _)| grammar_bytes <= most) {
+        match SMALL_LANES.iter().position(|&(max_bytes, _)| grammar_bytes <= max_bytes) {
             Some(lane) if values <= SMALL_BODY_VALUES => &self.small[lane],
             _ => &self.large,
         }

@@ -21,14 +21,14 @@ use tokio_io_timeout::TimeoutStream;
 use crate::engine::Engine;
 use crate::{App, Defaults, Options, report, routes};
 
-/// These only copy bytes; more would take cores from the model.
+/// The I/O threads mostly copy bytes. More of them would take cores from the model.
 const IO_THREADS: usize = 2;
 const BACKLOG: u32 = 4096;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 
 const ENGINE_STOPPED: &str = "the model's thread stopped unexpectedly";
 
-/// A server that has its address and not yet its model.
+/// A server that is bound to its address and has no model yet.
 pub struct Server {
     runtime: Runtime,
     listener: TcpListener,
@@ -39,7 +39,7 @@ impl Server {
     /// Port 0 picks a free one.
     pub fn bind(host: &str, port: u16) -> io::Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(IO_THREADS).enable_all().build()?;
-        // `localhost` often names both families, and clients that know only one know IPv4.
+        // `localhost` often resolves to both IPv4 and IPv6. Every client can use IPv4, so that is preferred.
         let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
         let address = addresses.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)?;
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -100,7 +100,7 @@ impl Server {
                     tokio::select! {
                         accepted = listener.accept() => match accepted {
                             Ok((stream, _)) => serve(stream, router.clone(), timeout, &connections),
-                            // Most likely out of descriptors, which finishing connections give back.
+                            // The process is probably out of file descriptors. Some come back as connections close.
                             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                         },
                         error = &mut failure => return Err(error.unwrap_or_else(|_| anyhow!(ENGINE_STOPPED))),

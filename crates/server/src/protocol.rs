@@ -1,4 +1,4 @@
-//! What an API implements to write replies, and what it writes them with.
+//! The trait through which each API writes its replies, and server-sent events.
 
 use std::time::SystemTime;
 
@@ -15,7 +15,7 @@ pub trait Protocol: Send {
     fn stream(&mut self, moment: Moment, choices: &[Choice], out: &mut Sse);
 }
 
-/// What has just happened. A number is a choice's index; a block is that choice's last.
+/// What has just happened. A number is a choice's index, and the block that is meant is that choice's last.
 #[derive(Clone, Copy)]
 pub enum Moment<'a> {
     Start,
@@ -29,7 +29,7 @@ pub enum Moment<'a> {
     Failed(&'a ApiError),
 }
 
-/// What names a reply.
+/// A reply's `id`, `model` and `created` fields.
 pub struct Identity {
     pub id: String,
     pub model: String,

@@ -17,7 +17,7 @@ def client(server):
     return connect(server)
 
 
-def test_a_chat_is_the_same_whole_streamed_and_in_company(client):
+def test_a_chat_is_the_same_whole_streamed_and_batched(client):
     assert [model.id for model in client.models.list()] == ["smol"]
     request = {"model": "any", "messages": QUESTION, "max_completion_tokens": 30}
     whole = client.chat.completions.create(**request)

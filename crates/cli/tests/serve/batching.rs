@@ -65,16 +65,16 @@ fn requests_that_fit_only_one_at_a_time_are_preempted_and_get_what_they_get_alon
 }
 
 #[test]
-fn deterministic_logprobs_are_equal_alone_cached_in_company_and_at_any_micro_batch() {
+fn deterministic_logprobs_are_equal_alone_cached_batched_and_at_any_micro_batch() {
     for fixture in FIXTURES {
         let start = |flags| Server::of(Model { fixture, ..Model::default() }, flags);
         let (server, body) = (start("--deterministic -c 4096 -np 8"), request(0, 300, 24));
         let [alone, again] = [(); 2].map(|()| server.ask(COMPLETIONS, &body));
         assert_eq!([&alone, &again].map(cached), [0, 288]);
-        let mut company: Vec<_> = (1..8).map(|seed| request(seed, 11 * seed as usize, 60)).collect();
-        company.insert(4, with(&body, json!({"cache_prompt": false})));
+        let mut batch: Vec<_> = (1..8).map(|seed| request(seed, 11 * seed as usize, 60)).collect();
+        batch.insert(4, with(&body, json!({"cache_prompt": false})));
         let small_steps = start("--deterministic -np 8 -ub 32").ask(COMPLETIONS, &body);
-        for other in [&again, &together(&server, &company)[4], &small_steps] {
+        for other in [&again, &together(&server, &batch)[4], &small_steps] {
             assert_eq!(other["choices"], alone["choices"], "{fixture}");
         }
     }

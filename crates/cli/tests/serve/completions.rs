@@ -72,7 +72,7 @@ fn text_survives_tokenize_and_detokenize() {
 }
 
 #[test]
-fn embeddings_have_unit_length_and_do_not_depend_on_their_company() {
+fn embeddings_have_unit_length_and_do_not_depend_on_their_batch() {
     let mut by_pooling = Vec::new();
     for flags in ["--embeddings", "--embeddings --pooling mean"] {
         let server = Server::new(flags);
