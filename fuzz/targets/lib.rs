@@ -15,7 +15,7 @@ pub fn vocabulary(kind: &str) -> Tokenizer {
 }
 
 /// One format for each syntax of calls and of reasoning, and one with neither.
-pub static FORMATS: LazyLock<[ChatFormat; 6]> = LazyLock::new(|| {
+pub static FORMATS: LazyLock<[ChatFormat; 8]> = LazyLock::new(|| {
     let body = "{{ tools | tojson(indent=1, ensure_ascii=true) }}{% for m in messages %}\
                 {% if m.role == 'system' and not loop.first %}{{ raise_exception('No.') }}{% endif %}\
                 {{ m.content | trim }}{{ m }}{% endfor %}";
@@ -24,6 +24,8 @@ pub static FORMATS: LazyLock<[ChatFormat; 6]> = LazyLock::new(|| {
         "\"parameters\": dictionary",
         "<parameter= <think>",
         "<arg_key>",
+        "[TOOL_CALLS] [ARGS] [THINK]",
+        "[TOOL_CALLS]",
         "<|tool_call> <channel|>",
         "",
     ];

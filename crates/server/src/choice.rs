@@ -126,7 +126,7 @@ impl Choice {
     /// The parts that were still held back when the reply ended.
     pub fn last_parts(&mut self) -> Vec<Part> {
         let mut parts = self.parts("");
-        parts.extend(self.parser.as_mut().and_then(ReplyParser::finish));
+        parts.extend(self.parser.as_mut().map(ReplyParser::finish_all).unwrap_or_default());
         parts
     }
 }

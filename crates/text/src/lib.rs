@@ -7,6 +7,7 @@ mod chat;
 mod error;
 mod grammar;
 mod reply;
+mod schema;
 mod stack;
 mod template;
 mod tokenizer;

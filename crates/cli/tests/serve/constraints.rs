@@ -6,7 +6,7 @@ use crate::model::{Model, PLAIN_TEMPLATE, byte_token};
 use crate::{CHAT, COMPLETIONS, Server, hello, joined, with};
 
 /// For each family: the phrases by which its template is known, and its way to reason and to book.
-const FAMILIES: [(&str, &[&str]); 6] = [
+const FAMILIES: [(&str, &[&str]); 9] = [
     ("tools \"parameters\": dictionary", &["{\"name\": \"bo", "ok\", \"parameters\": {\"se", "ats\": 2}}"]),
     ("", &["<tool_", "call>\n{\"name\": \"book\", \"arguments\": {\"se", "ats\": 2}}\n</tool_call>"]),
     (
@@ -41,6 +41,13 @@ const FAMILIES: [(&str, &[&str]); 6] = [
     (
         "tools <|tool_call> <|channel>thought",
         &["<|channel>thought\nTwo.<channel|>", "<|tool_", "call>call:book{seats:", "2}<tool_call|>"],
+    ),
+    ("tools [TOOL_CALLS] [ARGS]", &["[TOOL_", "CALLS]book[ARGS]{\"se", "ats\": 2}"]),
+    ("tools [TOOL_CALLS]", &["[TOOL_", "CALLS][{\"name\": \"book\", \"arguments\": {\"se", "ats\": 2}}]"]),
+    // This one never closes its reasoning.
+    (
+        "tools <tool_call> <think>",
+        &["<think>Two.\n", "<tool_call>{\"name\": \"book\", \"arguments\": {\"se", "ats\": 2}}</tool_call>"],
     ),
 ];
 

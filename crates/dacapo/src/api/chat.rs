@@ -98,6 +98,12 @@ impl Chat {
         Self(Conversation { continue_final_message: continues.into(), ..self.0 })
     }
 
+    /// Whether only the prompt is wanted, as for counting its tokens. The turn then has no grammar, and tools
+    /// and formats are not refused for what a reply would need.
+    pub fn prompt_only(self, prompt_only: bool) -> Self {
+        Self(Conversation { prompt_only, ..self.0 })
+    }
+
     /// Sets a variable of the template, such as `enable_thinking`.
     pub fn variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
         self.0.variables.insert(name.into(), value.into());

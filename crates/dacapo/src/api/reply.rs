@@ -45,9 +45,15 @@ impl ReplyParser {
         self.0.push(text).into_iter().map(part).collect()
     }
 
-    /// What was still held back when the reply ended.
+    /// What was still held back when the reply ended. Calls within reasoning that was never closed are held
+    /// until then, since they count only if the reply ends with them.
+    pub fn finish_all(&mut self) -> Vec<Part> {
+        self.0.finish().into_iter().map(part).collect()
+    }
+
+    /// As [`finish_all`](Self::finish_all), but calls within reasoning stay part of it.
     pub fn finish(&mut self) -> Option<Part> {
-        self.0.finish().map(part)
+        self.0.rest().map(part)
     }
 
     /// Whether the latest call's arguments are incomplete. At the end of a reply, this means that the

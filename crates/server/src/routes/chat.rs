@@ -22,7 +22,7 @@ use crate::protocol::{Moment, Protocol, Sse, merged};
 use crate::reply::Plan;
 use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
-fn turn(app: &App, engine: &Engine, body: &Field) -> Result<(Chat, Turn)> {
+fn turn(app: &App, engine: &Engine, body: &Field, prompt_only: bool) -> Result<(Chat, Turn)> {
     let mut tools = Tools::default();
     for mut definition in body.at("tools").get::<Vec<Value>>()?.unwrap_or_default() {
         // This route has no search that could find a deferred tool.
@@ -32,11 +32,11 @@ fn turn(app: &App, engine: &Engine, body: &Field) -> Result<(Chat, Turn)> {
     }
     let chat = tools.offer_as_openai(conversation::chat(body.at("messages").require()?, body)?, body)?;
     let format = asked_format(body, body.at("response_format"))?;
-    chat_turn(app, engine, body, chat, format, Effort::read(body)?)
+    chat_turn(app, engine, body, chat.prompt_only(prompt_only), format, Effort::read(body)?)
 }
 
 pub fn apply_template(app: &App, engine: &Engine, body: &Field) -> Result<Lazy> {
-    Ok(json!({"prompt": turn(app, engine, body)?.1.prompt}).into())
+    Ok(json!({"prompt": turn(app, engine, body, true)?.1.prompt}).into())
 }
 
 pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
@@ -52,7 +52,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         tokenizer: engine.tokenizer.clone(),
         sent: Sent::default(),
     };
-    settings.plan(engine, vec![Prompt::of_turn(app, engine, turn(app, engine, body)?)?], protocol)
+    settings.plan(engine, vec![Prompt::of_turn(app, engine, turn(app, engine, body, false)?)?], protocol)
 }
 
 struct ChatCompletions {

@@ -4,20 +4,21 @@ mod cut_call;
 mod ending;
 mod escape;
 mod messages;
+mod own_tools;
 mod render;
 mod training;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use dacapo_gguf::Metadata;
 use serde_json::{Map, Value};
 
 use escape::Escaper;
+use own_tools::OwnTools;
 use render::Renderer;
 pub use training::TrainingTurn;
 
-use crate::reply::syntax::{CallSyntax, TAGGED_JSON, Thinking};
+use crate::reply::syntax::Thinking;
 use crate::reply::tools::Tool;
 use crate::reply::{Calls, ReplyParser};
 use crate::{ChatTemplate, Error, Grammar, Result, Shape, Tokenizer};
@@ -48,6 +49,8 @@ pub struct Conversation {
     pub add_generation_prompt: Option<bool>,
     /// Unset, a final assistant message without calls is continued, unless `add_generation_prompt` is `false`.
     pub continue_final_message: Option<bool>,
+    /// No reply will be generated, so nothing needs to be enforced or parsed.
+    pub prompt_only: bool,
 }
 
 pub struct Prepared {
@@ -60,7 +63,7 @@ pub struct Prepared {
 pub struct ChatFormat {
     template: ChatTemplate,
     thinking: Option<&'static Thinking>,
-    native_calls: Option<&'static CallSyntax>,
+    own_tools: OwnTools,
     escaper: Option<Escaper>,
     /// The format for conversations with tools, if that is another, or why its template does not compile.
     with_tools: Option<Result<Box<Self>, String>>,
@@ -70,10 +73,9 @@ impl ChatFormat {
     /// Without a vocabulary, so no token's name is escaped in its prompts.
     pub fn new(template: ChatTemplate) -> Self {
         let source = template.source();
-        let native_calls = CallSyntax::of_template(source).filter(|_| source.contains("tools"));
         Self {
             thinking: Thinking::of_template(source),
-            native_calls,
+            own_tools: OwnTools::of(&template),
             template,
             escaper: None,
             with_tools: None,
@@ -118,8 +120,8 @@ impl ChatFormat {
 
     pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared> {
         let format = self.for_conversation(conversation)?;
-        let calls = format.calls(conversation)?;
-        let is_listed = |tool: &&Value| calls.is_some() && tool["defer_loading"] != true;
+        let callable = callable_tools(conversation)?;
+        let is_listed = |tool: &&Value| !callable.is_empty() && tool["defer_loading"] != true;
         let tools: Vec<Value> = conversation.tools.iter().filter(is_listed).cloned().collect();
         let mut variables = conversation.variables.clone();
         // llama.cpp's names for today's date. Without them, some templates state the day that they were written.
@@ -136,38 +138,42 @@ impl ChatFormat {
                 "messages must not end with an assistant message when the reply's form is constrained".into(),
             ));
         }
+        if conversation.prompt_only {
+            return Ok(Prepared { prompt, grammar: None, parser: ReplyParser::new(reasoning, None) });
+        }
+        let calls = format.calls(conversation, callable)?;
         let parser = ReplyParser::new(reasoning, calls.clone());
         let grammar = match (calls, &conversation.shape) {
             (Some(calls), _) if must_call => Some(Grammar::reply(reasoning, Some(&calls), None)?),
             (calls, Some(shape)) => Some(Grammar::reply(reasoning, calls.as_deref(), Some(shape))?),
-            (Some(calls), None) => Grammar::once_calling(&calls, parser.clone())?,
+            (Some(calls), None) => Some(Grammar::once_calling(&calls, parser.clone())?),
             (None, None) => None,
         };
         Ok(Prepared { prompt, grammar, parser })
     }
 
-    fn calls(&self, conversation: &Conversation) -> Result<Option<Arc<Calls>>> {
-        let parse = |(index, definition)| Tool::parse(index, definition);
-        let mut tools: Vec<Tool> = conversation.tools.iter().enumerate().map(parse).collect::<Result<_>>()?;
-        let mut names = HashSet::new();
-        if let Some(tool) = tools.iter().find(|tool| !names.insert(tool.name.as_str())) {
-            return Err(Error::Invalid(format!("tools defines {:?} twice", tool.name)));
-        }
-        let syntax = self.native_calls.unwrap_or(&TAGGED_JSON);
-        // Unmarked calls have no separator, and their templates refuse a turn with two.
-        let mut parallel = !conversation.single_call && !syntax.open.is_empty();
-        match &conversation.tool_choice {
-            ToolChoice::None => return Ok(None),
-            ToolChoice::Auto if tools.is_empty() => return Ok(None),
-            ToolChoice::Auto | ToolChoice::Required => {}
-            ToolChoice::Named(name) => {
-                tools.retain(|tool| tool.name == *name);
-                parallel = false;
-            }
-        }
+    fn calls(&self, conversation: &Conversation, tools: Vec<Tool>) -> Result<Option<Arc<Calls>>> {
         if tools.is_empty() {
-            return Err(Error::Invalid("tool_choice asks for a tool that is not in tools".into()));
+            return Ok(None);
         }
+        let syntax = self.own_tools.syntax()?;
+        let is_single = conversation.single_call || matches!(conversation.tool_choice, ToolChoice::Named(_));
+        // Unmarked calls have no separator, and their templates refuse a turn with two.
+        let parallel = !is_single && !syntax.open.is_empty();
         Ok(Some(Arc::new(Calls { syntax, tools, parallel })))
     }
+}
+
+fn callable_tools(conversation: &Conversation) -> Result<Vec<Tool>> {
+    let mut tools = Tool::parse_all(&conversation.tools)?;
+    match &conversation.tool_choice {
+        ToolChoice::None => return Ok(Vec::new()),
+        ToolChoice::Auto => return Ok(tools),
+        ToolChoice::Required => {}
+        ToolChoice::Named(name) => tools.retain(|tool| tool.name == *name),
+    }
+    if tools.is_empty() {
+        return Err(Error::Invalid("tool_choice asks for a tool that is not in tools".into()));
+    }
+    Ok(tools)
 }

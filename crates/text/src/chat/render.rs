@@ -26,7 +26,7 @@ impl<'a> Renderer<'a> {
             variables.iter_mut().for_each(|(name, value)| escaper.tag_variable(name, value));
             tools.iter_mut().for_each(|tool| escaper.tag_value(tool));
         }
-        if format.native_calls.is_some() && !tools.is_empty() {
+        if format.own_tools.exist() && !tools.is_empty() {
             variables.insert("tools".into(), std::mem::take(&mut tools).into());
         }
         Self { format, spelled_tools: tools, variables: Variables::of_json(&variables) }
@@ -35,6 +35,7 @@ impl<'a> Renderer<'a> {
     /// A request's messages, ready to be rendered.
     pub fn messages(&self, given: &[Value]) -> Result<Vec<Message>> {
         let mut messages = messages::normalise(given)?;
+        self.format.own_tools.adapt_ids(&mut messages);
         if let Some(escaper) = &self.format.escaper {
             messages.iter_mut().for_each(|message| escaper.tag_message(message));
         }
@@ -50,7 +51,7 @@ impl<'a> Renderer<'a> {
 
     pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
         let mut messages = Cow::Borrowed(messages);
-        if self.format.native_calls.is_none()
+        if !self.format.own_tools.exist()
             && (!self.spelled_tools.is_empty() || messages.iter().any(Message::involves_tools))
         {
             messages::spell_out_tools(messages.to_mut(), &self.spelled_tools);

@@ -8,6 +8,7 @@
 use super::messages::{Message, Role};
 use super::render::{Renderer, sentinel};
 use super::{ChatFormat, Conversation};
+use crate::reply::tools::Tool;
 use crate::{Error, Result, Tokenizer};
 
 /// This many first turns are always rendered in full.
@@ -48,7 +49,7 @@ impl ChatFormat {
         max_tokens: usize,
     ) -> Result<Vec<TrainingTurn>> {
         let format = self.for_conversation(conversation)?;
-        format.calls(conversation)?;
+        Tool::parse_all(&conversation.tools)?;
         let renderer = Renderer::new(format, &conversation.tools, conversation.variables.clone());
         let messages = renderer.messages(&conversation.messages)?;
         let merged = conversation.messages.len() - messages.len();

@@ -1,17 +1,29 @@
 //! Enforcing a grammar token by token, through llguidance.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use llguidance::api::TopLevelGrammar;
+use cpu_time::ThreadTime;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 
 use super::Grammar;
+use super::regexes::MAX_WORK;
+use crate::reply::ReplyParser;
 use crate::stack::on_large_stack;
-use crate::{Error, ReplyParser, Result, StreamDecoder, Tokenizer};
+use crate::tokenizer::{StreamDecoder, Tokenizer};
+use crate::{Error, Result};
 
 /// llguidance cannot index a longer token, so a grammar allows none.
 const MAX_TOKEN_BYTES: usize = 1000;
+
+/// Masks are computed between the steps of a batch, so a slow one delays every reply. llguidance limits the
+/// parser's items but not the time to find them, which is cubic in the text for an ambiguous grammar. So each
+/// token earns some processor time, of which a reply may save up a little.
+const TIME_PER_TOKEN: Duration = Duration::from_millis(30);
+const MAX_SAVED_TIME: Duration = Duration::from_millis(300);
+const TOO_SLOW: &str = "the grammar takes too long for each token; make it less ambiguous, and write repetition \
+                        with * or + in place of recursion";
 
 struct Vocabulary {
     tokenizer: Arc<Tokenizer>,
@@ -53,14 +65,19 @@ impl GrammarCompiler {
         let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words).with_eos_tokens(ends);
         let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer: tokenizer.clone(), trie });
         let mut factory = ParserFactory::new_simple(&vocabulary).map_err(explain)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        // Lexemes were checked within the budget for building a grammar, and are checked once more here.
+        limits.initial_lexer_fuel = MAX_WORK;
+        // Room for the most keys or tools that a grammar can offer at once.
+        (limits.max_items_in_row, limits.step_max_items) = (10_000, 200_000);
         Ok(Self { tokenizer, factory })
     }
 
     pub fn compile(&self, grammar: &Grammar) -> Result<Constraint> {
         let compile = || {
             let mut matcher =
-                Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.source.clone())));
+                Matcher::new(self.factory.create_parser_from_init_default(grammar.rules.clone()));
             // The first mask finds the grammars that compile but match nothing.
             matcher.compute_mask_or_eos().map(|_| matcher).map_err(explain)
         };
@@ -69,20 +86,32 @@ impl GrammarCompiler {
             |parser| Watch { parser, decoder: StreamDecoder::new(), text: String::new(), tried: None };
         Ok(Constraint {
             tokenizer: self.tokenizer.clone(),
-            matcher,
+            matcher: OwnMatcher(matcher),
             watch: grammar.trigger.clone().map(watch),
+            draft: None,
+            saved_time: MAX_SAVED_TIME,
         })
     }
 }
 
-/// The cause, without the excerpt of generated Lark that llguidance appends.
+/// The cause, without the state that llguidance appends.
 fn explain(error: impl ToString) -> Error {
     let text = error.to_string();
-    let line = text.lines().next().unwrap_or_default();
-    let cause =
-        line.strip_prefix("at ").and_then(|rest| rest.split_once(": ")).map_or(line, |(_, cause)| cause);
-    let cause = if cause == "NoExtensionBias" { "no text can complete it" } else { cause };
+    let cause = match text.lines().next().unwrap_or_default() {
+        "NoExtensionBias" => "no text can complete it",
+        cause if cause.contains("Too many items") || cause.contains("Current row has") => TOO_SLOW,
+        cause => cause,
+    };
     Error::Grammar(cause.chars().take(300).collect())
+}
+
+/// A matcher whose clones share nothing, so that replies do not wait for each other's lock.
+struct OwnMatcher(Matcher);
+
+impl Clone for OwnMatcher {
+    fn clone(&self) -> Self {
+        Self(self.0.deep_clone())
+    }
 }
 
 /// Follows a free reply until it starts a tool call.
@@ -96,32 +125,31 @@ struct Watch {
 }
 
 /// One reply's progress through a grammar.
+#[derive(Clone)]
 pub struct Constraint {
     tokenizer: Arc<Tokenizer>,
-    matcher: Matcher,
+    /// While there is a watch, it stays at the grammar's start.
+    matcher: OwnMatcher,
     watch: Option<Watch>,
-}
-
-impl Clone for Constraint {
-    fn clone(&self) -> Self {
-        Self {
-            tokenizer: self.tokenizer.clone(),
-            matcher: self.matcher.deep_clone(),
-            watch: self.watch.clone(),
-        }
-    }
+    /// For a call within the reasoning, which is real if the reply ends with it. After it, the reply is free.
+    draft: Option<OwnMatcher>,
+    saved_time: Duration,
 }
 
 impl Constraint {
     /// Clears the bits of the tokens that cannot come next; token `t` is bit `t % 32` of word `t / 32`.
     /// Once the grammar is complete, only the end tokens remain.
     pub fn mask(&mut self, allowed: &mut [u32]) -> Result<()> {
-        if self.watch.is_none() {
-            let mask = self.matcher.compute_mask_or_eos().map_err(explain)?;
-            let words = mask.as_slice().iter().chain(std::iter::repeat(&0));
-            allowed.iter_mut().zip(words).for_each(|(allowed, word)| *allowed &= word);
-        }
-        Ok(())
+        self.saved_time = MAX_SAVED_TIME.min(self.saved_time + TIME_PER_TOKEN);
+        self.timed(|constraint| {
+            let own = constraint.watch.is_none().then_some(&mut constraint.matcher);
+            if let Some(OwnMatcher(matcher)) = own.or(constraint.draft.as_mut()) {
+                let mask = matcher.compute_mask_or_eos().map_err(explain)?;
+                let words = mask.as_slice().iter().chain(std::iter::repeat(&0));
+                allowed.iter_mut().zip(words).for_each(|(allowed, word)| *allowed &= word);
+            }
+            Ok(())
+        })
     }
 
     /// Moves past the token that was chosen.
@@ -129,20 +157,38 @@ impl Constraint {
         if self.tokenizer.is_control(token) || self.tokenizer.is_end_of_generation(token) {
             return Ok(());
         }
-        let Some(watch) = &mut self.watch else { return self.matcher.consume_token(token).map_err(explain) };
+        self.timed(|constraint| constraint.advance(token))
+    }
+
+    fn advance(&mut self, token: u32) -> Result<()> {
+        let Some(watch) = &mut self.watch else {
+            return self.matcher.0.consume_token(token).map_err(explain);
+        };
         let text = watch.decoder.push(self.tokenizer.piece(token));
         watch.parser.push(&text);
         watch.text += &text;
-        if let Some(start) =
-            watch.parser.call_start().filter(|&start| watch.tried.replace(start) != Some(start))
-        {
+        let draft_start = watch.parser.draft_start();
+        self.draft.take_if(|draft| draft_start != watch.tried || draft.0.consume_token(token).is_err());
+        let start = watch.parser.call_start().or(draft_start);
+        if let Some(start) = start.filter(|&start| watch.tried.replace(start) != Some(start)) {
             let mut bytes = Vec::new();
             self.tokenizer.spell(&watch.text.as_bytes()[start..], &mut bytes);
-            let mut matcher = self.matcher.deep_clone();
-            if matcher.consume_tokens(&bytes).is_ok() {
-                (self.matcher, self.watch) = (matcher, None);
+            let mut matcher = self.matcher.clone();
+            match matcher.0.consume_tokens(&bytes) {
+                Ok(()) if draft_start.is_some() => self.draft = Some(matcher),
+                Ok(()) => (self.matcher, self.watch) = (matcher, None),
+                Err(_) => {}
             }
         }
+        Ok(())
+    }
+
+    /// Processor time, unlike the clock's, does not depend on what else the machine is doing.
+    fn timed(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let start = ThreadTime::now();
+        step(self)?;
+        let left = self.saved_time.checked_sub(start.elapsed());
+        self.saved_time = left.ok_or_else(|| Error::Grammar(TOO_SLOW.into()))?;
         Ok(())
     }
 }

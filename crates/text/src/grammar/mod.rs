@@ -1,22 +1,28 @@
-//! Constraints on a reply: JSON schemas, GBNF and tool calls, all written as one Lark grammar.
+//! Constraints on a reply: JSON schemas, GBNF and tool calls, all as one grammar for llguidance's parser.
+//!
+//! `json_schema` turns a schema into forms, and `notation` and `tags` write those as rules in a model's syntax.
 
-mod arguments;
 mod calls;
 mod constraint;
 mod gbnf;
-mod lark;
-mod schema;
+mod json_schema;
+mod members;
+mod notation;
+mod regexes;
+mod rules;
+mod tags;
 mod translate;
 
+use llguidance::api::GrammarInit;
 use serde_json::Value;
 
 pub use constraint::{Constraint, GrammarCompiler};
-use lark::{Lark, literal, text_without};
+use members::Options;
+use notation::Notation;
+use rules::{Rules, Symbol};
 
-use crate::reply::{Calls, Reasoning};
-use crate::{Error, ReplyParser, Result};
-
-const MAX_SOURCE_BYTES: usize = 1 << 20;
+use crate::Result;
+use crate::reply::{Calls, Reasoning, ReplyParser};
 
 /// A form that text must have.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,7 +36,7 @@ pub enum Shape {
 /// A grammar that is not yet tied to a vocabulary.
 #[derive(Clone)]
 pub struct Grammar {
-    source: String,
+    rules: GrammarInit,
     /// If present, the grammar applies from where this parser sees a call start.
     trigger: Option<ReplyParser>,
     optional: bool,
@@ -50,55 +56,47 @@ impl Grammar {
 
     /// For any reasoning, and then either calls or an answer of the given shape.
     pub(crate) fn reply(reasoning: Reasoning, calls: Option<&Calls>, shape: Option<&Shape>) -> Result<Self> {
-        let mut lark = Lark::default();
-        let mut answers = Vec::new();
+        let (mut rules, mut answers) = (Rules::new(), Vec::new());
+        if let Some(shape) = shape {
+            answers.push(vec![rules.transaction(|rules| shape_rule(rules, shape))?]);
+        }
         if let Some(calls) = calls {
-            answers.push(calls::calls_rule(&mut lark, calls, shape.is_some())?);
+            answers.push(vec![calls::calls_rule(&mut rules, calls, shape.is_some())?]);
         }
-        match shape {
-            Some(Shape::Json(schema)) => answers.push(lark.rule(&schema::json_rule(schema, false)?)),
-            Some(Shape::Gbnf(source)) => {
-                check_size(source.len())?;
-                answers.push(translate::gbnf_rule(&mut lark, source)?);
-            }
-            None => {}
-        }
-        let mut thought = |open: &str, close: &str| {
-            lark.terminal(&format!(
-                r"{} {} {} /\n{{0,2}}/",
-                literal(open),
-                text_without(close),
-                literal(close)
-            ))
+        let thoughts = match reasoning {
+            Reasoning::Off => vec![vec![]],
+            Reasoning::Optional(marks) => vec![vec![], vec![thought(&mut rules, marks.open, marks.close)]],
+            Reasoning::Open(marks) => vec![vec![thought(&mut rules, "", marks.close)]],
         };
-        let thought = match reasoning {
-            Reasoning::Off => String::new(),
-            Reasoning::Optional(marks) => thought(marks.open, marks.close) + "?",
-            Reasoning::Open(marks) => thought("", marks.close),
-        };
-        Self::finish(lark, &format!("{thought} ({})", answers.join(" | ")))
+        let start = [rules.choice(thoughts), rules.choice(answers)];
+        let start = rules.sequence(start);
+        Ok(Self { rules: rules.finish(start)?, trigger: None, optional: false })
     }
 
     /// For a free reply whose calls, should it make any, are well formed.
-    pub(crate) fn once_calling(calls: &Calls, parser: ReplyParser) -> Result<Option<Self>> {
+    pub(crate) fn once_calling(calls: &Calls, parser: ReplyParser) -> Result<Self> {
+        let mut rules = Rules::new();
+        let start = calls::calls_rule(&mut rules, calls, true)?;
         let optional = !calls.tools.iter().any(|tool| tool.strict);
-        let mut lark = Lark::default();
-        match calls::calls_rule(&mut lark, calls, true).and_then(|start| Self::finish(lark, &start)) {
-            Ok(grammar) => Ok(Some(Self { trigger: Some(parser), optional, ..grammar })),
-            Err(_) if optional => Ok(None),
-            Err(error) => Err(error),
-        }
-    }
-
-    fn finish(lark: Lark, start: &str) -> Result<Self> {
-        check_size(lark.len())?;
-        Ok(Self { source: lark.finish(start), trigger: None, optional: false })
+        Ok(Self { rules: rules.finish(start)?, trigger: Some(parser), optional })
     }
 }
 
-fn check_size(bytes: usize) -> Result<()> {
-    if bytes > MAX_SOURCE_BYTES {
-        return Err(Error::Grammar(format!("the grammar is larger than {} MiB", MAX_SOURCE_BYTES >> 20)));
+fn shape_rule(rules: &mut Rules, shape: &Shape) -> Result<Symbol> {
+    match shape {
+        Shape::Json(schema) => {
+            let forms = json_schema::forms(schema, false, &mut rules.regexes)?;
+            // Schemas put an explanation before its conclusion on purpose, and the model may not see them.
+            Notation::new(rules, &forms, None, Options { keeps_order: true, lenient: false }).root()
+        }
+        Shape::Gbnf(source) => translate::gbnf_rule(rules, source),
     }
-    Ok(())
+}
+
+fn thought(rules: &mut Rules, open: &str, close: &str) -> Symbol {
+    let regexes = &mut rules.regexes;
+    let (open, close) = (regexes.literal(open), regexes.literal(close));
+    let parts = [open, regexes.not_containing(regexes.any_text, close), close, regexes.fixed(r"\n{0,2}")];
+    let thought = regexes.concat(parts);
+    rules.lexeme(thought)
 }

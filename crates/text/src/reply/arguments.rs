@@ -1,10 +1,15 @@
 //! Rewriting a call's arguments as JSON while they stream.
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::scan::{Match, before, is_gap, sequence};
-use super::syntax::{Arguments, Tags};
+use super::scan::{Match, any, before_first, is_gap, sequence};
+use super::syntax::{Arguments, CallSyntax, DELIMITERS, Tags};
 use super::tools::Tool;
+use crate::schema::Types;
+
+/// JSON's whitespace.
+const BLANKS: [char; 4] = [' ', '\n', '\r', '\t'];
 
 /// What a reader did with the text so far.
 pub(super) enum Step {
@@ -24,16 +29,24 @@ pub(super) struct ArgumentReader {
     expects_key: bool,
     /// The tagged argument whose value comes next.
     key: Option<String>,
+    /// Whether that value began with its syntax's padding.
+    padded: bool,
 }
 
 impl ArgumentReader {
-    pub fn step(&mut self, syntax: &Arguments, tool: &Tool, text: &str, json: &mut String) -> Step {
-        match syntax {
+    pub fn step(&mut self, syntax: &CallSyntax, tool: &Tool, text: &str, json: &mut String) -> Step {
+        match &syntax.arguments {
             _ if text.is_empty() => Step::Wait,
             Arguments::Json => self.json(text, json),
-            Arguments::Tagged(tags) if self.key.is_some() => self.tagged_value(tags, tool, text, json),
-            Arguments::Tagged(tags) => self.tagged_key(tags, text, json),
-            Arguments::Quoted(quote) if self.in_string => self.raw_string(text, "", quote, json),
+            Arguments::Tagged(tags) => match &self.key {
+                Some(key) => self.tagged_value(syntax, tags, tool.argument_types().of(key), text, json),
+                None => self.tagged_key(tags, text, json),
+            },
+            Arguments::Quoted(quote) if self.in_string => {
+                let delimiters = if self.expects_key { &[":"][..] } else { &DELIMITERS };
+                let ends = |_: &str, after: &str| any(delimiters.iter().map(|mark| sequence(after, [mark])));
+                self.raw_string(text, before_first(text, quote, ends), "", quote, json)
+            }
             Arguments::Quoted(quote) => self.quoted(quote, text, json),
         }
     }
@@ -83,23 +96,44 @@ impl ArgumentReader {
         json.push_str(&format!("{}: ", Value::from(key)));
         self.brackets = vec!['{'];
         self.key = Some(key.to_owned());
+        self.padded = value.starts_with(tags.padding);
         Step::Took(text.len() - value.strip_prefix(tags.padding).unwrap_or(value).len())
     }
 
-    fn tagged_value(&mut self, tags: &Tags, tool: &Tool, text: &str, json: &mut String) -> Step {
-        if self.in_string {
-            return self.raw_string(text, tags.padding, tags.after_value, json);
-        }
-        let types = tool.types_of(self.key.as_deref().unwrap_or_default());
-        if types == ["string"] {
+    fn tagged_value(
+        &mut self,
+        syntax: &CallSyntax,
+        tags: &Tags,
+        types: Option<Types>,
+        text: &str,
+        json: &mut String,
+    ) -> Step {
+        // An argument that cannot be a string is read as any JSON, even of a wrong type.
+        let literals = types.filter(|types| types.has(Types::STRING)).unwrap_or(Types::ALL);
+        let expected = text.trim_start_matches(BLANKS).chars().next().map(types_starting_with);
+        if !self.in_string && expected.is_some_and(|expected| !literals.has(expected)) {
             return self.open_string(0, json);
         }
-        let Some(end) = text.find(tags.after_value) else { return Step::Wait };
+        let is_nested = !self.in_string
+            && types.is_some()
+            && expected.is_some_and(|expected| expected.has(Types::ARRAY | Types::OBJECT));
+        let ends = |before: &str, after: &str| {
+            let is_beside_padding =
+                after.is_empty() || after.starts_with(tags.padding) || before.ends_with(tags.padding);
+            if self.padded && !is_beside_padding || is_nested && ends_within_string(before) {
+                return Match::No;
+            }
+            any(syntax.after_argument(tags).map(|mark| sequence(after, [mark])))
+        };
+        let (end, closed) = before_first(text, tags.after_value, ends);
+        if self.in_string {
+            return self.raw_string(text, (end, closed), tags.padding, tags.after_value, json);
+        }
+        if !closed {
+            return Step::Wait;
+        }
         let raw = text[..end].strip_suffix(tags.padding).unwrap_or(&text[..end]);
-        let admits =
-            |value: &Value| !types.contains(&"string") || types.iter().any(|name| has_type(value, name));
-        let value = literal(raw).filter(|value| !value.is_string() && admits(value));
-        json.push_str(&value.unwrap_or_else(|| raw.into()).to_string());
+        push_value(raw, literals, json);
         self.key = None;
         Step::Took(end + tags.after_value.len())
     }
@@ -117,9 +151,11 @@ impl ArgumentReader {
             _ => {
                 let ends: &[char] = if self.expects_key { &[':'] } else { &[',', '}', ']'] };
                 let Some(end) = text.find(ends) else { return Step::Wait };
-                let word = text[..end].trim_end();
-                let value = if self.expects_key { None } else { literal(word) };
-                json.push_str(&value.unwrap_or_else(|| word.into()).to_string());
+                push_value(
+                    text[..end].trim_end(),
+                    if self.expects_key { Types::NONE } else { Types::ALL },
+                    json,
+                );
                 Step::Took(end)
             }
         }
@@ -131,9 +167,15 @@ impl ArgumentReader {
         Step::Took(len)
     }
 
-    /// Escapes a string's text up to `close`, less the padding before it.
-    fn raw_string(&mut self, text: &str, padding: &str, close: &str, json: &mut String) -> Step {
-        let (end, closed) = before(text, close);
+    /// Escapes a string's text up to `end`, less the padding there. If `closed`, `close` follows.
+    fn raw_string(
+        &mut self,
+        text: &str,
+        (end, closed): (usize, bool),
+        padding: &str,
+        close: &str,
+        json: &mut String,
+    ) -> Step {
         let certain = text[..end].strip_suffix(padding).unwrap_or(&text[..end]);
         let escaped = Value::from(certain).to_string();
         json.push_str(&escaped[1..escaped.len() - usize::from(!closed)]);
@@ -148,16 +190,44 @@ impl ArgumentReader {
     }
 }
 
-/// JSON, or one of the Python words that templates print for earlier calls.
-fn literal(text: &str) -> Option<Value> {
-    match text.trim() {
-        "True" => Some(true.into()),
-        "False" => Some(false.into()),
-        "None" => Some(Value::Null),
-        text => serde_json::from_str(text).ok(),
+/// Copies JSON of one of the `literals` as it is, so that numbers keep their digits. Other text is a string.
+fn push_value(raw: &str, literals: Types, json: &mut String) {
+    // Templates print the Python words for earlier calls.
+    let text = match raw.trim_matches(BLANKS) {
+        "True" => "true",
+        "False" => "false",
+        "None" => "null",
+        text => text,
+    };
+    let kind = match text.chars().next().map_or(Types::NONE, types_starting_with) {
+        Types::NUMBER if text.contains(['.', 'e', 'E']) => Types::FRACTION,
+        Types::NUMBER => Types::INTEGER,
+        kind => kind,
+    };
+    if literals.has(kind) && serde_json::from_str::<IgnoredAny>(text).is_ok() {
+        json.push_str(text);
+    } else {
+        json.push_str(&Value::from(raw).to_string());
     }
 }
 
-fn has_type(value: &Value, name: &str) -> bool {
-    name == super::tools::type_name(value) || name == "number" && value.is_number()
+/// The types other than strings whose values can start with `c`.
+fn types_starting_with(c: char) -> Types {
+    match c {
+        'n' | 'N' => Types::NULL,
+        't' | 'T' | 'f' | 'F' => Types::BOOLEAN,
+        '-' | '0'..='9' => Types::NUMBER,
+        '[' => Types::ARRAY,
+        '{' => Types::OBJECT,
+        _ => Types::NONE,
+    }
+}
+
+fn ends_within_string(json: &str) -> bool {
+    let (mut in_string, mut escaped) = (false, false);
+    for byte in json.bytes() {
+        in_string ^= byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
+    }
+    in_string
 }

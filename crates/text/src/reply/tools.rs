@@ -1,11 +1,13 @@
 //! The tools that a conversation offers.
 
+use std::collections::HashSet;
+use std::sync::OnceLock;
+
 use serde_json::{Value, json};
 
+use crate::schema::ArgumentTypes;
 use crate::{Error, Result};
 
-/// How far `$ref` and `anyOf` are followed to learn an argument's type. They can form cycles.
-const MAX_SCHEMAS_VISITED: usize = 256;
 /// Each result of a call gets a copy of its name.
 pub(crate) const MAX_NAME_BYTES: usize = 512;
 
@@ -16,11 +18,22 @@ pub(crate) struct Tool {
     pub parameters: Value,
     /// Arguments must match the schema even when the model chose to call.
     pub strict: bool,
+    types: OnceLock<ArgumentTypes>,
 }
 
 impl Tool {
+    pub fn parse_all(definitions: &[Value]) -> Result<Vec<Self>> {
+        let parse = |(index, definition)| Self::parse(index, definition);
+        let tools: Vec<Self> = definitions.iter().enumerate().map(parse).collect::<Result<_>>()?;
+        let mut names = HashSet::new();
+        match tools.iter().find(|tool| !names.insert(tool.name.as_str())) {
+            Some(tool) => Err(Error::Invalid(format!("tools defines {:?} twice", tool.name))),
+            None => Ok(tools),
+        }
+    }
+
     /// From OpenAI's `{"type": "function", "function": {...}}`.
-    pub fn parse(index: usize, definition: &Value) -> Result<Self> {
+    fn parse(index: usize, definition: &Value) -> Result<Self> {
         let invalid = |rest: &str| Error::Invalid(format!("tools[{index}].{rest}"));
         if definition["type"] != "function" {
             return Err(invalid("type must be \"function\""));
@@ -40,54 +53,25 @@ impl Tool {
             _ => return Err(invalid("function.parameters must be the JSON schema of an object")),
         };
         parameters["type"] = "object".into();
-        Ok(Self { name: name.to_owned(), parameters, strict: function["strict"] == true })
+        Ok(Self {
+            name: name.to_owned(),
+            parameters,
+            strict: function["strict"] == true,
+            types: OnceLock::new(),
+        })
     }
 
-    /// The schema that a local `$ref` names.
-    pub fn resolve(&self, reference: &Value) -> Option<&Value> {
-        self.parameters.pointer(reference.as_str()?.strip_prefix('#')?)
-    }
-
-    /// The JSON types that an argument may have; none if the schema does not say.
-    pub fn types_of(&self, key: &str) -> Vec<&str> {
-        let mut types = Vec::new();
-        let mut schemas = vec![&self.parameters["properties"][key]];
-        for _ in 0..MAX_SCHEMAS_VISITED {
-            let Some(schema) = schemas.pop() else { break };
-            types.extend(declared_types(schema));
-            types.extend(
-                listed_values(schema).into_iter().flatten().map(|value| -> &str { type_name(value) }),
-            );
-            schemas.extend(self.resolve(&schema["$ref"]));
-            schemas.extend(
-                ["anyOf", "oneOf", "allOf"].iter().filter_map(|key| schema[key].as_array()).flatten(),
-            );
+    /// It stands in for the arguments of a tool whose schema cannot be enforced.
+    pub fn taking_anything() -> Self {
+        Self {
+            name: String::new(),
+            parameters: json!({"type": "object"}),
+            strict: false,
+            types: OnceLock::new(),
         }
-        types.sort_unstable();
-        types.dedup();
-        types
     }
-}
 
-/// The names in a schema's `type`.
-pub(crate) fn declared_types(schema: &Value) -> Vec<&str> {
-    let names = schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
-    names.iter().filter_map(Value::as_str).collect()
-}
-
-/// The values of a schema's `const` or `enum`.
-pub(crate) fn listed_values(schema: &Value) -> Option<&[Value]> {
-    schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
-}
-
-pub(super) fn type_name(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(number) if number.is_f64() => "number",
-        Value::Number(_) => "integer",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
+    pub fn argument_types(&self) -> &ArgumentTypes {
+        self.types.get_or_init(|| ArgumentTypes::new(&self.parameters))
     }
 }

@@ -6,6 +6,8 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind, from_args};
 use minijinja::{Error, ErrorKind, Value, filters};
 
+use super::values::LongNumber;
+
 use super::{MAX_DEPTH, MAX_PROMPT_BYTES, TAG};
 
 /// Python's `str`.
@@ -94,6 +96,7 @@ impl Style {
             ValueKind::Number if value.is_integer() => write!(out, "{value}")?,
             ValueKind::Number => float(f64::try_from(value.clone())?, out)?,
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.container(value, depth, out)?,
+            _ if let Some(LongNumber(digits)) = value.downcast_object_ref() => out.push_str(digits),
             _ => self.quoted(&value.to_string(), out)?,
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use minijinja::Value;
-use minijinja::value::{Enumerator, Object};
+use minijinja::value::{Enumerator, Object, ObjectRepr};
 use serde_json::{Map, Value as Json};
 
 /// A template's variables. Clones share the values, and a later value of a name replaces an earlier one.
@@ -34,10 +34,33 @@ fn of_json(json: &Json) -> Value {
         Json::Bool(value) => (*value).into(),
         Json::Number(number) if let Some(whole) = number.as_i64() => whole.into(),
         Json::Number(number) if let Some(whole) = number.as_i128() => whole.into(),
-        Json::Number(number) => number.as_f64().into(),
+        Json::Number(number) => match number.as_f64() {
+            Some(float) if digits(&format!("{float:e}")) == digits(&number.to_string()) => float.into(),
+            _ => Value::from_object(LongNumber(number.to_string())),
+        },
         Json::String(text) => text.as_str().into(),
         Json::Array(items) => items.iter().map(of_json).collect(),
         Json::Object(fields) => pairs(fields).collect(),
+    }
+}
+
+/// A number's significant digits.
+fn digits(number: &str) -> String {
+    let mantissa = number.split(['e', 'E']).next().unwrap_or_default();
+    mantissa.replace(['-', '.'], "").trim_matches('0').to_owned()
+}
+
+/// A number with more digits than a float holds. A template can only print it.
+#[derive(Debug)]
+pub(super) struct LongNumber(pub String);
+
+impl Object for LongNumber {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn render(self: &Arc<Self>, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
     }
 }
 

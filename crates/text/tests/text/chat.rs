@@ -315,9 +315,10 @@ fn small_requests_cannot_multiply_into_large_ones() {
         tool_choice: ToolChoice::Required,
         ..asking()
     };
-    let many_types =
-        json!({"$defs": {"a": "b".repeat(400_000)}, "properties": {"c": {"type": vec!["null"; 50_000]}}});
-    assert!(refusal(with_tool(json!({"name": "go", "parameters": many_types}))).contains("too large"));
+    let either =
+        |n: usize| json!({"anyOf": [{"required": [format!("a{n}")]}, {"required": [format!("b{n}")]}]});
+    let doubling = json!({"allOf": (0..40).map(either).collect::<Value>()});
+    assert!(refusal(with_tool(json!({"name": "go", "parameters": doubling}))).contains("more than 1,000"));
 
     let name = "a".repeat(513);
     assert!(refusal(with_tool(json!({"name": name}))).contains("512 bytes"));

@@ -7,7 +7,7 @@ use crate::vocabulary;
 
 /// Stands in for a model, over a real vocabulary.
 pub struct Writer {
-    tokenizer: Arc<Tokenizer>,
+    pub tokenizer: Arc<Tokenizer>,
     pub compiler: GrammarCompiler,
 }
 
@@ -17,11 +17,11 @@ impl Writer {
         Self { compiler: GrammarCompiler::new(tokenizer.clone()).unwrap(), tokenizer }
     }
 
-    fn compile(&self, shape: Shape) -> Result<Constraint> {
+    pub fn compile(&self, shape: Shape) -> Result<Constraint> {
         self.compiler.compile(&Grammar::new(&shape)?)
     }
 
-    fn allowed(&self, constraint: &mut Constraint) -> Vec<u32> {
+    pub fn allowed(&self, constraint: &mut Constraint) -> Vec<u32> {
         let mut words = vec![u32::MAX; self.tokenizer.len() / 32 + 3];
         constraint.mask(&mut words).unwrap();
         (0..words.len() as u32 * 32).filter(|id| words[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
@@ -159,4 +159,32 @@ fn a_token_too_long_to_index_is_never_allowed() {
     let tokenizer = Arc::new(Tokenizer::from_metadata(&metadata).unwrap());
     let writer = Writer { compiler: GrammarCompiler::new(tokenizer.clone()).unwrap(), tokenizer };
     assert_eq!(writer.allowed(&mut writer.compile(Shape::Gbnf("root ::= [ab]+".into())).unwrap()), [5, 6, 7]);
+}
+
+#[test]
+fn an_ambiguous_grammar_fails_before_its_masks_get_slow() {
+    let writer = Writer::new("qwen2");
+    let word = writer.tokenizer.encode(" the", false, false);
+    let bytes_until_failure = |source: &str| {
+        let mut constraint = writer.compile(Shape::Gbnf(source.into())).unwrap();
+        (0..1200).step_by(4).find_map(|bytes| {
+            let step = |&id| constraint.mask(&mut [u32::MAX; 64]).and_then(|()| constraint.accept(id));
+            word.iter().try_for_each(step).err().map(|error| (bytes, error.to_string()))
+        })
+    };
+    let (bytes, message) = bytes_until_failure("root ::= e\ne ::= [a-z ] | [a-z ] e e | [a-z ] e").unwrap();
+    assert!(bytes > 20 && message.contains("less ambiguous"), "{bytes}: {message}");
+    assert_eq!(bytes_until_failure("root ::= root [a-z ] | [a-z ]"), None);
+}
+
+#[test]
+fn repetitions_of_a_recursive_rule_are_counted_exactly() {
+    let writer = Writer::new("qwen2");
+    for (min, max) in [(0, 1), (0, 6), (3, 3), (5, 12)] {
+        let source = format!("root ::= p{{{min},{max}}}\np ::= \"(\" p? \")\"");
+        let constraint = writer.compile(Shape::Gbnf(source)).unwrap();
+        for count in 0..14 {
+            assert_eq!(writer.can_write(&constraint, &"()".repeat(count)), (min..=max).contains(&count));
+        }
+    }
 }

@@ -1,7 +1,9 @@
+mod calls;
 mod chat;
 mod ends;
 mod grammar;
 mod prompt;
+mod schemas;
 mod template;
 mod tokenizer;
 mod training;

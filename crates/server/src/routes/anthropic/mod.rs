@@ -26,21 +26,21 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let omits_thinking = body.at("thinking").at("display").get()? == Some("omitted");
     settings.plan(
         engine,
-        vec![Prompt::of_turn(app, engine, turn(app, engine, body)?)?],
+        vec![Prompt::of_turn(app, engine, turn(app, engine, body, false)?)?],
         Messages { identity: Identity::new(app, "msg_"), omits_thinking },
     )
 }
 
 pub fn count_tokens(app: &App, engine: &Engine, body: &Field) -> Result<Lazy> {
-    let text = turn(app, engine, body)?.1.prompt;
+    let text = turn(app, engine, body, true)?.1.prompt;
     check_text(&body.at("messages"), &engine.tokenizer, &text)?;
     Ok(json!({"input_tokens": engine.tokenizer.encode(&text).len()}).into())
 }
 
-fn turn(app: &App, engine: &Engine, body: &Field) -> Result<(Chat, Turn)> {
+fn turn(app: &App, engine: &Engine, body: &Field, prompt_only: bool) -> Result<(Chat, Turn)> {
     let mut effort = Effort::read(body)?;
     let chat = input::chat(body, &mut effort)?;
     let typed = Some(body.at("output_config").object()?.at("format")).filter(Field::is_present);
     let format = asked_format(body, typed.unwrap_or(body.at("output_format")))?;
-    chat_turn(app, engine, body, chat, format, effort)
+    chat_turn(app, engine, body, chat.prompt_only(prompt_only), format, effort)
 }
