@@ -279,6 +279,8 @@ fn a_templates_own_calls_are_parsed_and_allowed() {
         ("parameter-tags", CALL_TAGS),
         ("key-value-tags", CALL_TAGS),
         ("quoted", QUOTED_CALL),
+        ("call-list", ["[TOOL_CALLS]", "]"]),
+        ("marked-arguments", ["[TOOL_CALLS]", "}"]),
     ] {
         check_own_call(name, &own_template(name), ends);
     }
