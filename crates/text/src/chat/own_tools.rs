@@ -1,4 +1,4 @@
-//! What a template knows of tools, and the ids of calls that it accepts.
+//! What a template knows of tools, and the form of earlier calls that it accepts.
 
 use serde_json::{Value, json};
 
@@ -21,28 +21,16 @@ pub(super) enum OwnTools {
 
 impl OwnTools {
     pub fn of(template: &ChatTemplate) -> Self {
-        let source = template.source();
-        let shows_probe = |word: &str, variables: Value| {
-            let render = |variables| template.render(variables).ok();
-            source.contains(word)
-                && variables.as_object().and_then(render).is_some_and(|text| text.contains(PROBE))
-        };
-        let (user, parameters) =
-            (json!({"role": "user", "content": "Hi"}), json!({"type": "object", "properties": {}}));
-        let tool = json!({"type": "function", "function": {"name": PROBE, "description": "", "parameters": parameters}});
-        // Some templates can only join the arguments as a string.
-        let writes_calls = |arguments: Value| {
-            let call = json!({"id": "call00001", "type": "function", "function": {"name": PROBE, "arguments": arguments}});
-            let calls = [json!(""), Value::Null]
-                .map(|content| json!({"role": "assistant", "content": content, "tool_calls": [call]}));
-            calls.iter().any(|call| shows_probe("tool_calls", json!({"messages": [user, call]})))
-        };
+        let (source, call) = (template.source(), text_before_call(template));
+        let is_taught = |syntax| std::ptr::eq(syntax, &TAGGED_JSON);
+        // Some families write the name, and no JSON, straight after the same mark.
+        let has_bare_name = call.as_ref().is_some_and(|text| text.trim_end().ends_with(TAGGED_JSON.open));
         match CallSyntax::of_template(source) {
+            Some(syntax) if is_taught(syntax) && has_bare_name => Self::Unknown,
             Some(syntax) if source.contains("tools") => Self::Known(syntax),
             // It cannot list the tools, but its calls are those that are taught.
-            Some(syntax) if std::ptr::eq(syntax, &TAGGED_JSON) => Self::None,
-            _ if shows_probe("tools", json!({"messages": [user], "tools": [tool]})) => Self::Unknown,
-            _ if writes_calls(json!({})) || writes_calls(json!("{}")) => Self::Unknown,
+            Some(syntax) if is_taught(syntax) => Self::None,
+            _ if call.is_some() || lists_tools(template) => Self::Unknown,
             _ => Self::None,
         }
     }
@@ -65,17 +53,52 @@ impl OwnTools {
         }
     }
 
-    /// Gives earlier calls and their results ids of the form that the template demands.
-    pub fn adapt_ids(self, messages: &mut [Message]) {
+    /// Gives earlier calls and their results the form that Mistral's templates need.
+    pub fn adapt_history(self, messages: &mut [Message]) {
         if !matches!(self, Self::Known(syntax) if syntax.needs_short_ids()) {
             return;
         }
         for fields in messages.iter_mut().filter_map(|message| message.fields.as_deref_mut()) {
-            let calls = fields.get_mut("tool_calls").and_then(Value::as_array_mut);
-            calls.into_iter().flatten().for_each(|call| shorten(&mut call["id"]));
+            for call in fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+                shorten(&mut call["id"]);
+                // Some print the function whole, and the model writes its name first.
+                let function = &mut call["function"];
+                *function =
+                    json!({"name": function["name"].take(), "arguments": function["arguments"].take()});
+            }
             fields.get_mut("tool_call_id").into_iter().for_each(shorten);
         }
     }
+}
+
+fn lists_tools(template: &ChatTemplate) -> bool {
+    let function =
+        json!({"name": PROBE, "description": "", "parameters": {"type": "object", "properties": {}}});
+    let variables = json!({"messages": [greeting()], "tools": [{"type": "function", "function": function}]});
+    template.source().contains("tools") && text_before_probe(template, &variables).is_some()
+}
+
+/// What the template writes up to the name of an earlier call, if it writes calls.
+fn text_before_call(template: &ChatTemplate) -> Option<String> {
+    // Some templates can only join the arguments as a string, and some want no content beside a call.
+    let forms =
+        [json!({}), json!("{}")].map(|arguments| [(arguments.clone(), json!("")), (arguments, Value::Null)]);
+    let mut forms = forms.into_iter().flatten().filter(|_| template.source().contains("tool_calls"));
+    forms.find_map(|(arguments, content)| {
+        let function = json!({"name": PROBE, "arguments": arguments});
+        let call = json!({"id": "call00001", "type": "function", "function": function});
+        let turn = json!({"role": "assistant", "content": content, "tool_calls": [call]});
+        text_before_probe(template, &json!({"messages": [greeting(), turn]}))
+    })
+}
+
+fn greeting() -> Value {
+    json!({"role": "user", "content": "Hi"})
+}
+
+fn text_before_probe(template: &ChatTemplate, variables: &Value) -> Option<String> {
+    let text = template.render(variables.as_object()?).ok()?;
+    Some(text.split_once(PROBE)?.0.to_owned())
 }
 
 /// The result depends on the id alone, so that a conversation's earlier prompts stay cached.

@@ -35,7 +35,7 @@ impl<'a> Renderer<'a> {
     /// A request's messages, ready to be rendered.
     pub fn messages(&self, given: &[Value]) -> Result<Vec<Message>> {
         let mut messages = messages::normalise(given)?;
-        self.format.own_tools.adapt_ids(&mut messages);
+        self.format.own_tools.adapt_history(&mut messages);
         if let Some(escaper) = &self.format.escaper {
             messages.iter_mut().for_each(|message| escaper.tag_message(message));
         }

@@ -460,7 +460,7 @@ fn mistrals_marks_are_not_hidden_as_control_tokens() {
 fn after_a_call(id: &str) -> Conversation {
     let mut conversation = with_integer();
     conversation.messages.extend([
-        json!({"role": "assistant", "tool_calls": [{"id": id, "function": {"name": "f", "arguments": "{}"}}]}),
+        json!({"role": "assistant", "tool_calls": [{"id": id, "function": {"arguments": "{}", "name": "f"}}]}),
         json!({"role": "tool", "tool_call_id": id, "content": "ok"}),
     ]);
     conversation
@@ -477,6 +477,9 @@ fn mistrals_templates_get_the_tools_and_ids_of_nine_characters() {
     let (first, second) = (words("call_0123456789_1"), words("call_0123456789_2"));
     assert!(first[1].len() == 9 && first[1].chars().all(|c| c.is_ascii_alphanumeric()));
     assert!(first[1] == first[2] && first[1] != second[1]);
+
+    let whole = "{# tools [TOOL_CALLS] #}{{ messages[1].tool_calls[0].function | tojson }}";
+    assert_eq!(prepare(whole, &after_a_call("1")).unwrap().prompt, r#"{"name": "f", "arguments": {}}"#);
 }
 
 #[test]
@@ -488,13 +491,14 @@ fn a_template_with_an_unknown_syntax_is_never_taught_another() {
     };
     for (template, history) in [
         (calls("<|invoke|>"), "<|invoke|>f"),
+        (format!("{{# tools #}}{}", calls("<tool_call> ")), "<tool_call> f"),
         (format!("{{# tools <parameter= #}}{}", calls("<own:tool_call>")), "<own:tool_call>f"),
         ("{{ tools | tojson }}{{ messages[-1].role }}".into(), "nulltool"),
     ] {
         let message = prepare(&template, &with_integer()).err().unwrap().to_string();
         assert!(message.starts_with("tools cannot be called"), "{message}");
         let prompt_only = Conversation { prompt_only: true, ..after_a_call("1") };
-        assert!(!prepare(&template, &prompt_only).unwrap().prompt.contains("<tool_call>"));
+        assert!(!prepare(&template, &prompt_only).unwrap().prompt.contains("You can call"));
         let without_tools = Conversation { tool_choice: ToolChoice::None, ..after_a_call("1") };
         assert_eq!(prepare(&template, &without_tools).unwrap().prompt, history);
     }
