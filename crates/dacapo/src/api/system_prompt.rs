@@ -20,6 +20,7 @@ impl Model {
             tools: tools.clone(),
             tool_choice: tool_choice.clone(),
             variables: variables.clone(),
+            prompt_only: true,
             ..Conversation::default()
         };
         let probe = self.chat_format()?.prepare(&probe).map_err(Error::text)?.prompt;
