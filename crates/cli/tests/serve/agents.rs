@@ -224,6 +224,11 @@ fn documents_and_results_of_every_kind_reach_the_model_as_text() {
     let input = json!([user("Go"), {"type": "function_call_output", "call_id": "1", "output": output}]);
     assert_eq!(prompts.of(RESPONSES, json!({"input": input})), format!("[user]Go[tool]{note}"));
 
+    let task = json!([{"type": "input_text", "text": "Task:"}, {"type": "encrypted_content", "encrypted_content": "Go"}]);
+    let input =
+        json!([{"type": "agent_message", "author": "/root", "recipient": "/root/sub", "content": task}]);
+    assert_eq!(prompts.of(RESPONSES, json!({"input": input})), "[user]Task:\nGo");
+
     let searched = json!({"role": "assistant", "content": [
         {"type": "server_tool_use", "id": "1", "name": "web_search", "input": {"query": "q"}},
         {"type": "web_search_tool_result", "tool_use_id": "1", "content": [{"title": "T", "encrypted_content": "E"}]},

@@ -125,13 +125,14 @@ impl History {
     }
 }
 
-/// A tool's output, which may hold more than text.
+/// A tool's output or an agent's message, which may hold more than text.
 fn parts(output: &Field) -> Result<Value> {
     if !output.value.is_array() {
         return Ok(output.text()?.into());
     }
     let part = |part: Field| {
-        Ok(match part.at("text").get::<&str>()? {
+        // Codex labels a sub-agent's task as encrypted, but it is the text that the model here wrote.
+        Ok(match part.any_of(&["text", "encrypted_content"]).get::<&str>()? {
             Some(text) => text_part(text),
             None if part.value["type"] == "input_image" => {
                 image_part(part.at("image_url").get()?.unwrap_or_default())
