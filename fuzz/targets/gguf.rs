@@ -2,7 +2,7 @@
 #![no_main]
 
 use dacapo_gguf::{Gguf, Problem};
-use dacapo_quantize::{Options, Plan};
+use dacapo_quantize::{Options, Recipe};
 use dacapo_text::Tokenizer;
 
 /// Zeros stand for the weights, so that inputs are small and mutations hit the header.
@@ -23,7 +23,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!(tensor.to_f32().len(), tensor.weight_count());
     }
     let _ = dacapo_models::build(&file);
-    let _ = Plan::new(&file, "Q4_K_M".parse().unwrap(), &Options::default());
+    let _ = Recipe::new(&file, "Q4_K_M".parse().unwrap(), &Options::default());
     if let Ok(tokenizer) = Tokenizer::from_gguf(&file) {
         let ids = tokenizer.encode_bytes(b"A fugue <|im_end|> \xff\n\n12 \xc3\xa9<eos>", true, true);
         assert!(ids.iter().all(|&id| (id as usize) < tokenizer.len()));

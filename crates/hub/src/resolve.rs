@@ -13,43 +13,46 @@ use crate::{Error, Hub, ModelName, Progress, Repo, Result, Stage, download};
 impl Hub {
     /// The path of the model's GGUF file, or of its first part. Downloads or converts it if need be.
     pub fn model(&self, model: &ModelName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-        let (mut job, caches) = (Job { hub: self, repo: &model.repo, progress }, self.caches(&model.repo));
+        let (mut resolver, caches) =
+            (Resolver { hub: self, repo: &model.repo, progress }, self.caches(&model.repo));
         let cached = caches.iter().find_map(|cache| Stored::find(cache, model));
-        let latest = job.list(&model.to_string(), cached.is_some());
+        let latest = resolver.list(&model.to_string(), cached.is_some());
         let stored = match latest
             .and_then(|listing| Ok((Choice::new(model, &candidates(&listing))?, listing)))
         {
-            Err(error) => job.fall_back(cached, error)?,
+            Err(error) => resolver.fall_back(cached, error)?,
             Ok((choice, listing)) => {
                 let cache = caches.iter().find(|cache| holds(cache, &listing, &choice)).unwrap_or(&caches[0]);
-                match job.update(cache, &listing, &choice) {
+                match resolver.update(cache, &listing, &choice) {
                     Ok(()) => Stored { cache, commit: listing.commit, choice },
                     // An older version of the same file may stand in, but another quantization may not.
-                    Err(error) => job.fall_back(cached.filter(|cached| cached.choice == choice), error)?,
+                    Err(error) => {
+                        resolver.fall_back(cached.filter(|cached| cached.choice == choice), error)?
+                    }
                 }
             }
         };
         match stored.choice {
             Choice::Gguf(_) => Ok(stored.files().swap_remove(0)),
-            Choice::Convert(out_type) => job.convert(stored.cache, &stored.commit, out_type),
+            Choice::Convert(out_type) => resolver.convert(stored.cache, &stored.commit, out_type),
         }
     }
 
     /// The folder of the repository's safetensors checkpoint, at its latest commit that can be had.
     pub fn checkpoint(&self, repo: &Repo, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-        let (mut job, caches) = (Job { hub: self, repo, progress }, self.caches(repo));
+        let (mut resolver, caches) = (Resolver { hub: self, repo, progress }, self.caches(repo));
         let cached = caches.iter().find_map(|cache| {
             let commit = cache.commits().into_iter().find(|commit| has_checkpoint(&cache.present(commit)))?;
             Some(cache.snapshot(&commit))
         });
-        let listing = match job.list(&repo.to_string(), cached.is_some()) {
+        let listing = match resolver.list(&repo.to_string(), cached.is_some()) {
             Ok(listing) if has_checkpoint(&listing.paths()) => listing,
             Ok(_) => return Err(Error::NoCheckpoint(repo.clone())),
-            Err(error) => return job.fall_back(cached, error),
+            Err(error) => return resolver.fall_back(cached, error),
         };
         let cache =
             caches.iter().find(|cache| cache.holds(&listing, is_checkpoint_file)).unwrap_or(&caches[0]);
-        job.download_checkpoint(cache, &listing)?;
+        resolver.download_checkpoint(cache, &listing)?;
         cache.advance(&listing.commit)?;
         Ok(cache.snapshot(&listing.commit))
     }
@@ -104,13 +107,13 @@ fn is_whole(conversion: &Path) -> bool {
     Gguf::open(conversion).is_ok()
 }
 
-struct Job<'a> {
+struct Resolver<'a> {
     hub: &'a Hub,
     repo: &'a Repo,
     progress: &'a mut dyn FnMut(Progress),
 }
 
-impl Job<'_> {
+impl Resolver<'_> {
     fn list(&self, wanted: &str, is_cached: bool) -> Result<Listing> {
         match (self.hub.offline, is_cached) {
             (true, _) => Err(Error::Offline(wanted.into())),

@@ -1,12 +1,12 @@
 //! Quantizes GGUF models, and collects importance matrices. Internal to dacapo.
 //!
-//! A [`Mix`] names a block type for each tensor. A [`Plan`] holds all such choices for one file, and writes
+//! A [`Mix`] names a block type for each tensor. A [`Recipe`] holds all such choices for one file, and writes
 //! the new one. An [`Imatrix`] tells the search for each block's scales which columns matter most.
 
 mod error;
 mod imatrix;
 mod mix;
-mod plan;
+mod recipe;
 mod role;
 mod search;
 mod write;
@@ -14,5 +14,5 @@ mod write;
 pub use error::{Error, Result};
 pub use imatrix::{Collector, Imatrix};
 pub use mix::{Mix, writable_type};
-pub use plan::{Choice, Options, Override, Plan};
+pub use recipe::{Choice, Options, Override, Recipe};
 pub use search::encode;

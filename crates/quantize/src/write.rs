@@ -1,16 +1,16 @@
-//! Carries out a plan, with a bounded piece of one tensor in memory at a time.
+//! Carries out a recipe, with a bounded piece of one tensor in memory at a time.
 
 use std::path::Path;
 
 use dacapo_gguf::{BlockType, Writer};
 use rayon::prelude::*;
 
-use crate::{Choice, Error, Plan, Result, encode};
+use crate::{Choice, Error, Recipe, Result, encode};
 
 const PIECE_WEIGHTS: usize = 16 << 20;
 const LARGEST_F16: f32 = 65504.0;
 
-impl Plan<'_> {
+impl Recipe<'_> {
     /// Writes the file whole or not at all. `progress` hears how many of the source's bytes are done, and
     /// of how many. The result does not depend on the threads, which are by default one for each core.
     pub fn write(

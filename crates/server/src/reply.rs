@@ -27,7 +27,7 @@ const MAX_WAIT_FOR_VERDICT: Duration = Duration::from_secs(4);
 const MAX_HELD_TOKENS: usize = 64;
 
 /// What a route wants done. Requests and choices correspond.
-pub struct Plan {
+pub struct Prepared {
     pub requests: Vec<Request>,
     pub choices: Vec<Choice>,
     pub protocol: Box<dyn Protocol>,
@@ -37,15 +37,15 @@ pub struct Plan {
     pub shows_reasoning: bool,
 }
 
-/// Runs the plan that `route` makes of the body. When the client hangs up, this future or its stream
+/// Runs what `route` prepares from the body. When the client hangs up, this future or its stream
 /// is dropped, and the events with it, which cancels the work.
 pub async fn generate(
     app: Arc<App>,
     body: Body,
     scopes: &'static [Scope],
-    route: fn(&App, &Engine, &Field) -> Result<Plan>,
+    route: fn(&App, &Engine, &Field) -> Result<Prepared>,
 ) -> Result<Response> {
-    let Plan { requests, choices, protocol, stream, keep_alive, shows_reasoning } =
+    let Prepared { requests, choices, protocol, stream, keep_alive, shows_reasoning } =
         with_json(&app, body, scopes, route).await?;
     let engine = app.engine()?;
     let mut reply = Reply {

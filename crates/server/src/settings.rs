@@ -12,7 +12,7 @@ use crate::error::{ApiError, Result};
 use crate::fields::Field;
 use crate::prompt::{Prompt, overflow};
 use crate::protocol::Protocol;
-use crate::reply::Plan;
+use crate::reply::Prepared;
 use crate::rules::Rules;
 
 pub const MAX_TOP_LOGPROBS: i64 = 100;
@@ -86,12 +86,12 @@ impl Settings {
         Self::read(app, engine, body)
     }
 
-    pub fn plan(
+    pub fn prepare(
         mut self,
         engine: &Engine,
         prompts: Vec<Prompt>,
         protocol: impl Protocol + 'static,
-    ) -> Result<Plan> {
+    ) -> Result<Prepared> {
         engine.check_count(prompts.len() * self.choices)?;
         if let Some(prompt) = prompts.iter().find(|prompt| prompt.tokens.len() > engine.layout.context) {
             return Err(overflow("", prompt.tokens.len(), engine.layout.context));
@@ -118,7 +118,7 @@ impl Settings {
             }
         }
         let Self { stream, keep_alive, shows_reasoning, .. } = self;
-        Ok(Plan { requests, choices, protocol: Box::new(protocol), stream, keep_alive, shows_reasoning })
+        Ok(Prepared { requests, choices, protocol: Box::new(protocol), stream, keep_alive, shows_reasoning })
     }
 
     fn limit_copies(&self, prompts: &[Prompt]) -> Result<()> {

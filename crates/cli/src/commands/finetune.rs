@@ -112,12 +112,15 @@ fn train(run: &mut Finetune, checkpoint: &Path, interval: Duration) -> Result<()
     while let (start, Some(step)) = (Instant::now(), run.step()?) {
         let (done, seconds) = (run.steps_done(), start.elapsed().as_secs_f64());
         let blend = |old: f64, new: f64| 0.9 * old + 0.1 * new;
-        let (loss, pace) =
+        let (loss, step_time) =
             recent.map_or((step.loss, seconds), |old| (blend(old.0, step.loss), blend(old.1, seconds)));
-        recent = Some((loss, pace));
-        let left = HumanDuration(Duration::from_secs_f64(pace * (run.steps() - done) as f64));
+        recent = Some((loss, step_time));
+        let left = HumanDuration(Duration::from_secs_f64(step_time * (run.steps() - done) as f64));
         bar.set_position(done as u64);
-        bar.set_message(format!("loss {loss:.4}, {:.0} tokens/s, {left} left", step.tokens as f64 / pace));
+        bar.set_message(format!(
+            "loss {loss:.4}, {:.0} tokens/s, {left} left",
+            step.tokens as f64 / step_time
+        ));
         if bar.is_hidden() || !stdout().is_terminal() {
             let (steps, tokens) = (run.steps(), step.tokens);
             print(format!(

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use dacapo_gguf::{BlockType, Gguf};
 use dacapo_hub::{Progress, Stage};
-use dacapo_quantize::{Choice, Imatrix, Mix, Options, Override, Plan, writable_type};
+use dacapo_quantize::{Choice, Imatrix, Mix, Options, Override, Recipe, writable_type};
 use indicatif::HumanBytes;
 
 use crate::output::{Destination, Kind};
@@ -62,19 +62,19 @@ pub fn run(args: Args) -> Result<()> {
         embedding_type: args.token_embedding_type,
         imatrix: args.imatrix.as_deref().map(Imatrix::open).transpose()?,
     };
-    let plan = Plan::new(&file, mix, &options)?;
-    print_notes(&plan, &options);
+    let recipe = Recipe::new(&file, mix, &options)?;
+    print_notes(&recipe, &options);
     if args.dry_run {
-        return list(&plan);
+        return list(&recipe);
     }
     let output =
         Destination::check(&output, Kind::of_gguf(&file), [&args.input].into_iter().chain(&args.imatrix))?;
     let (mut meter, name) = (Meter::default(), format!("the weights to {mix}"));
-    plan.write(output.path(), threads, &mut |done, total| {
+    recipe.write(output.path(), threads, &mut |done, total| {
         meter.show(Progress { stage: Stage::Convert, name: &name, done, total })
     })?;
     drop(meter);
-    report!("wrote {} ({})", output.path().display(), size(&plan));
+    report!("wrote {} ({})", output.path().display(), size(&recipe));
     Ok(())
 }
 
@@ -101,8 +101,9 @@ fn positionals(input: &Path, words: &[PathBuf]) -> Result<(PathBuf, Mix, Option<
     Ok((output, mix, threads.transpose()?))
 }
 
-fn print_notes(plan: &Plan, options: &Options) {
-    let count = |holds: &dyn Fn(&Choice) -> bool| plan.choices.iter().filter(|choice| holds(choice)).count();
+fn print_notes(recipe: &Recipe, options: &Options) {
+    let count =
+        |holds: &dyn Fn(&Choice) -> bool| recipe.choices.iter().filter(|choice| holds(choice)).count();
     let widened = count(&|choice| choice.wanted != choice.block_type);
     if widened > 0 {
         report!(
@@ -125,22 +126,22 @@ fn print_notes(plan: &Plan, options: &Options) {
     }
 }
 
-fn list(plan: &Plan) -> Result<()> {
+fn list(recipe: &Recipe) -> Result<()> {
     let mut out = std::io::stdout().lock();
-    let width = plan.choices.iter().map(|choice| choice.source.name.len()).max().unwrap_or(0);
-    for Choice { source, block_type, .. } in &plan.choices {
+    let width = recipe.choices.iter().map(|choice| choice.source.name.len()).max().unwrap_or(0);
+    for Choice { source, block_type, .. } in &recipe.choices {
         writeln!(
             out,
             "{:width$}  {:>7} -> {block_type:7} {:?}",
             source.name, source.block_type, source.shape
         )?;
     }
-    Ok(writeln!(out, "{}", size(plan))?)
+    Ok(writeln!(out, "{}", size(recipe))?)
 }
 
-fn size(plan: &Plan) -> String {
-    let bytes: usize = plan.choices.iter().map(|choice| choice.info().byte_len()).sum();
-    let weights: usize = plan.choices.iter().map(|choice| choice.source.weight_count()).sum();
+fn size(recipe: &Recipe) -> String {
+    let bytes: usize = recipe.choices.iter().map(|choice| choice.info().byte_len()).sum();
+    let weights: usize = recipe.choices.iter().map(|choice| choice.source.weight_count()).sum();
     format!(
         "{} of weights, at {:.2} bits each",
         HumanBytes(bytes as u64),

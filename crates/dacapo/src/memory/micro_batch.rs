@@ -80,13 +80,13 @@ mod tests {
     fn rdna_3_5_gets_2048_unless_told_otherwise_and_other_amd_chips_512() {
         for (experts, recurrent) in [(false, false), (true, false), (false, true), (true, true)] {
             let profile = Profile { experts, recurrent, width: 4096 };
-            let card = |name| [gpu(Target::named(name).unwrap().preferred_micro_batch(profile))];
-            let sizes = ["gfx1100", "gfx1150", "gfx1151", "gfx1201"].map(|name| automatic(&card(name)));
+            let amd = |name| [gpu(Target::named(name).unwrap().preferred_micro_batch(profile))];
+            let sizes = ["gfx1100", "gfx1150", "gfx1151", "gfx1201"].map(|name| automatic(&amd(name)));
             assert_eq!(sizes, [512, 2048, 2048, 512]);
             for explicit in [256, 512, 1024] {
-                assert_eq!(resolve(Some(explicit), None, 4096, &card("gfx1151")), explicit);
+                assert_eq!(resolve(Some(explicit), None, 4096, &amd("gfx1151")), explicit);
             }
-            assert_eq!(resolve(None, None, 512, &card("gfx1151")), 512);
+            assert_eq!(resolve(None, None, 512, &amd("gfx1151")), 512);
         }
     }
 

@@ -12,12 +12,12 @@ use crate::api::SessionOptions;
 use crate::error::{Error, Result};
 use crate::model::OffloadOptions;
 
-/// A card for a model like Llama 8B: 5 GiB of weights, 128 KiB a cached token, 256 KiB a step's token.
-struct Card {
+/// A GPU for a model like Llama 8B: 5 GiB of weights, 128 KiB a cached token, 256 KiB a step's token.
+struct FakeGpu {
     free: u64,
 }
 
-impl Backend for Card {
+impl Backend for FakeGpu {
     fn device(&self) -> Device {
         Device { name: "CARD0".into(), description: String::new() }
     }
@@ -53,7 +53,7 @@ fn plan_with(states: Vec<usize>, weights_loaded: bool, free: u64, options: Sessi
     let planner = Planner {
         graph,
         trained_context: 131_072,
-        backend: &Card { free },
+        backend: &FakeGpu { free },
         is_gpu: true,
         weights_loaded,
         reclaimed: 0,
@@ -86,7 +86,7 @@ fn a_large_card_is_used_modestly() {
 #[test]
 fn a_server_on_the_cpu_takes_one_gib_or_one_context_and_at_most_four_gib() {
     let sizes = |trained_context| {
-        let (graph, backend) = (&model_with(Vec::new()), &Card { free: 80 * GIB });
+        let (graph, backend) = (&model_with(Vec::new()), &FakeGpu { free: 80 * GIB });
         let planner = Planner {
             graph,
             trained_context,

@@ -218,7 +218,7 @@ impl std::fmt::Debug for Model {
     }
 }
 
-/// Ends the graph at what its last matrix product reads.
+/// Ends the graph at what its last GEMM reads.
 fn without_head(mut graph: Graph) -> Graph {
     if let Some(head) = graph.nodes.iter().rfind(|node| matches!(node.op, Op::MatMul(_))) {
         graph.nodes.truncate(head.inputs[0].0 + 1);

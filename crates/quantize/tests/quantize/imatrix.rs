@@ -2,7 +2,7 @@ use std::path::Path;
 
 use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor};
 use dacapo_graph::{Builder, Reference, Weight};
-use dacapo_quantize::{Collector, Imatrix, Options, Plan};
+use dacapo_quantize::{Collector, Imatrix, Options, Recipe};
 
 use crate::random;
 
@@ -42,8 +42,9 @@ fn importance(path: &Path) -> Result<Vec<f32>, String> {
         ..Options::default()
     };
     let model = model();
-    let mut plan = Plan::new(&model, "Q4_0".parse().unwrap(), &options).map_err(|error| error.to_string())?;
-    Ok(plan.choices.remove(2).importance.unwrap())
+    let mut recipe =
+        Recipe::new(&model, "Q4_0".parse().unwrap(), &options).map_err(|error| error.to_string())?;
+    Ok(recipe.choices.remove(2).importance.unwrap())
 }
 
 #[test]

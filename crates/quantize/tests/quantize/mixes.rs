@@ -1,5 +1,5 @@
 use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor};
-use dacapo_quantize::{Options, Plan};
+use dacapo_quantize::{Options, Recipe};
 
 const ROLES: [&str; 5] = ["attn_q", "attn_v", "attn_output", "ffn_down", "ffn_gate_inp"];
 
@@ -23,9 +23,9 @@ fn model(columns: usize) -> Gguf {
 /// For each role, the bits in each layer.
 fn bits(mix: &str, options: &Options) -> String {
     let model = model(256);
-    let plan = Plan::new(&model, mix.parse().unwrap(), options).unwrap();
+    let recipe = Recipe::new(&model, mix.parse().unwrap(), options).unwrap();
     let of_role = |role: &str| -> String {
-        let chosen = plan.choices.iter().filter(|choice| choice.source.name.contains(role));
+        let chosen = recipe.choices.iter().filter(|choice| choice.source.name.contains(role));
         chosen.map(|choice| &choice.block_type.name()[1..2]).collect()
     };
     ["attn_v", "attn_output", "ffn_down", "token_embd"].map(of_role).join(" ")
@@ -61,7 +61,7 @@ fn rows_that_do_not_divide_fall_back_and_routers_stay() {
         ("Q4_K", 40, "f16"),
     ] {
         let model = model(columns);
-        let plan = Plan::new(&model, mix.parse().unwrap(), &Options::default()).unwrap();
-        assert_eq!([0, 4].map(|role| plan.choices[role].block_type.name()), [expected, "f16"], "{mix}");
+        let recipe = Recipe::new(&model, mix.parse().unwrap(), &Options::default()).unwrap();
+        assert_eq!([0, 4].map(|role| recipe.choices[role].block_type.name()), [expected, "f16"], "{mix}");
     }
 }

@@ -19,7 +19,7 @@ use crate::format::asked_format;
 use crate::lazy::Lazy;
 use crate::prompt::{Prompt, chat_turn};
 use crate::protocol::{Moment, Protocol, Sse, merged};
-use crate::reply::Plan;
+use crate::reply::Prepared;
 use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 
 fn turn(app: &App, engine: &Engine, body: &Field, prompt_only: bool) -> Result<(Chat, Turn)> {
@@ -39,7 +39,7 @@ pub fn apply_template(app: &App, engine: &Engine, body: &Field) -> Result<Lazy> 
     Ok(json!({"prompt": turn(app, engine, body, true)?.1.prompt}).into())
 }
 
-pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
+pub fn prepare(app: &App, engine: &Engine, body: &Field) -> Result<Prepared> {
     let mut settings = Settings::read(app, engine, body)?;
     settings.logprobs =
         match (body.at("logprobs").flag()?, body.at("top_logprobs").count(0..=MAX_TOP_LOGPROBS)?) {
@@ -52,7 +52,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         tokenizer: engine.tokenizer.clone(),
         sent: Sent::default(),
     };
-    settings.plan(engine, vec![Prompt::of_turn(app, engine, turn(app, engine, body, false)?)?], protocol)
+    settings.prepare(engine, vec![Prompt::of_turn(app, engine, turn(app, engine, body, false)?)?], protocol)
 }
 
 struct ChatCompletions {

@@ -14,10 +14,10 @@ use crate::format::asked_format;
 use crate::lazy::Lazy;
 use crate::prompt::plain_prompts;
 use crate::protocol::{Moment, Protocol, Sse};
-use crate::reply::Plan;
+use crate::reply::Prepared;
 use crate::settings::Settings;
 
-pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
+pub fn prepare(app: &App, engine: &Engine, body: &Field) -> Result<Prepared> {
     let mut settings = Settings::read(app, engine, body)?;
     if body.at("best_of").count(1..=i64::MAX)?.is_some_and(|best_of| best_of > settings.choices) {
         return Err(body.at("best_of").error("cannot be greater than n"));
@@ -31,7 +31,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         sent: Sent::default(),
         offsets: Vec::new(),
     };
-    settings.plan(engine, prompts, protocol)
+    settings.prepare(engine, prompts, protocol)
 }
 
 struct Completions {

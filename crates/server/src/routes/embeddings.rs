@@ -15,14 +15,14 @@ use crate::prompt::{Prompt, adds_special_tokens, plain_prompts};
 use crate::unsupported::Scope;
 use crate::{App, Shared};
 
-struct Plan {
+struct EmbeddingRequest {
     requests: Vec<Request>,
     pooling: Pooling,
     base64: bool,
     dimensions: usize,
 }
 
-fn plan(_: &App, engine: &Engine, body: &Field) -> Result<Plan> {
+fn prepare(_: &App, engine: &Engine, body: &Field) -> Result<EmbeddingRequest> {
     let pooling = engine
         .defaults
         .pooling
@@ -43,12 +43,12 @@ fn plan(_: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         Request::new(prompt.tokens).max_tokens(0).logits(first_row)
     };
     let requests = plain_prompts(engine, body, "input", None)?.into_iter().map(request).collect();
-    Ok(Plan { requests, pooling, base64, dimensions })
+    Ok(EmbeddingRequest { requests, pooling, base64, dimensions })
 }
 
 pub async fn embed(State(app): Shared, body: Body) -> Result<Lazy> {
-    let Plan { requests, pooling, base64, dimensions } =
-        with_json(&app, body, &[Scope::Tokens, Scope::Forward, Scope::Embedding], plan).await?;
+    let EmbeddingRequest { requests, pooling, base64, dimensions } =
+        with_json(&app, body, &[Scope::Tokens, Scope::Forward, Scope::Embedding], prepare).await?;
     let (mut sums, mut unfinished, mut tokens) =
         (vec![vec![0f64; dimensions]; requests.len()], requests.len(), 0);
     let mut events = app.engine()?.submit(requests)?;

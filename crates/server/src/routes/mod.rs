@@ -27,7 +27,7 @@ use crate::error::{ApiError, Result, reshape_for_anthropic};
 use crate::fields::Field;
 use crate::lazy::Lazy;
 use crate::prepare::with_json;
-use crate::reply::{Plan, generate};
+use crate::reply::{Prepared, generate};
 use crate::unsupported::Scope;
 use crate::{App, Shared, access};
 
@@ -42,14 +42,14 @@ const CHAT: &[Scope] = &[Scope::Tokens, Scope::Chat, Scope::Forward, Scope::Gene
 
 pub fn router(app: &Arc<App>) -> Router {
     let router = Router::new()
-        .route("/v1/chat/completions", generating(CHAT, chat::plan))
-        .route("/chat/completions", generating(CHAT, chat::plan))
-        .route("/v1/completions", generating(COMPLETION, completions::plan))
-        .route("/v1/responses", generating(CHAT, responses::plan))
-        .route("/v1/messages", generating(CHAT, anthropic::plan))
+        .route("/v1/chat/completions", generating(CHAT, chat::prepare))
+        .route("/chat/completions", generating(CHAT, chat::prepare))
+        .route("/v1/completions", generating(COMPLETION, completions::prepare))
+        .route("/v1/responses", generating(CHAT, responses::prepare))
+        .route("/v1/messages", generating(CHAT, anthropic::prepare))
         .route("/v1/messages/count_tokens", answering(TEMPLATE, anthropic::count_tokens))
         .route("/v1/embeddings", post(embeddings::embed))
-        .route("/completion", generating(COMPLETION, native::plan))
+        .route("/completion", generating(COMPLETION, native::prepare))
         .route("/tokenize", answering(TOKENS, tokens::tokenize))
         .route("/detokenize", answering(TOKENS, tokens::detokenize))
         .route("/apply-template", answering(TEMPLATE, chat::apply_template))
@@ -80,9 +80,9 @@ pub fn router(app: &Arc<App>) -> Router {
 
 fn generating(
     scopes: &'static [Scope],
-    plan: fn(&App, &Engine, &Field) -> Result<Plan>,
+    prepare: fn(&App, &Engine, &Field) -> Result<Prepared>,
 ) -> MethodRouter<Arc<App>> {
-    post(move |State(app): Shared, body: Body| generate(app, body, scopes, plan))
+    post(move |State(app): Shared, body: Body| generate(app, body, scopes, prepare))
 }
 
 fn answering(

@@ -15,10 +15,10 @@ use crate::format::asked_format;
 use crate::lazy::Lazy;
 use crate::prompt::plain_prompts;
 use crate::protocol::{Moment, Protocol, Sse};
-use crate::reply::Plan;
+use crate::reply::Prepared;
 use crate::settings::Settings;
 
-pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
+pub fn prepare(app: &App, engine: &Engine, body: &Field) -> Result<Prepared> {
     let mut settings = Settings::read(app, engine, body)?;
     // llama-server's penalties look at a window that includes the prompt.
     settings.sampling.reply_only_penalties = false;
@@ -31,7 +31,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
         tokenizer: engine.tokenizer.clone(),
         sent: Sent::default(),
     };
-    settings.plan(engine, prompts, protocol)
+    settings.prepare(engine, prompts, protocol)
 }
 
 struct Native {

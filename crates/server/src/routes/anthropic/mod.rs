@@ -17,14 +17,14 @@ use crate::format::asked_format;
 use crate::lazy::Lazy;
 use crate::prompt::{Prompt, chat_turn};
 use crate::protocol::Identity;
-use crate::reply::Plan;
+use crate::reply::Prepared;
 use crate::settings::Settings;
 use output::Messages;
 
-pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
+pub fn prepare(app: &App, engine: &Engine, body: &Field) -> Result<Prepared> {
     let settings = Settings::read_single(app, engine, body)?;
     let omits_thinking = body.at("thinking").at("display").get()? == Some("omitted");
-    settings.plan(
+    settings.prepare(
         engine,
         vec![Prompt::of_turn(app, engine, turn(app, engine, body, false)?)?],
         Messages { identity: Identity::new(app, "msg_"), omits_thinking },

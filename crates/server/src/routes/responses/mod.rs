@@ -16,16 +16,16 @@ use crate::fields::Field;
 use crate::format::asked_format;
 use crate::prompt::{Prompt, chat_turn};
 use crate::protocol::Identity;
-use crate::reply::Plan;
+use crate::reply::Prepared;
 use crate::settings::{MAX_TOP_LOGPROBS, Settings};
 use input::History;
 use output::Responses;
 
-pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
+pub fn prepare(app: &App, engine: &Engine, body: &Field) -> Result<Prepared> {
     // `auto` changes nothing for an input that fits, so only one that does not is refused.
     let truncation = body.at("truncation");
     let truncates = truncation.get::<&str>()?.is_some_and(|mode| mode != "disabled");
-    plan_whole(app, engine, body).map_err(|mut error| {
+    prepare_whole(app, engine, body).map_err(|mut error| {
         if truncates && error.is_overflow() {
             error.message.insert_str(0, "truncation is not supported, and ");
         }
@@ -33,7 +33,7 @@ pub fn plan(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     })
 }
 
-fn plan_whole(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
+fn prepare_whole(app: &App, engine: &Engine, body: &Field) -> Result<Prepared> {
     let mut settings = Settings::read_single(app, engine, body)?;
     let included = body.at("include").get::<Vec<&str>>()?.unwrap_or_default();
     let top = body.at("top_logprobs").count(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
@@ -52,7 +52,7 @@ fn plan_whole(app: &App, engine: &Engine, body: &Field) -> Result<Plan> {
     let chat = tools.offer_as_openai(conversation::chat(messages, body)?, body)?;
     let format = asked_format(body, body.at("text").object()?.at("format"))?;
     let prompt = Prompt::of_turn(app, engine, chat_turn(app, engine, body, chat, format, effort)?)?;
-    settings.plan(engine, vec![prompt], protocol)
+    settings.prepare(engine, vec![prompt], protocol)
 }
 
 fn echoed(body: &Field) -> Value {

@@ -61,13 +61,13 @@ impl Choice<'_> {
     }
 }
 
-pub struct Plan<'a> {
+pub struct Recipe<'a> {
     pub(crate) metadata: Metadata,
     /// In the order of the file.
     pub choices: Vec<Choice<'a>>,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> Recipe<'a> {
     pub fn new(file: &'a Gguf, mix: Mix, options: &Options) -> Result<Self> {
         let is_imatrix = file.metadata().get("general.type")? == Some("imatrix");
         if is_imatrix || file.tensors().iter().all(|tensor| Role::of(tensor).is_none()) {
