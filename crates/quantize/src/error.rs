@@ -12,6 +12,8 @@ pub enum Error {
     Backend(#[from] dacapo_graph::Error),
     #[error("the file has no matrices to quantize; give a model")]
     NoMatrices,
+    #[error("--tensor-type {0} matches no matrix that is quantized; --dry-run without it lists the names")]
+    UnusedOverride(String),
     #[error(
         "tensor {tensor} is already {found}, and quantizing it again would add to its errors; \
          start from an F16 or BF16 file, or give --allow-requantize"

@@ -24,7 +24,7 @@ pub struct Options {
 /// The type of the tensors in whose names a pattern is found.
 #[derive(Clone, Debug)]
 pub struct Override {
-    pub text: String,
+    text: String,
     pattern: Regex,
     block_type: BlockType,
 }
@@ -41,7 +41,7 @@ impl FromStr for Override {
 }
 
 impl Override {
-    pub fn matches(&self, name: &str) -> bool {
+    fn matches(&self, name: &str) -> bool {
         self.pattern.is_match(name)
     }
 }
@@ -72,6 +72,11 @@ impl<'a> Recipe<'a> {
         let is_imatrix = file.metadata().get("general.type")? == Some("imatrix");
         if is_imatrix || file.tensors().iter().all(|tensor| Role::of(tensor).is_none()) {
             return Err(Error::NoMatrices);
+        }
+        let matrices = || file.tensors().iter().filter(|tensor| Role::of(tensor).is_some());
+        let is_unused = |each: &&Override| !matrices().any(|matrix| each.matches(&matrix.name));
+        if let Some(unused) = options.overrides.iter().find(is_unused) {
+            return Err(Error::UnusedOverride(unused.text.clone()));
         }
         let chooser = Chooser::new(file, mix, options);
         let choices = file.tensors().iter().map(|tensor| chooser.choose(tensor)).collect::<Result<_>>()?;

@@ -119,11 +119,6 @@ fn print_notes(recipe: &Recipe, options: &Options) {
     if options.imatrix.is_some() && uncovered > 0 {
         report!("note: the importance matrix lacks {uncovered} tensors, whose columns will all count alike");
     }
-    for unused in
-        options.overrides.iter().filter(|each| count(&|choice| each.matches(&choice.source.name)) == 0)
-    {
-        report!("note: --tensor-type {} matches no tensor", unused.text);
-    }
 }
 
 fn list(recipe: &Recipe) -> Result<()> {

@@ -79,6 +79,8 @@ fn mistakes_are_named_and_leave_no_file() {
         ("quantize m.gguf none/out.gguf q4_0", "its folder"),
         ("quantize nan.gguf out.gguf q4_0", "holds NaN"),
         ("quantize --tensor-type attn_v m.gguf out.gguf q4_0", "REGEX=TYPE"),
+        ("quantize --tensor-type attn_w=q8_0 m.gguf out.gguf q4_0", "attn_w=q8_0 matches no matrix"),
+        ("quantize --tensor-type attn_norm=q8_0 m.gguf out.gguf q4_0", "matches no matrix"),
         ("quantize --imatrix m.gguf m.gguf out.gguf q4_0", "no entries"),
         ("quantize --imatrix text m.gguf out.gguf q4_0", "neither"),
         ("imatrix -m m.gguf -f text -o out.gguf", "longer text"),
