@@ -5,7 +5,9 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 use dacapo::{CacheType, Device, Model, ModelOptions, Session, SessionOptions};
+use dacapo_gguf::Gguf;
 use dacapo_hub::{Hub, ModelName};
+use dacapo_models::is_key_of;
 
 use crate::adapters::AdapterArgs;
 use crate::progress::Meter;
@@ -219,11 +221,11 @@ impl ModelArgs {
     /// On the same device. `-ngl` and `-ncmoe` count the other model's layers, so they do not hold.
     pub fn open_draft(&self, path: &Path) -> Result<Model> {
         let gpu_layers = Auto(self.n_gpu_layers.0.filter(|&count| count == 0));
-        self.device.open(
-            path,
-            gpu_layers,
-            self.overrides.apply(ModelOptions::new().threads(self.threads.nonzero())),
-        )
+        // The draft model may have another architecture, and then has other keys.
+        let file = dacapo_models::normalise(&Gguf::open(path)?);
+        let changes = self.overrides.override_kv.iter().filter(|change| is_key_of(file.metadata(), change));
+        let options = changes.fold(ModelOptions::new(), ModelOptions::override_kv);
+        self.device.open(path, gpu_layers, options.threads(self.threads.nonzero()))
     }
 }
 

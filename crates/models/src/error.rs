@@ -33,6 +33,11 @@ pub enum Error {
          to remove the key"
     )]
     Override(String),
+    #[error(
+        "--override-kv {key} would have no effect; this model's keys start with `{architecture}.`, \
+         `general.` or `tokenizer.`, and `dacapo inspect` lists them"
+    )]
+    ForeignOverride { key: String, architecture: String },
     #[error("cannot apply {}: {cause}; give --lora an adapter that was made for this model", path.display())]
     Adapter { path: std::path::PathBuf, cause: String },
 }

@@ -22,6 +22,7 @@ pub use compat::normalise;
 pub use error::{Error, Result};
 use keys::Table;
 use overrides::Override;
+pub use overrides::is_key_of;
 use scope::Source;
 
 #[derive(Clone)]
@@ -53,7 +54,15 @@ pub fn open(path: &Path, overrides: &[String]) -> Result<Gguf> {
         Gguf::new(metadata, file.tensors().to_vec())
     };
     // An override may name a key as the file does, or as an error does.
-    compat::split(overridden(normalise(&overridden(Gguf::open(path)?))))
+    let stored = overridden(Gguf::open(path)?);
+    let usual = overridden(normalise(&stored));
+    let is_foreign = |key: &&str| !is_key_of(stored.metadata(), key) && !is_key_of(usual.metadata(), key);
+    if let Some(key) = overrides.iter().filter_map(Override::key_to_set).find(is_foreign) {
+        let architecture: &str = usual.metadata().require("general.architecture")?;
+        let [key, architecture] = [key, architecture].map(|text| text.escape_debug().take(200).collect());
+        return Err(Error::ForeignOverride { key, architecture });
+    }
+    compat::split(usual)
 }
 
 /// Checks a file's keys and tensors, in any layout, and describes its computation.

@@ -26,10 +26,22 @@ impl<'a> Override<'a> {
         Ok(Self { key, value: Some(value.ok_or_else(invalid)?) })
     }
 
+    /// The key, unless it is being removed.
+    pub fn key_to_set(&self) -> Option<&'a str> {
+        self.value.is_some().then_some(self.key)
+    }
+
     pub fn apply(&self, metadata: &mut Metadata) {
         match &self.value {
             Some(value) => metadata.insert(self.key, value.clone()),
             None => metadata.remove(self.key),
         };
     }
+}
+
+/// Whether `key` starts as the keys do that are read for a model with this metadata.
+pub fn is_key_of(metadata: &Metadata, key: &str) -> bool {
+    let prefix = key.split('.').next();
+    matches!(prefix, Some("general" | "tokenizer"))
+        || prefix == metadata.get::<&str>("general.architecture").ok().flatten()
 }

@@ -55,7 +55,8 @@ pub const RULES: &[Rule] = &[
     sets(RUNS, "LLAMA_ARG_FLASH_ATTN", "flash-attn"),
     sets(CACHES, "LLAMA_ARG_CACHE_TYPE_K", "cache-type-k"),
     sets(CACHES, "LLAMA_ARG_CACHE_TYPE_V", "cache-type-v"),
-    sets(SERVE, "LLAMA_ARG_FIT", "fit"),
+    sets(GENERATES, "LLAMA_ARG_FIT", "fit").or_refuses("an automatic context is fitted to the memory, so give -c")
+        .neutral("on").unless(|typed, _| typed.has("ctx-size")),
     refuses(RUNS, "LLAMA_ARG_FIT_TARGET", PLACEMENT).neutral("1024").unless(|typed, _| typed.has("gpu-memory")),
     refuses(RUNS, "LLAMA_ARG_OVERRIDE_TENSOR", PLACEMENT),
     refuses(RUNS, "LLAMA_ARG_N_CPU_FFN", PLACEMENT).neutral("0"),

@@ -35,3 +35,14 @@ fn a_key_that_nothing_reads_is_refused_until_it_is_removed() {
     );
     folder.run(&format!("bench -p 2 -n 0 -r 1 -m x.gguf {remedy}"));
 }
+
+#[test]
+fn an_override_of_another_architectures_key_is_refused() {
+    let folder = Folder::new();
+    folder.copy("fixtures/qwen3.gguf", "draft.gguf");
+    let command = "run -m m.gguf -p a -n 1 --override-kv";
+    for key in ["qwen3.rope.freq_base", "rope.freq_base"] {
+        folder.refuses(&format!("{command} {key}=float:100"), &[key, "no effect", "`llama.`"]);
+    }
+    folder.run(&format!("{command} llama.rope.freq_base=float:100 -md draft.gguf"));
+}

@@ -129,7 +129,8 @@ impl ModelOptions {
     }
 
     /// Reads the file as if one of its keys had another value. The syntax is llama.cpp's `KEY=TYPE:VALUE`,
-    /// with the type `int`, `float`, `bool` or `str`; `KEY=` removes the key.
+    /// with the type `int`, `float`, `bool` or `str`; `KEY=` removes the key. Setting a key of another
+    /// architecture is an error.
     pub fn override_kv(mut self, change: impl Into<String>) -> Self {
         self.overrides.push(change.into());
         self
