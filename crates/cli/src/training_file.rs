@@ -10,7 +10,7 @@ const TABLE_EXTENSIONS: [&str; 3] = ["csv", "tsv", "psv"];
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 /// Two of these in a row make it a header.
 const COLUMNS: &str = "id text prompt completion instruction input output question answer response context \
-                       system user assistant role content messages label chosen rejected source target";
+                       system user assistant role content messages conversations label chosen rejected source target";
 /// The rows that are looked at, and those among them that may be a title above a table.
 const SAMPLE_ROWS: usize = 50;
 const TITLE_ROWS: usize = 4;
@@ -29,6 +29,8 @@ pub fn classify<'a>(path: &Path, text: &'a str) -> Result<TrainingData<'a>> {
         "jsonl" | "ndjson" | "json" => return Ok(TrainingData::Lines(text)),
         _ if follows('{', &['"']) && extension != "txt" => return Ok(TrainingData::Lines(text)),
         _ if follows('[', &['{']) => "lists in JSON",
+        // The first line that is not whole JSON is then reported with its number.
+        _ if has_records(start) => return Ok(TrainingData::Lines(text)),
         "yaml" | "yml" => "YAML",
         _ if ["- messages:", "- role:", "messages:\n"].iter().any(|key| start.starts_with(key)) => "YAML",
         _ if extension == "xml" || start.starts_with("<?xml") => "XML",
@@ -43,6 +45,20 @@ pub fn classify<'a>(path: &Path, text: &'a str) -> Result<TrainingData<'a>> {
     )
 }
 
+/// Whether the text is examples in damaged JSON Lines: indented, cut, in Python's quotes, or under a title.
+fn has_records(text: &str) -> bool {
+    let opens_record = |text: &str| {
+        let key = text.strip_prefix('{').and_then(|rest| rest.trim_start().strip_prefix(['"', '\'']));
+        key.and_then(|key| key.split(['"', '\'']).next()).is_some_and(is_column)
+    };
+    let rows: Vec<_> = text.lines().map(str::trim).filter(|row| !row.is_empty()).take(SAMPLE_ROWS).collect();
+    opens_record(text) || 2 * rows.iter().filter(|row| opens_record(row)).count() >= rows.len().max(1)
+}
+
+fn is_column(field: &str) -> bool {
+    COLUMNS.split_whitespace().any(|name| field.trim_matches([' ', '"']).eq_ignore_ascii_case(name))
+}
+
 /// Whether the first rows have a header with usual names, or nearly all have the same columns.
 fn is_table(text: &str, delimiter: char) -> bool {
     let rows: Vec<Vec<&str>> = outside_quotes(text, '\n')
@@ -50,15 +66,12 @@ fn is_table(text: &str, delimiter: char) -> bool {
         .take(SAMPLE_ROWS)
         .map(|row| outside_quotes(row.trim_start(), delimiter).collect())
         .collect();
-    let is_column = |field: &&&str| {
-        COLUMNS.split(' ').any(|name| field.trim_matches([' ', '"']).eq_ignore_ascii_case(name))
-    };
     // In prose, a space or the end of the line follows a comma.
     let is_dense = |row: &[&str]| row[1..].iter().any(|field| field.starts_with(|c: char| c != ' '));
     (0..rows.len().min(TITLE_ROWS)).any(|title_rows| {
         let (header, rows) = (&rows[title_rows], &rows[title_rows..]);
         let alike = rows.iter().filter(|row| row.len() == header.len() && is_dense(row)).count();
-        header.iter().filter(is_column).count() >= 2
+        header.iter().filter(|field| is_column(field)).count() >= 2
             || alike >= 2 + title_rows && 10 * alike >= 9 * rows.len()
     })
 }
@@ -99,6 +112,10 @@ mod tests {
             ("a.txt", "<?xml version=\"1.0\"?>", "XML"),
             ("a.txt", "\n{\"text\": \"A\"}\n{\"text\": \"B\"}", "lines"),
             ("a.jsonl", "broken", "lines"),
+            ("a.txt", "{\n \"messages\": []\n}\n{\n \"messages\": []\n}", "lines"),
+            ("a.txt", "# My data\n{\"text\": \"A\"}\n{\"text\": \"B\"}", "lines"),
+            ("a.txt", "{\"text\": \"A\"},\n{\"text\": \"B\"}", "lines"),
+            ("a.txt", "{'messages': []}\n{'messages': []}", "lines"),
         ] {
             assert_eq!(kind(name, text), expected, "{name}: {text}");
         }
@@ -111,6 +128,7 @@ mod tests {
             "\tOne paragraph.\n\tAnother one.",
             "[1] A note; and more.\n[2] Another; and more.",
             "It cost 1,000 marks.\nThen he left.\nHe had 2,000 more.",
+            "Write this:\n{\"text\": \"A\"}\nThen train.",
             "| a | b |\n| c | d |",
             "",
         ] {

@@ -78,6 +78,8 @@ fn a_killed_run_resumes_to_the_same_adapter() {
         assert!(folder.path("cut.gguf.checkpoint").exists());
     }
     folder.refuses(&format!("{command} -o cut.gguf --seed 1"), &["differs in its seed", "delete it"]);
+    let other_rope = format!("{command} -o cut.gguf --override-kv llama.rope.freq_base=float:100");
+    folder.refuses(&other_rope, &["differs in its model keys;"]);
     assert!(folder.run(&format!("{command} -o cut.gguf")).1.contains("resuming"));
     assert!(folder.read("cut.gguf") == folder.read("whole.gguf"));
 }
@@ -207,6 +209,16 @@ fn a_bad_line_is_named_before_any_work() {
         (r#"{"messages": [{"role": "assistant", "content": null}]}"#, "content is missing"),
         (r#"{"messages": [{"role": "tool", "content": [{"type": "image_url"}]}]}"#, "content[0] is not text"),
         (r#"{"messages": [{"role": "assistant", "function_call": {"arguments": "{"}}]}"#, "not whole JSON"),
+        (
+            r#"{"messages": [{"role": "assistant", "content": [{"type": "reasoning", "text": "Hm"}]}]}"#,
+            "is not text",
+        ),
+        (r#"{"messages": [{"role": "assistant", "tool_calls": [{"weight": 0}]}]}"#, "tool_calls[0].weight"),
+        (r#"{"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}]}"#, "tool_calls[0] must be"),
+        (
+            r#"{"messages": [{"role": "assistant", "function_call": {"args": {"a": 1}}}]}"#,
+            "function_call.args",
+        ),
     ];
     for (line, cause) in mistakes {
         folder.write("d.jsonl", format!("{{\"text\": \"Fine.\"}}\r\n\r\n{line}\r\nworse\r\n"));

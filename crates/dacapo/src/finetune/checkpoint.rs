@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor};
+use dacapo_gguf::{BlockType, Gguf, Metadata, Tensor, Value};
 use dacapo_graph::{Graph, TrainingState};
 use sha2::{Digest, Sha256};
 
@@ -10,8 +10,9 @@ use super::{FinetuneOptions, TrainingData};
 use crate::error::{Error, Result};
 
 const VERSION: u32 = 2;
-/// The part of a run's identity that version 1 lacks.
+/// The parts of a run's identity that version 1 lacks.
 const START: &str = "starting_adapter";
+const KEYS: &str = "model_keys";
 const VERSION_KEY: &str = "dacapo.checkpoint.version";
 const STEP_KEY: &str = "dacapo.checkpoint.step";
 const LISTS: [&str; 3] = ["values", "gradient_means", "gradient_squares"];
@@ -47,6 +48,7 @@ impl Identity {
             ("data", Sha256::new_with_prefix(data.source())),
             ("rank", shapes),
             (START, start),
+            (KEYS, keys_digest(model.metadata())),
         ];
         let settings = [
             ("context", context.to_string()),
@@ -67,6 +69,21 @@ impl Identity {
     fn entries(&self) -> impl Iterator<Item = (&str, String, &str)> {
         self.0.iter().map(|(name, value)| (*name, format!("dacapo.checkpoint.{name}"), value.as_str()))
     }
+}
+
+/// Covers what `--override-kv` can change: every key but the arrays and those that only describe the file.
+fn keys_digest(metadata: &Metadata) -> Sha256 {
+    let is_descriptive = |key: &str| key.starts_with("general.") || key.starts_with("split.");
+    let line = |(key, value): (&str, &Value)| match value {
+        _ if is_descriptive(key) => None,
+        Value::Array(_) => None,
+        // `Display` shortens a long string, such as the chat template.
+        Value::String(text) => Some(format!("{key}={text}\n")),
+        _ => Some(format!("{key}={value}\n")),
+    };
+    let mut lines: Vec<_> = metadata.iter().filter_map(line).collect();
+    lines.sort();
+    Sha256::new_with_prefix(lines.concat())
 }
 
 /// Between steps the gradients are zero, so they are left out.
@@ -95,7 +112,8 @@ pub fn read(path: &Path, identity: &Identity, len: usize) -> Result<(usize, Trai
         return Err(refusal("a later release wrote it; update dacapo"));
     }
     let differs = |(name, key, value): &(&str, String, &str)| {
-        (version > 1 || *name != START) && file.metadata().require::<&str>(key).ok() != Some(value)
+        (version > 1 || ![START, KEYS].contains(name))
+            && file.metadata().require::<&str>(key).ok() != Some(value)
     };
     let changed: Vec<_> =
         identity.entries().filter(differs).map(|(name, ..)| name.replace('_', " ")).collect();

@@ -111,11 +111,16 @@ fn check_message(message: &mut Value, path: &str, template: &str) -> Result<bool
     })?;
     for (index, part) in items(&message["content"]).iter().enumerate() {
         let path = format!("{path}content[{index}]");
-        let fields = part.as_object().filter(|_| part["text"].is_string());
+        let is_text = matches!(part["type"].as_str(), None | Some("text" | "input_text" | "output_text"));
+        let fields = part.as_object().filter(|_| part["text"].is_string() && is_text);
         let fields =
             fields.ok_or_else(|| format!("{path} is not text, and only text can be learned from"))?;
         refuse_unknown(fields, &format!("{path}."), |key| key == "type" || key == "text")?;
     }
+    for (index, call) in items(&message["tool_calls"]).iter().enumerate() {
+        check_call(call, &format!("{path}tool_calls[{index}]"))?;
+    }
+    check_function(&message["function_call"], &format!("{path}function_call."))?;
 
     let functions = items(&message["tool_calls"]).iter().map(|call| &call["function"]);
     let functions: Vec<_> =
@@ -128,6 +133,24 @@ fn check_message(message: &mut Value, path: &str, template: &str) -> Result<bool
         return Err(format!("{path}content is missing, and there is no call; give the answer"));
     }
     Ok(is_learned)
+}
+
+fn check_call(call: &Value, path: &str) -> Result<(), String> {
+    // A name and arguments without their wrapper get the next message, which shows the form.
+    let known = ["type", "function", "name", "arguments"];
+    if let Some(fields) = call.as_object() {
+        refuse_unknown(fields, &format!("{path}."), |key| known.contains(&key))?;
+    }
+    if !call["function"].is_object() {
+        return Err(format!(r#"{path} must be {{"function": {{"name": ..., "arguments": ...}}}}"#));
+    }
+    check_function(&call["function"], &format!("{path}.function."))
+}
+
+/// Arguments under another name, such as `parameters`, would be learned as a call without any.
+fn check_function(function: &Value, path: &str) -> Result<(), String> {
+    let Some(fields) = function.as_object() else { return Ok(()) };
+    refuse_unknown(fields, path, |key| key == "name" || key == "arguments")
 }
 
 fn items(value: &Value) -> &[Value] {
