@@ -20,7 +20,19 @@ const VARIANTS: &[&str] = &["_XL", "_L", "_M", "_K", "_S", "_XS", "_XXS"];
 /// Words in the names of multi-token prediction (MTP) heads and other drafts.
 const DRAFTS: &[&str] = &["MTP", "DRAFT", "EAGLE3", "DFLASH", "DSPARK"];
 /// Other words in the names of files that go with a model.
-const COMPANIONS: &[&str] = &["HEAD", "ONLY", "ASSISTANT", "PROJECTOR", "LORA", "ADAPTER", "VOCAB"];
+const COMPANIONS: &[&str] = &[
+    "HEAD",
+    "ONLY",
+    "ASSISTANT",
+    "PROJECTOR",
+    "LORA",
+    "ADAPTER",
+    "VOCAB",
+    "NEXTN",
+    "EAGLE",
+    "VISION",
+    "ENCODER",
+];
 /// The smallest quantization is about a twentieth of F32, so a file this much smaller than another is no model.
 const TOO_SMALL: u64 = 50;
 /// How the names of quantizations start that would be refused after the download.
