@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cpu_time::ThreadTime;
-use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 
 use super::Grammar;
 use super::regexes::MAX_WORK;
+use super::sets::{Lookahead, MARK, Sets, may_open_and_repeat};
 use crate::reply::ReplyParser;
 use crate::stack::on_large_stack;
 use crate::tokenizer::{StreamDecoder, Tokenizer};
@@ -27,7 +28,30 @@ const TOO_SLOW: &str = "the grammar takes too long for each token; make it less 
 
 struct Vocabulary {
     tokenizer: Arc<Tokenizer>,
+    /// The tokenizer's tokens, and then one for [`MARK`].
     trie: TokTrie,
+    set_openers: Vec<u32>,
+}
+
+struct Probe<'a> {
+    trie: &'a TokTrie,
+    matcher: &'a mut Matcher,
+}
+
+impl Lookahead for Probe<'_> {
+    fn allows(&mut self, bytes: &[u8]) -> bool {
+        let ids = self.trie.greedy_tokenize(bytes);
+        ids.iter().flat_map(|&id| self.trie.token(id)).eq(bytes)
+            && self.matcher.validate_tokens(&ids).is_ok_and(|valid| valid == ids.len())
+    }
+
+    /// A matcher that fails stays failed, so its next step reports the error.
+    fn forced_after(&mut self, bytes: &[u8]) -> Option<u8> {
+        let ids = self.allows(bytes).then(|| self.trie.greedy_tokenize(bytes))?;
+        self.matcher.consume_tokens(&ids).ok()?;
+        let forced = self.matcher.compute_ff_bytes().first().copied();
+        self.matcher.rollback(ids.len()).ok().and(forced)
+    }
 }
 
 impl TokenizerEnv for Vocabulary {
@@ -45,7 +69,7 @@ impl TokenizerEnv for Vocabulary {
 
 /// A vocabulary indexed for grammars. Building it is slow, so build one for each model, on first use.
 pub struct GrammarCompiler {
-    tokenizer: Arc<Tokenizer>,
+    vocabulary: Arc<Vocabulary>,
     factory: ParserFactory,
 }
 
@@ -57,21 +81,24 @@ impl GrammarCompiler {
             .ok_or_else(|| Error::Grammar("the model has no end token, which a grammar needs".into()))?;
         let word = |id| {
             let hidden = tokenizer.is_control(id) || ends.contains(&id);
-            let piece = Some(tokenizer.piece(id)).filter(|piece| piece.len() <= MAX_TOKEN_BYTES);
+            let piece = Some(tokenizer.piece(id))
+                .filter(|piece| piece.len() <= MAX_TOKEN_BYTES && !piece.contains(&MARK));
             [if hidden { &[TokTrie::SPECIAL_TOKEN_MARKER][..] } else { &[] }, piece.unwrap_or_default()]
                 .concat()
         };
-        let words: Vec<Vec<u8>> = (0..tokenizer.len() as u32).map(word).collect();
+        let words: Vec<Vec<u8>> = (0..tokenizer.len() as u32).map(word).chain([vec![MARK]]).collect();
         let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words).with_eos_tokens(ends);
-        let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer: tokenizer.clone(), trie });
-        let mut factory = ParserFactory::new_simple(&vocabulary).map_err(explain)?;
+        let set_openers =
+            (0..).zip(&words).filter(|(_, word)| may_open_and_repeat(word)).map(|(id, _)| id).collect();
+        let vocabulary = Arc::new(Vocabulary { tokenizer, trie, set_openers });
+        let mut factory = ParserFactory::new_simple(&(vocabulary.clone() as TokEnv)).map_err(explain)?;
         let limits = factory.quiet().limits_mut();
         limits.verbose_errors = false;
         // Lexemes were checked within the budget for building a grammar, and are checked once more here.
         limits.initial_lexer_fuel = MAX_WORK;
         // Room for the most keys or tools that a grammar can offer at once.
         (limits.max_items_in_row, limits.step_max_items) = (10_000, 200_000);
-        Ok(Self { tokenizer, factory })
+        Ok(Self { vocabulary, factory })
     }
 
     pub fn compile(&self, grammar: &Grammar) -> Result<Constraint> {
@@ -85,8 +112,12 @@ impl GrammarCompiler {
         let watch =
             |parser| Watch { parser, decoder: StreamDecoder::new(), text: String::new(), tried: None };
         Ok(Constraint {
-            tokenizer: self.tokenizer.clone(),
-            matcher: OwnMatcher(matcher),
+            tokenizer: self.vocabulary.tokenizer.clone(),
+            matcher: OwnMatcher {
+                vocabulary: self.vocabulary.clone(),
+                matcher,
+                sets: grammar.has_sets.then(Sets::default),
+            },
             watch: grammar.trigger.clone().map(watch),
             draft: None,
             saved_time: MAX_SAVED_TIME,
@@ -106,11 +137,45 @@ fn explain(error: impl ToString) -> Error {
 }
 
 /// A matcher whose clones share nothing, so that replies do not wait for each other's lock.
-struct OwnMatcher(Matcher);
+struct OwnMatcher {
+    vocabulary: Arc<Vocabulary>,
+    matcher: Matcher,
+    sets: Option<Sets>,
+}
+
+impl OwnMatcher {
+    fn mask(&mut self) -> Result<SimpleVob> {
+        let Self { vocabulary, matcher, sets } = self;
+        let mut mask = matcher.compute_mask_or_eos().map_err(explain)?;
+        if let Some(sets) = sets {
+            mask.disallow_token(vocabulary.tokenizer.len() as u32);
+            let probe = &mut Probe { trie: &vocabulary.trie, matcher };
+            sets.narrow(&mut mask, &vocabulary.trie, &vocabulary.set_openers, probe);
+            if mask.is_zero() {
+                return Err(Error::Grammar(
+                    "an array with \"uniqueItems\" has run out of new values; lower its \"minItems\", or allow more".into(),
+                ));
+            }
+        }
+        Ok(mask)
+    }
+
+    fn consume(&mut self, token: u32) -> Result<()> {
+        let Self { vocabulary, matcher, sets } = self;
+        if let Some(sets) = sets {
+            sets.accept(vocabulary.trie.token(token), &mut Probe { trie: &vocabulary.trie, matcher });
+        }
+        matcher.consume_token(token).map_err(explain)
+    }
+}
 
 impl Clone for OwnMatcher {
     fn clone(&self) -> Self {
-        Self(self.0.deep_clone())
+        Self {
+            vocabulary: self.vocabulary.clone(),
+            matcher: self.matcher.deep_clone(),
+            sets: self.sets.clone(),
+        }
     }
 }
 
@@ -143,8 +208,8 @@ impl Constraint {
         self.saved_time = MAX_SAVED_TIME.min(self.saved_time + TIME_PER_TOKEN);
         self.timed(|constraint| {
             let own = constraint.watch.is_none().then_some(&mut constraint.matcher);
-            if let Some(OwnMatcher(matcher)) = own.or(constraint.draft.as_mut()) {
-                let mask = matcher.compute_mask_or_eos().map_err(explain)?;
+            if let Some(matcher) = own.or(constraint.draft.as_mut()) {
+                let mask = matcher.mask()?;
                 let words = mask.as_slice().iter().chain(std::iter::repeat(&0));
                 allowed.iter_mut().zip(words).for_each(|(allowed, word)| *allowed &= word);
             }
@@ -162,19 +227,19 @@ impl Constraint {
 
     fn advance(&mut self, token: u32) -> Result<()> {
         let Some(watch) = &mut self.watch else {
-            return self.matcher.0.consume_token(token).map_err(explain);
+            return self.matcher.consume(token);
         };
         let text = watch.decoder.push(self.tokenizer.piece(token));
         watch.parser.push(&text);
         watch.text += &text;
         let draft_start = watch.parser.draft_start();
-        self.draft.take_if(|draft| draft_start != watch.tried || draft.0.consume_token(token).is_err());
+        self.draft.take_if(|draft| draft_start != watch.tried || draft.consume(token).is_err());
         let start = watch.parser.call_start().or(draft_start);
         if let Some(start) = start.filter(|&start| watch.tried.replace(start) != Some(start)) {
             let mut bytes = Vec::new();
             self.tokenizer.spell(&watch.text.as_bytes()[start..], &mut bytes);
             let mut matcher = self.matcher.clone();
-            match matcher.0.consume_tokens(&bytes) {
+            match bytes.into_iter().try_for_each(|byte| matcher.consume(byte)) {
                 Ok(()) if draft_start.is_some() => self.draft = Some(matcher),
                 Ok(()) => (self.matcher, self.watch) = (matcher, None),
                 Err(_) => {}

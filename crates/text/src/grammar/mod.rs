@@ -10,6 +10,7 @@ mod members;
 mod notation;
 mod regexes;
 mod rules;
+mod sets;
 mod tags;
 mod translate;
 
@@ -37,6 +38,7 @@ pub enum Shape {
 #[derive(Clone)]
 pub struct Grammar {
     rules: GrammarInit,
+    has_sets: bool,
     /// If present, the grammar applies from where this parser sees a call start.
     trigger: Option<ReplyParser>,
     optional: bool,
@@ -70,7 +72,7 @@ impl Grammar {
         };
         let start = [rules.choice(thoughts), rules.choice(answers)];
         let start = rules.sequence(start);
-        Ok(Self { rules: rules.finish(start)?, trigger: None, optional: false })
+        Ok(Self { has_sets: rules.has_sets, rules: rules.finish(start)?, trigger: None, optional: false })
     }
 
     /// For a free reply whose calls, should it make any, are well formed.
@@ -78,7 +80,7 @@ impl Grammar {
         let mut rules = Rules::new();
         let start = calls::calls_rule(&mut rules, calls, true)?;
         let optional = !calls.tools.iter().any(|tool| tool.strict);
-        Ok(Self { rules: rules.finish(start)?, trigger: Some(parser), optional })
+        Ok(Self { has_sets: rules.has_sets, rules: rules.finish(start)?, trigger: Some(parser), optional })
     }
 }
 

@@ -57,6 +57,7 @@ impl<'a> Notation<'a> {
             if kind == Types::ARRAY {
                 for array in &form.arrays {
                     alternatives.push(self.array(array)?);
+                    alternatives.extend(array.is_set.then(|| vec![self.rules.set_mark()]));
                 }
             } else {
                 for object in &form.objects {

@@ -11,6 +11,7 @@ use llguidance::earley::lexerspec::LexerSpec;
 use llguidance::earley::{Grammar, ParamCond, ParamExpr, SymbolProps};
 
 use super::regexes::{Regex, Regexes, too_complex};
+use super::sets::MARK;
 use crate::{Error, Result};
 
 /// llguidance numbers its symbols with 16 bits, and a lexeme that can be empty takes two.
@@ -36,6 +37,7 @@ enum Definition {
 
 pub(super) struct Rules {
     pub regexes: Regexes,
+    pub has_sets: bool,
     definitions: Vec<Definition>,
     /// Equal definitions share one symbol.
     known: HashMap<Definition, Symbol>,
@@ -43,11 +45,18 @@ pub(super) struct Rules {
 
 impl Rules {
     pub fn new() -> Self {
-        Self { regexes: Regexes::new(), definitions: Vec::new(), known: HashMap::new() }
+        Self { regexes: Regexes::new(), has_sets: false, definitions: Vec::new(), known: HashMap::new() }
     }
 
     pub fn lexeme(&mut self, regex: Regex) -> Symbol {
         if regex == Regex::EMPTY_STRING { self.sequence([]) } else { self.shared(Definition::Lexeme(regex)) }
+    }
+
+    /// The alternative to an array by which it is known as a [set](super::sets). It is never generated.
+    pub fn set_mark(&mut self) -> Symbol {
+        self.has_sets = true;
+        let mark = self.regexes.build(RegexAst::ByteLiteral(vec![b'[', MARK]));
+        self.lexeme(mark)
     }
 
     pub fn sequence(&mut self, symbols: impl Into<Vec<Symbol>>) -> Symbol {

@@ -23,6 +23,8 @@ pub(crate) const MAX_ID_BYTES: usize = 64;
 /// The start, separator and end of a list of calls.
 pub(crate) const LIST: [&str; 3] = ["[", ",", "]"];
 
+/// Gemma 4's quote for [`Arguments::Quoted`].
+pub(crate) const RAW_QUOTE: &str = "<|\"|>";
 /// What can follow a value in [`Arguments::Quoted`].
 pub(crate) const DELIMITERS: [&str; 3] = [",", "}", "]"];
 
@@ -142,7 +144,7 @@ static QUOTED: CallSyntax = CallSyntax {
     in_list: false,
     has_gaps: true,
     headers: &[&["call:{name}"]],
-    arguments: Arguments::Quoted("<|\"|>"),
+    arguments: Arguments::Quoted(RAW_QUOTE),
     closes: &[&["<tool_call|>"]],
 };
 

@@ -97,7 +97,8 @@ fn fits_floats(value: &Value) -> bool {
 
 /// The validator cannot read lookaheads, has fewer spaces in `\s` than ECMAScript, and asserts `regex`.
 fn for_validator(mut schema: Value) -> Value {
-    if let Some(Value::Object(fields)) = schema.pointer_mut("/properties/v") {
+    for pointer in ["/properties/v", "/properties/v/anyOf/0"] {
+        let Some(Value::Object(fields)) = schema.pointer_mut(pointer) else { continue };
         fields.retain(|key, value| match (key.as_str(), value.as_str()) {
             ("pattern", Some(pattern)) => !pattern.contains("(?=") && !pattern.contains("\\s"),
             ("format", Some(format)) => format != "regex",
@@ -249,16 +250,30 @@ fn what_pydantic_and_zod_write_is_enforced() {
             Err(error) => refused.push((case["type"].as_str().unwrap().to_owned(), error.to_string())),
         }
     }
-    let expected = [
-        ("pydantic set[str]", "\"uniqueItems\""),
-        ("pydantic set[int]", "\"uniqueItems\""),
-        // It asks for an address that is of both versions.
-        ("zod3 cidr", "no value"),
-        ("zod3 set", "\"uniqueItems\""),
-    ];
+    // It asks for an address that is of both versions.
+    let expected = [("zod3 cidr", "no value")];
     assert_eq!(refused.len(), expected.len(), "{refused:#?}");
     for ((name, message), (expected_name, keyword)) in refused.iter().zip(expected) {
         assert!(name == expected_name && message.contains(keyword), "{name}: {message}");
+    }
+}
+
+#[test]
+fn sets_never_repeat_an_item_nor_lead_to_a_dead_end() {
+    let words: Value = (0..60).map(|index| format!("a{index} has a long end")).collect();
+    let mut judge = Judge::new(4);
+    for (items, at_least) in [
+        (json!({"type": "integer", "minimum": 0, "maximum": 11}), 12),
+        (json!({"type": "number", "minimum": 0, "maximum": 1}), 3),
+        (json!({"type": "number"}), 4),
+        (json!({"type": "string"}), 4),
+        (json!({"type": "string", "pattern": "^[ab]é?[,\\]]$"}), 7),
+        (json!({"type": ["boolean", "null"]}), 2),
+        (json!({"enum": words}), 12),
+    ] {
+        let set = json!({"type": "array", "items": items, "uniqueItems": true, "minItems": at_least});
+        let schema = json!({"type": "object", "properties": {"a": set}, "required": ["a"]});
+        assert!(judge.check(&schema, 3).unwrap() > 0, "{schema}");
     }
 }
 
@@ -268,6 +283,7 @@ fn schemas_allow_their_values_and_no_others() {
     let numbers = json!({"type": "object", "additionalProperties": {"type": "integer"}});
     let keyed = |names: Value| json!({"allOf": [numbers, {"propertyNames": names}]});
     let ordered = json!({"properties": {"why": {}, "note": {}, "answer": {}}, "required": ["answer", "why"]});
+    let set = json!({"items": {"type": "integer"}, "uniqueItems": true});
     let cases: &[(Value, &[&str], &[&str])] = &[
         (json!({"type": "string"}), &[r#""\u00e9\/\ud83d\ude00\n""#], &[r#""\ud83d""#, "\"\n\""]),
         (keyed(json!({"type": "string"})), &["{}", r#"{"a b": 1, "": 2}"#], &[r#"{"a": "b"}"#]),
@@ -321,6 +337,19 @@ fn schemas_allow_their_values_and_no_others() {
         (json!({"multipleOf": 0.01}), &["-1.5", "2.25", "3"], &["0.125"]),
         (json!({"oneOf": [{"type": "integer"}, {"minimum": 2}]}), &["1", "2.5"], &["3", "3.0", "1.5"]),
         (json!({"not": {"enum": ["a", 1]}}), &[r#""b""#, "10", "[]"], &[r#""a""#, "1", "1.0"]),
+        (
+            json!({"items": {"type": ["string", "number"]}, "uniqueItems": true}),
+            &["[]", r#"["a", "ab", "", "1", 1, 12, 1.5, "a,]"]"#],
+            &[
+                r#"["a", "a"]"#,
+                r#"["a", "b", "\u0061"]"#,
+                "[1, 1.0]",
+                "[10, 1e1 ]",
+                "[0, -0]",
+                "[1.5, 1.5000000001]",
+            ],
+        ),
+        (json!({"prefixItems": [set, set, {"type": "array"}]}), &["[[1,2],[2,1],[1,1]]"], &["[[1,2],[2,2]]"]),
         (json!({"const": {"a": [1, null]}}), &[r#"{"a": [1, null]}"#], &["{}", r#"{"a": [1]}"#]),
         (
             json!({"prefixItems": [{"type": "null"}], "items": {"const": 1}, "minItems": 2, "maxItems": 3}),

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use expand::{Expander, excerpt, key_patterns, refusal};
 pub(super) use numbers::{INTEGER, NUMBER};
-pub(super) use values::{ANY, Count, WORDS};
+pub(super) use values::{ANY, Count, WORDS, canonical};
 use values::{Array, NOTHING, Node, Object, Term, Test, joined};
 
 use super::regexes::{Regex, Regexes, check_source};
@@ -46,6 +46,8 @@ pub(super) struct ArrayForm {
     pub items: Option<FormId>,
     /// If present, the items are these constants, each at most once.
     pub unique: Option<Vec<FormId>>,
+    /// The items are scalars that must differ, which is [checked beside the grammar](super::sets).
+    pub is_set: bool,
     pub count: Count,
 }
 
@@ -121,22 +123,34 @@ impl<'a> Graph<'a, '_> {
     }
 
     fn array(&mut self, array: &Array<'a>) -> Result<ArrayForm> {
-        let mut unique = None;
+        let (mut unique, mut is_set) = (None, false);
         if array.unique && array.count.max.is_none_or(|max| max > 1) {
             match self.expander.node(&array.items)?.listed {
                 Some(values) if values.len() <= MAX_UNIQUE_ITEMS && array.prefix.is_empty() => {
                     let constant = |value| self.id(&joined(&array.items, &[Term(Test::Equals, value)]));
                     unique = Some(values.values().copied().map(constant).collect());
                 }
+                _ if self.has_only_scalars(array)? => is_set = true,
                 _ if self.expander.lenient => {}
                 _ => {
-                    let reason = format!("the items are no enum of at most {MAX_UNIQUE_ITEMS} values");
+                    let reason = format!(
+                        "the items may be arrays or objects, and are no enum of at most {MAX_UNIQUE_ITEMS} values"
+                    );
                     return Err(refusal("uniqueItems", &true.into(), &reason));
                 }
             }
         }
         let prefix = array.prefix.iter().map(|item| self.id(item)).collect();
-        Ok(ArrayForm { prefix, items: Some(self.id(&array.items)), unique, count: array.count })
+        Ok(ArrayForm { prefix, items: Some(self.id(&array.items)), unique, is_set, count: array.count })
+    }
+
+    fn has_only_scalars(&mut self, array: &Array<'a>) -> Result<bool> {
+        for item in array.prefix.iter().chain([&array.items]) {
+            if self.expander.node(item)?.alternatives() > 0 {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn object(&mut self, object: &Object<'a>) -> Result<ObjectForm> {
