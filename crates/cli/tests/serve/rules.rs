@@ -51,6 +51,25 @@ fn reasoning_ends_at_the_requests_budget_or_else_the_servers() {
 }
 
 #[test]
+fn a_call_that_began_within_the_reasoning_outlasts_the_budget() {
+    let call =
+        ["So. ", "<tool_call>\n", r#"{"name": "f", "arguments": {"a": "x"#, "yz", "\"}}\n</tool_call>"];
+    let model = Model {
+        template: "{# </think> #}{{ messages[-1].content }}<think>",
+        words: &call,
+        ..Model::default()
+    };
+    let server = Server::of(model, "");
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]);
+    for budget in 2..=5 {
+        let fields = json!({"tools": tools, "thinking_token_budget": budget, "max_tokens": 20});
+        let reply = server.ask(CHAT, &hello(with(&model.script(), fields)));
+        let arguments = &reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"];
+        assert_eq!((parts(&reply), arguments), (["So.", ""], &json!(r#"{"a": "xyz"}"#)), "{budget}");
+    }
+}
+
+#[test]
 fn openais_penalties_count_the_whole_reply_and_llama_servers_count_a_window_with_the_prompt() {
     let server = Server::new("");
     let biases = json!([[byte_token(b'a'), 300], [byte_token(b'b'), 200], [byte_token(b'c'), 100]]);

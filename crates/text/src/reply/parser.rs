@@ -154,6 +154,11 @@ impl ReplyParser {
         }
     }
 
+    /// Whether the reasoning so far ends with calls, whole or begun, which count if the reply ends with them.
+    pub fn is_drafting(&self) -> bool {
+        matches!(self.state, State::Draft(_))
+    }
+
     /// Whether the arguments of the latest call that was reported are still incomplete.
     pub fn is_within_call(&self) -> bool {
         let is_reported = self.calls.as_ref().is_some_and(|calls| calls.parallel || self.calls_made == 1);

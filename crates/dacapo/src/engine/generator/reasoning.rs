@@ -18,9 +18,11 @@ impl Reasoning {
         Self { parser, budget, partial_mark: String::new(), has_begun: false, undecided: String::new() }
     }
 
-    /// What is still to be written of the closing mark, if the reasoning has used up its budget.
+    /// What is still to be written of the closing mark, if the reasoning has used up its budget. A call
+    /// within the reasoning may be the answer, so the mark waits until something else follows it.
     pub fn overdue_mark(&self) -> Option<&'static str> {
-        let mark = self.parser.reasoning_end().filter(|_| self.budget == Some(0))?;
+        let mark =
+            self.parser.reasoning_end().filter(|_| self.budget == Some(0) && !self.parser.is_drafting())?;
         Some(&mark[self.partial_mark.len()..])
     }
 
