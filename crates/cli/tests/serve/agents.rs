@@ -137,6 +137,8 @@ fn hosted_tools_are_passed_over_unless_they_are_forced() {
         .0
         .post(MESSAGES, &messages(json!({"type": "tool", "name": "web_search"})))
         .invalid("tool_choice forces");
+    let openais = json!({"tools": [{"type": "function", "function": {"name": "read"}}]});
+    prompts.0.post(MESSAGES, &hello(openais)).invalid("tools[0].name");
 }
 
 #[test]

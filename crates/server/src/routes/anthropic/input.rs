@@ -69,7 +69,9 @@ impl History {
     /// None for a tool that Anthropic defines: the model here knows neither its parameters nor how to run it.
     fn tool(&mut self, definition: &Field) -> Result<Option<Tool>> {
         let kind = definition.at("type").get()?.unwrap_or("custom");
-        if (kind != "custom" && !definition.at("input_schema").is_present()) || !is_direct(definition)? {
+        // A function in OpenAI's shape is a mistake, and must not pass for one of those.
+        let is_clients = matches!(kind, "custom" | "function") || definition.at("input_schema").is_present();
+        if !is_clients || !is_direct(definition)? {
             self.tools.has_hosted = true;
             self.tools.can_search &= !kind.starts_with("tool_search_tool");
             return Ok(None);
