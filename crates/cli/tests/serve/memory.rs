@@ -31,6 +31,28 @@ fn a_field_with_millions_of_values_is_skipped_if_ignored_and_refused_if_read() {
 }
 
 #[test]
+fn strings_that_would_swell_are_refused_first() {
+    let server = Server::new("");
+    let idle = peak_mib(&server);
+    let calling = |arguments: String, count| {
+        let call = json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}});
+        json!({"messages": [{"role": "assistant", "tool_calls": vec![call; count]}]})
+    };
+    let brackets = "<".repeat(15_000_000);
+    for (body, cause) in [
+        (calling(format!("{{\"a\": [{}0]}}", "0,".repeat(7_000_000)), 1), "JSON values"),
+        (calling(format!("{{\"a\": [{}", "{},".repeat(50_000)), 100), "JSON values"),
+        (json!({"messages": [{"role": "user", "content": brackets}]}), "< and ["),
+        (hello(json!({"chat_template_kwargs": {"a": brackets}})), "< and ["),
+    ] {
+        server.post(CHAT, &body).invalid(cause);
+    }
+    assert!(peak_mib(&server) < idle + 200, "{} MiB", peak_mib(&server));
+    // Commas within a string are no values.
+    server.ask("/apply-template", &calling(json!({"a": "\",".repeat(600_000)}).to_string(), 1));
+}
+
+#[test]
 fn a_reply_with_many_log_probabilities_takes_less_memory_than_its_text() {
     let server = Server::new("-c 8192");
     let fields =

@@ -14,11 +14,34 @@ use super::messages::{Message, Role};
 use crate::reply::syntax::is_reply_markup;
 use crate::template::TAG;
 use crate::tokenizer::{ESCAPE, Tokenizer};
+use crate::{Error, Result};
 
 const OPENERS: [char; 2] = ['<', '['];
 const CLOSERS: [char; 2] = ['>', ']'];
 /// No name's core and nothing bracketed that a template looks for is longer.
 const MAX_NAME_CHARS: usize = 64;
+/// Each tag takes some twenty bytes on its way through a template.
+const MAX_OPENERS: usize = 1 << 22;
+
+/// Refuses a conversation whose tags would take many times the memory of its text.
+pub(super) fn check_size<'a>(conversation: impl Iterator<Item = &'a Value>) -> Result<()> {
+    if conversation.map(count_openers).sum::<usize>() > MAX_OPENERS {
+        return Err(Error::Invalid(format!(
+            "messages, tools and variables have more than {MAX_OPENERS} of the characters < and [; send less"
+        )));
+    }
+    Ok(())
+}
+
+fn count_openers(value: &Value) -> usize {
+    let in_text = |text: &str| text.bytes().filter(|&byte| OPENERS.contains(&byte.into())).count();
+    match value {
+        Value::String(text) => in_text(text),
+        Value::Array(items) => items.iter().map(count_openers).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, value)| in_text(key) + count_openers(value)).sum(),
+        _ => 0,
+    }
+}
 
 pub(super) struct Escaper {
     tokenizer: Arc<Tokenizer>,

@@ -8,6 +8,9 @@ use super::cut_call;
 use crate::reply::tools::MAX_NAME_BYTES;
 use crate::{Error, Result};
 
+/// A parsed value takes a hundred bytes or more, however short its text.
+const MAX_ARGUMENT_VALUES: usize = 1 << 18;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     System,
@@ -94,6 +97,8 @@ struct EarlierCalls {
     names_by_id: HashMap<String, Value>,
     /// A `function_call` has no id, so it gets its number as one.
     function_calls: usize,
+    /// In the arguments that came as strings.
+    argument_values: usize,
 }
 
 impl EarlierCalls {
@@ -130,14 +135,14 @@ fn normalise_one(given: &Value, earlier: &mut EarlierCalls) -> Result<Message, S
             "tool_calls" => {
                 for (index, call) in value.as_array().ok_or(".tool_calls must be a list")?.iter().enumerate()
                 {
-                    let call = normalise_call(call.clone());
+                    let call = normalise_call(call.clone(), earlier);
                     calls.push(call.map_err(|rest| format!(".tool_calls[{index}].function.{rest}"))?);
                 }
             }
             "function_call" => {
                 earlier.function_calls += 1;
                 let call = json!({"id": earlier.function_call_id(), "type": "function", "function": value});
-                calls.push(normalise_call(call).map_err(|rest| format!(".function_call.{rest}"))?);
+                calls.push(normalise_call(call, earlier).map_err(|rest| format!(".function_call.{rest}"))?);
             }
             _ => message.set(key, value.clone()),
         }
@@ -179,9 +184,26 @@ fn joined_text(parts: &[Value], role: Role) -> Result<String, String> {
     Ok(joined)
 }
 
-fn normalise_call(mut call: Value) -> Result<Value, String> {
+/// About how many values a JSON text has, counted from its brackets and commas.
+fn count_values(json: &str) -> usize {
+    let (mut in_string, mut is_escaped) = (false, false);
+    let starts_value = |byte: &u8| {
+        in_string ^= *byte == b'"' && !is_escaped;
+        is_escaped = *byte == b'\\' && !is_escaped;
+        !in_string && b"[{,".contains(byte)
+    };
+    json.bytes().filter(starts_value).count()
+}
+
+fn normalise_call(mut call: Value, earlier: &mut EarlierCalls) -> Result<Value, String> {
     if call["function"]["name"].as_str().is_none_or(|name| name.len() > MAX_NAME_BYTES) {
         return Err(format!("name must be a string of at most {MAX_NAME_BYTES} bytes"));
+    }
+    earlier.argument_values += call["function"]["arguments"].as_str().map_or(0, count_values);
+    if earlier.argument_values > MAX_ARGUMENT_VALUES {
+        return Err(format!(
+            "arguments bring all calls to more than {MAX_ARGUMENT_VALUES} JSON values; send less"
+        ));
     }
     let arguments = match call["function"]["arguments"].take() {
         Value::Null => json!({}),

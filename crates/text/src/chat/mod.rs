@@ -120,10 +120,12 @@ impl ChatFormat {
 
     pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared> {
         let format = self.for_conversation(conversation)?;
+        let Conversation { messages, tools, variables, .. } = conversation;
+        escape::check_size(messages.iter().chain(tools).chain(variables.values()))?;
         let callable = callable_tools(conversation)?;
         let is_listed = |tool: &&Value| !callable.is_empty() && tool["defer_loading"] != true;
-        let tools: Vec<Value> = conversation.tools.iter().filter(is_listed).cloned().collect();
-        let mut variables = conversation.variables.clone();
+        let tools: Vec<Value> = tools.iter().filter(is_listed).cloned().collect();
+        let mut variables = variables.clone();
         // llama.cpp's names for today's date. Without them, some templates state the day that they were written.
         for (name, pattern) in [("date_string", "%d %b %Y"), ("datetime", "%b %d %Y")] {
             variables.entry(name).or_insert(format.template.now().format(pattern).to_string().into());
