@@ -161,7 +161,7 @@ mod tests {
         launches
     }
 
-    /// Every kernel file must be among the samples, but for the attention of other targets.
+    /// Every kernel file must be among the samples, except those of other matrix units.
     fn check_samples(target: &Target) -> Vec<KernelReport> {
         let launches = sample_launches(target);
         let covered: BTreeSet<_> = launches.iter().map(|launch| launch.kernel.name()).collect();
@@ -169,8 +169,8 @@ mod tests {
             files::kernels().map(|(name, _)| name).filter(|name| !covered.contains(name)).collect();
         let foreign = match target.capabilities.matrix_unit {
             MatrixUnit::Mma => &["attention_prefill_wgmma", "attention_prefill_wmma"][..],
-            MatrixUnit::Wgmma => &["attention_prefill_wmma"],
-            MatrixUnit::Wmma => &["attention_prefill_mma", "attention_prefill_wgmma"],
+            MatrixUnit::Wgmma => &["attention_prefill_wmma", "gemm_multistage"],
+            MatrixUnit::Wmma => &["attention_prefill_mma", "attention_prefill_wgmma", "gemm_multistage"],
         };
         assert_eq!(Vec::from_iter(missing), foreign, "{}", target.architecture);
         compile(&launches, target).unwrap()

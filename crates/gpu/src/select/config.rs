@@ -54,7 +54,10 @@ impl KernelConfig {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Gemv(_) => "gemv",
-            Self::Gemm(_) => "gemm",
+            Self::Gemm(config) => match config.kernel {
+                GemmKernel::WarpSpecialized => "gemm",
+                GemmKernel::Multistage => "gemm_multistage",
+            },
             Self::MoeSort { .. } => "moe_sort",
             Self::MoeGather { .. } => "moe_gather",
             Self::Attention(config) => match config.kernel {
@@ -147,6 +150,7 @@ pub struct GemvConfig {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct GemmConfig {
+    pub kernel: GemmKernel,
     pub segments: Vec<SegmentConfig>,
     pub k_tiles: usize,
     /// The tokens in a tile.
@@ -166,7 +170,24 @@ pub struct GemmConfig {
     pub input_pipeline: Pipeline,
 }
 
-/// Stages of shared memory that producer warps fill.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum GemmKernel {
+    /// Producer warps fill the pipelines, and each consumer warp has one row tile.
+    WarpSpecialized,
+    /// All warps fill the input's pipeline, and each has two row tiles. It is for large tiles on `mma.sync`.
+    Multistage,
+}
+
+impl GemmKernel {
+    pub fn warp_row_tiles(self) -> usize {
+        match self {
+            Self::WarpSpecialized => 1,
+            Self::Multistage => 2,
+        }
+    }
+}
+
+/// Stages of shared memory that are filled ahead of their use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Pipeline {
     pub stages: usize,

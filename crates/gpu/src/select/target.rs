@@ -90,6 +90,8 @@ pub struct Tuning {
 pub struct GemmCosts {
     /// Dequantizing and multiplying one K tile.
     pub k_tile: Cycles,
+    /// The same in the multistage kernel, which has twice the rows. Without this cost that kernel is not used.
+    pub multistage_k_tile: Option<Cycles>,
     /// The latency of one K tile, however few its tokens.
     pub min_k_tile: usize,
     /// An SM's share of the memory bandwidth.

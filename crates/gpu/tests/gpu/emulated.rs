@@ -1,12 +1,14 @@
 //! These need g++. `sm_90a` runs Hopper's kernels, and `sm_89` their portable twins.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use dacapo_conformance::ops::{self, Check};
+use dacapo_conformance::{Script, nmse};
 use dacapo_cpu::Cpu;
-use dacapo_gguf::BlockType;
+use dacapo_gguf::{BlockType, Tensor};
 use dacapo_gpu::{Gpu, Target};
-use dacapo_graph::{Backend, Offload, SplitBackend};
+use dacapo_graph::{Backend, Builder, Offload, Reference, SplitBackend, Weight};
 use dacapo_models::fixtures::{self, Fixture, LIMIT};
 
 /// So few that small cases need several waves and Stream-K splits.
@@ -69,6 +71,30 @@ fn every_block_type_multiplies() {
     for (block_type, target) in BlockType::ALL.into_iter().zip(["sm_90a", "sm_89"].into_iter().cycle()) {
         let k = if block_type.block_len() == 256 { 768 } else { 352 };
         check_cases(target, &[&format!("type_a={block_type},m=43,k={k},n=")]);
+    }
+}
+
+/// With ragged rows and tokens: a dense GEMM, a grouped one, and a grouped one with a gated epilogue.
+#[test]
+#[ignore = "needs g++, and a minute"]
+fn large_tiles_run_on_the_multistage_gemm() {
+    let (gpu, mut random) = (emulated("sm_89"), fastrand::Rng::with_seed(1));
+    let values: Vec<_> = (0..500 * 1024).map(|_| random.f32() - 0.5).collect();
+    let table = Weight::new(&Tensor::from_f32("table", [500, 1024], BlockType::Q4K, &values));
+    let builder = Builder::default();
+    let dense = builder.finish(builder.lookup(&table).matmul(&table)).unwrap();
+    let grouped = ["type_a=q8_0,n_mats=16,", "n_mats=8,n_used=3,joined=0,"].map(|mark| {
+        ops::tests().into_iter().find(|case| case.params.contains(mark)).expect(mark).graph().unwrap()
+    });
+    for (graph, tokens) in [dense].into_iter().chain(grouped).zip([250, 230, 150]) {
+        let tokens: Vec<_> = (0..tokens).map(|_| random.u32(..graph.vocabulary().min(32) as u32)).collect();
+        let (graph, script) = (Arc::new(graph), Script::whole(&tokens));
+        let mut executor = gpu.load(graph.clone()).unwrap().executor(script.limits(&graph)).unwrap();
+        let tasks = script.profile(&mut *executor, &graph, 0).unwrap();
+        assert!(tasks.iter().any(|task| task.detail.starts_with("gemm_multistage ")), "{tasks:?}");
+        let error =
+            nmse(&script.logits(&Reference, &graph).unwrap(), &script.run(&mut *executor, &graph).unwrap());
+        assert!(error < 1e-5, "{tasks:?}: NMSE {error:.1e}");
     }
 }
 

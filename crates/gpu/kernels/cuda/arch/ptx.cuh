@@ -121,6 +121,9 @@ DEV u64 global_timer_ns() {
 DEV void cp_async_16(u32 to, const void* from, bool valid = true) {
   PTX("cp.async.cg.shared.global [%0],[%1],16,%2;", "r"(to), "l"(from), "r"(valid ? 16 : 0));
 }
+// Closes a group of this thread's copies, and waits until at most PENDING groups are incomplete.
+DEV void cp_async_commit() { PTX("cp.async.commit_group;"); }
+template <int PENDING> DEV void cp_async_wait() { PTX("cp.async.wait_group %0;", "n"(PENDING)); }
 DEV void cp_async_wait_all() { PTX("cp.async.wait_all;"); }
 DEV void cp_async_mbarrier_arrive(u32 barrier) {
   PTX("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", "r"(barrier));
@@ -189,10 +192,15 @@ DEV void mbarrier_wait(u32 barrier, u32 parity) {
 constexpr u32 COPY_ARRIVALS = 32;
 template <int PIECES, bool EVICT_FIRST, class Source>
 DEV void copy_bulk(u32 to, u32 bytes, u32 barrier, Source source) {
-  NO_UNROLL
-  for (int piece = 0; piece < PIECES; piece++)
-    for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)
-      cp_async_16(to + piece * bytes + at, source(piece) + at);
+  // Unrolled, a copy is one instruction. A loop's overhead would make the warp the kernel's bottleneck.
+  const u32 lane_offset = threadIdx.x % 32 * 16;
+  UNROLL
+  for (int piece = 0; piece < PIECES; piece++) {
+    const u8* from = source(piece) + lane_offset;
+    UNROLL
+    for (u32 offset = 0; offset < bytes; offset += 512)
+      if (offset + lane_offset < bytes) cp_async_16(to + lane_offset + piece * bytes + offset, from + offset);
+  }
   cp_async_mbarrier_arrive(barrier);
 }
 DEV void prefetch_bulk(const void* from, u32 bytes) {

@@ -126,6 +126,8 @@ inline void cp_async_16(u32 to, const void* from, bool valid = true) {
   if ((to | u64(from)) % 16) fibers::fail("a copy is misaligned");
   *(uint4*)shared_pointer(to) = valid ? *(const uint4*)from : uint4{};
 }
+inline void cp_async_commit() {}
+template <int PENDING> void cp_async_wait() {}
 inline void cp_async_wait_all() {}
 inline void fence_proxy_async() {}
 template <class T> void fence_register(T&) {}

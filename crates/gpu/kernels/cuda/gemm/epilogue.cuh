@@ -96,6 +96,24 @@ template <class Seg, int HEADS> struct TileEpilogue {
       if (rows[i] >= 0) store_row(values + u64(u32(rows[i])) * WIDTH, acc + i, scales[i]);
   }
 
+  // Stores a whole tile of TOKENS input rows. Element i of the arrays belongs to input row 32 * i + lane.
+  template <int TOKENS, bool HAS_SCALES, bool SCATTERS>
+  DEV void store_tile(const float* acc, const float* input_scales, const int* output_rows, int lane) const {
+    UNROLL
+    for (int row = 0; row < TOKENS; row += 8) {
+      float scales[2];
+      int rows[2];
+      UNROLL
+      for (int i = 0; i < 2; i++) {
+        const int source = row % 32 + 2 * (lane % 4) + i;
+        scales[i] = HAS_SCALES ? __shfl_sync(~0u, input_scales[row / 32], source) : OPERAND_SCALE;
+        if (SCATTERS) rows[i] = __shfl_sync(~0u, output_rows[row / 32], source);
+      }
+      if constexpr (SCATTERS) scatter(acc + row / 2, rows, scales);
+      else store(acc + row / 2, row, scales);
+    }
+  }
+
   DEV void store_row(float* to, const float* acc, float scale) const {
     if (Seg::ROWS % 16 && column >= Seg::ROWS) return;
     float even = acc[0] * (inverse_scales.x * scale), odd = acc[2] * (inverse_scales.y * scale);

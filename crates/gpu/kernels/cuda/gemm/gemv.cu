@@ -3,10 +3,12 @@
 //
 // Grid:  a LinearGrid of (work tiles of all segments, heads or chosen experts, tiles of TOKENS rows). A block
 //        owns consecutive row tiles, which are one contiguous range of bytes.
-// Warps: one producer streams that range into a shared-memory pipeline (TMA, or cp.async), starting before
-//        the previous kernel has finished (PDL). WARPS consumers take its K steps round-robin, dequantize and
-//        multiply, and add up their partial sums after every REDUCE_TILES row tiles. RDNA has no asynchronous
-//        copies, and so no producer or pipeline: each warp reads its K steps from global memory.
+// Warps: WARPS consumers take that range's K steps round-robin, dequantize and multiply, and add up their
+//        partial sums after every REDUCE_TILES row tiles. How the weights arrive depends on the device:
+//          TMA       one producer streams them into a shared-memory pipeline, starting before the previous
+//                    kernel has finished (PDL)
+//          cp.async  each warp copies its own K steps into a pipeline of its own
+//          RDNA      each warp reads them from global memory
 // From GemvConfig:
 //   Segments, K_TILES             the weight matrices (epilogue.cuh), and K / 64 rounded up
 //   TOKENS                        input rows per block
@@ -95,6 +97,38 @@ DEV void dot_steps(const u8* row_tile, u32 start, u32 input, float2 (&partials)[
     if (lane % 4 == 0) partials[token][lane / 4] = total;
   }
 }
+#elif !HAS_TMA
+// A warp's own pipeline of K steps. One producer warp could not issue cp.async fast enough for all of them.
+template <class Seg> struct WarpPipeline {
+  static constexpr int BYTES = Seg::K_STEP_BYTES;
+  static constexpr int STAGES = PIPELINE_BYTES / (WARPS * BYTES);
+  u8* stages;
+  const u8 *next, *end;  // in global memory
+  int stage = 0;
+
+  // Starts to copy the warp's next K step into the current stage, and moves on to the oldest stage.
+  DEV void refill() {
+    const int lane_offset = threadIdx.x % 32 * 16;
+    UNROLL
+    for (int offset = 0; offset < BYTES; offset += 512)
+      if (next < end && offset + lane_offset < BYTES)
+        cp_async_16(shared_address(current()) + offset + lane_offset, next + offset + lane_offset);
+    cp_async_commit();
+    next += WARPS * BYTES;
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
+  }
+  DEV void start(const u8* weights, int bytes, int warp) {
+    next = weights + warp * BYTES, end = weights + bytes;
+    NO_UNROLL
+    for (int i = 0; i < STAGES; i++) refill();
+  }
+  DEV const u8* current() const { return stages + stage * BYTES; }
+  DEV const u8* wait_full() const {
+    cp_async_wait<STAGES - 1>();
+    __syncwarp();
+    return current();
+  }
+};
 #else
 // The producer warp.
 template <class Seg>
@@ -138,11 +172,13 @@ DEV void produce(const Args& args, const SegmentData& segment, WeightStream<Seg>
 #endif
 
 // Loads the block's input rows into shared memory, or computes them there. Returns the address of its head.
-DEV u32 load_input(const Args& args, Shared& shared) {
+// Meanwhile it calls start_weights, which may commit GROUPS groups of cp.async.
+template <int GROUPS, class Start> DEV u32 load_input(const Args& args, Shared& shared, Start start_weights) {
   const int tile = args.grid.block_z();
   const int first_row = tile * TOKENS;
   const int head = INPUT_HEADS == 1 ? 0 : args.grid.block_y();
   if constexpr (HAS_PROLOGUE) {
+    start_weights();
     const Operand staged{(u16*)shared.input, shared.scales, TOKENS / 2};
     const bool leader = !args.grid.block_x() && !args.grid.block_y();
     NO_UNROLL
@@ -158,7 +194,13 @@ DEV u32 load_input(const Args& args, Shared& shared) {
     for (int offset = 16 * threadIdx.x; offset < INPUT_BYTES; offset += 16 * THREADS)
       cp_async_16(shared_address(shared.input) + offset, from + offset);
     if (threadIdx.x < TOKENS) shared.scales[threadIdx.x] = args.input.scale(first_row + threadIdx.x);
+#if RDNA || HAS_TMA
     cp_async_wait_all();
+#else
+    cp_async_commit();
+    start_weights();
+    cp_async_wait<GROUPS>();
+#endif
     sync_consumers();
     return shared_address(shared.input);
   }
@@ -176,10 +218,24 @@ DEV void consume(const Args& args, const SegmentData& segment, WeightStream<Seg>
   // ---- Load the input and the first inverse scales ----
 
   u32 input;
+#if RDNA || HAS_TMA
   auto fetch = [&] {
-    input = load_input(args, shared);
+    input = load_input<0>(args, shared, [] {});
     if (!RDNA && !threadIdx.x) mbarrier_arrive(shared_address(&shared.input_ready));
   };
+#else
+  using Pipe = WarpPipeline<Seg>;
+  Pipe pipe{shared.stages + warp * Pipe::STAGES * Pipe::BYTES};
+  auto start_weights = [&] {
+    pipe.start(segment.tiles + stream.first_in_matrix(matrix_index(args)) * S::ROW_TILE_BYTES,
+               stream.row_tiles * S::ROW_TILE_BYTES, warp);
+  };
+  auto fetch = [&] {
+    // A prologue may be what chooses the experts.
+    if constexpr (ROUTED && HAS_PROLOGUE) input = load_input<0>(args, shared, [] {}), start_weights();
+    else input = load_input<Pipe::STAGES>(args, shared, start_weights);
+  };
+#endif
   if (ROUTED) fetch();
   const float2* all_inverse_scales =
       (const float2*)segment.inverse_scales + 8 * stream.first_in_matrix(matrix_index(args)) + g;
@@ -193,6 +249,8 @@ DEV void consume(const Args& args, const SegmentData& segment, WeightStream<Seg>
   // The mma's columns past TOKENS repeat the first ones, which makes their loads broadcasts.
   const int token = lane % TOKENS;
   input += 128 * token + 16 * (lane / 8 ^ token);
+#endif
+#if HAS_TMA
   Pipeline<S::STAGES> pipe{shared_address(shared.barriers), u32(warp / S::STEPS_PER_STAGE)};
 #endif
 
@@ -213,12 +271,15 @@ DEV void consume(const Args& args, const SegmentData& segment, WeightStream<Seg>
       // Two accumulators, because a single chain of dependent mma would be bound by their latency.
       float acc[2][4] = {};
       NO_UNROLL
-      for (u32 k_step = start; k_step < S::STEPS;
-           k_step += WARPS, step += WARPS, pipe.advance(S::STAGES_PER_ROUND)) {
+      for (u32 k_step = start; k_step < S::STEPS; k_step += WARPS, step += WARPS) {
+#if HAS_TMA
         pipe.wait_full();
         const typename Seg::Format format(
             shared.stages + (pipe.stage * S::STEPS_PER_STAGE + warp % S::STEPS_PER_STAGE) * Seg::K_STEP_BYTES,
             lane);
+#else
+        const typename Seg::Format format(pipe.wait_full(), lane);
+#endif
         UNROLL
         for (int k_tile = 0; k_tile < Seg::K_STEP; k_tile++) {
           u32 a[16], b[8];
@@ -233,7 +294,12 @@ DEV void consume(const Args& args, const SegmentData& segment, WeightStream<Seg>
         // that.
         fence_register(acc[0][0]), fence_register(acc[1][0]);
         __syncwarp();
+#if HAS_TMA
         pipe.release();
+        pipe.advance(S::STAGES_PER_ROUND);
+#else
+        pipe.refill();
+#endif
       }
       UNROLL
       for (int i = 0; i < const_min(2, TOKENS); i++)
@@ -276,7 +342,7 @@ KERNEL(gemv, 2) {
   Segments::with_work_tile(args.grid.block_x(), args.segments,
                            [&](auto segment, const SegmentData& data, int work_tile) {
     using S = WeightStream<decltype(segment)>;
-#if RDNA
+#if !HAS_TMA
     consume(args, data, S(work_tile), shared);
 #else
     Pipeline<S::STAGES>{shared_address(shared.barriers)}.init(COPY_ARRIVALS, S::STEPS_PER_STAGE);

@@ -22,9 +22,9 @@ impl Lowering<'_> {
                 let launch = self.tiled_gemm(gemm, &desc, tiling, input, None);
                 if loras.iter().any(Option::is_some) { launch.array("loras", loras) } else { launch }
             }
-            GemmKind::GroupedGemm { tokens } => {
-                let (input, routing) = self.sorted_input(gemm, &desc, tokens);
-                self.tiled_gemm(gemm, &desc, Tiling { tokens, max_splits: 1 }, input, Some(routing))
+            GemmKind::GroupedGemm(tiling) => {
+                let (input, routing) = self.sorted_input(gemm, &desc, tiling.tokens);
+                self.tiled_gemm(gemm, &desc, tiling, input, Some(routing))
             }
         }
     }

@@ -61,7 +61,7 @@ impl Lowering<'_> {
             GemmKind::Gemv { tokens } | GemmKind::Gemm(Tiling { tokens, .. }) => {
                 self.operand(desc.tokens, shape.width().next_multiple_of(K_TILE), tokens, scaled)
             }
-            GemmKind::GroupedGemm { tokens } => {
+            GemmKind::GroupedGemm(Tiling { tokens, .. }) => {
                 self.operand(moe::max_slots(&desc, tokens), shape.dim, tokens, scaled)
             }
         };

@@ -37,7 +37,13 @@ pub fn select(desc: &GemmDesc, tokens: usize, prologue_bytes: Option<usize>, tar
     };
     let taken = partition.reduction_bytes + input_bytes;
     let spare = if has_pipeline { target.decode_shared_bytes().saturating_sub(taken) } else { 0 };
-    let pipeline_bytes = (spare / 128 * 128).max(partition.round_bytes);
+    // A producer limits the bytes in flight by itself. Without one, they are all that the pipeline holds.
+    let max_bytes = if target.capabilities.tma {
+        usize::MAX
+    } else {
+        target.tuning.gemv_bytes_in_flight.max(2 * partition.round_bytes)
+    };
+    let pipeline_bytes = (spare.min(max_bytes) / 128 * 128).max(partition.round_bytes);
     let segments = desc.segments.iter().zip(&partition.blocks);
     let config = GemvConfig {
         segments: segments.map(|(segment, &blocks)| segment.config(k_step(segment.matrix), blocks)).collect(),
@@ -53,7 +59,8 @@ pub fn select(desc: &GemmDesc, tokens: usize, prologue_bytes: Option<usize>, tar
         reduce_buffers: partition.reduce_buffers,
     };
     Selected::new(KernelConfig::Gemv(config), THREADS)
-        .producer_warps(usize::from(has_pipeline))
+        // Without TMA, each warp makes its own copies.
+        .producer_warps(usize::from(target.capabilities.tma))
         .grid([partition.blocks.iter().sum(), desc.heads, desc.tokens.div_ceil(tokens)])
         .shared_bytes(taken + pipeline_bytes)
         .with_pdl_overlap(target)

@@ -13,13 +13,14 @@ use super::target::Target;
 pub enum GemmKind {
     Gemv { tokens: usize },
     Gemm(tiled::Tiling),
-    GroupedGemm { tokens: usize },
+    GroupedGemm(tiled::Tiling),
 }
 
 pub fn kind(desc: &GemmDesc, target: &Target) -> GemmKind {
     if desc.routed {
-        return moe::grouped_tile(desc, target)
-            .map_or(GemmKind::Gemv { tokens: 1 }, |tokens| GemmKind::GroupedGemm { tokens });
+        return moe::grouped_tile(desc, target).map_or(GemmKind::Gemv { tokens: 1 }, |tokens| {
+            GemmKind::GroupedGemm(tiled::grouped_tiling(desc, tokens, target))
+        });
     }
     let tokens = desc.tokens.next_power_of_two();
     if !desc.deterministic && !desc.training && gemv::fits(desc, tokens, target) {
@@ -34,7 +35,7 @@ mod tests {
     use dacapo_gguf::BlockType;
 
     use super::*;
-    use crate::select::config::Epilogue;
+    use crate::select::config::{Epilogue, GemmKernel};
     use crate::select::tiles::MatrixShape;
 
     /// 4096 x 4096 in Q4_K, for each of `experts`.
@@ -58,8 +59,24 @@ mod tests {
             assert_eq!(kind(&square(1, 1), &target), GemmKind::Gemv { tokens: 1 });
             assert_eq!(kind(&square(1, 128), &target), GemmKind::Gemv { tokens: 1 });
             assert!(matches!(kind(&square(512, 1), &target), GemmKind::Gemm(_)));
-            assert_eq!(kind(&square(512, 128), &target), GemmKind::GroupedGemm { tokens: 64 });
+            assert!(matches!(
+                kind(&square(512, 128), &target),
+                GemmKind::GroupedGemm(tiled::Tiling { tokens: 64, .. })
+            ));
         }
+    }
+
+    #[test]
+    fn only_mma_sync_takes_the_multistage_kernel_and_only_for_many_tokens() {
+        let takes = |name, desc| match kind(&desc, &Target::named(name).unwrap()) {
+            GemmKind::Gemm(tiling) | GemmKind::GroupedGemm(tiling) => tiling.kernel == GemmKernel::Multistage,
+            GemmKind::Gemv { .. } => false,
+        };
+        assert!(takes("sm_89", square(1024, 1)) && takes("sm_80", square(1024, 128)));
+        assert!(
+            !takes("sm_89", square(32, 1)) && !takes("sm_89", GemmDesc { training: true, ..square(1024, 1) })
+        );
+        assert!(!takes("sm_90a", square(1024, 1)) && !takes("gfx1151", square(1024, 1)));
     }
 
     #[test]

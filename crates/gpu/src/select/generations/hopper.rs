@@ -11,6 +11,7 @@ pub const TUNING: Tuning = Tuning {
     max_gemm_tokens: 256,
     gemm_costs: GemmCosts {
         k_tile: Cycles { fixed: 60, per_token: 4 },
+        multistage_k_tile: None,
         min_k_tile: 260,
         bytes_per_cycle: 13,
         epilogue: Cycles { fixed: 600, per_token: 12 },
