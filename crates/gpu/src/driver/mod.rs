@@ -19,7 +19,7 @@ use crate::select::{Isa, Target};
 /// The compiler for a target, which need not be present.
 pub fn compiler_for(target: &Target) -> Result<jit::Compiler> {
     Ok(match target.isa {
-        Isa::Ptx => jit::Compiler::new(target.clone(), cuda::Nvrtc::open()?),
+        Isa::Ptx => jit::Compiler::new(target.clone(), cuda::Nvrtc::open(&target.architecture)?),
         Isa::Amdgcn { .. } => jit::Compiler::new(target.clone(), hip::Hiprtc::open()?),
     })
 }

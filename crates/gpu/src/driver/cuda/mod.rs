@@ -64,7 +64,7 @@ impl Cuda {
             unusable(&format!("{name} is {architecture}; take a card from Ampere (sm_80) on"))
         })?;
         let target = if portable { target.portable() } else { target };
-        let compiler = Compiler::new(target.clone(), Nvrtc::open()?);
+        let compiler = Compiler::new(target.clone(), Nvrtc::open(&target.architecture)?);
         let kernels = if portable { ", portable kernels" } else { "" };
         let description = format!("{name} ({}, {}{kernels})", target.architecture, compiler.version());
         Ok(Self { context, description, target, compiler })

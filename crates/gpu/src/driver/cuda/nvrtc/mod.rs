@@ -1,22 +1,21 @@
 //! Loads NVRTC and compiles kernels with it.
 #![allow(unsafe_code)]
 
+mod release;
 mod search;
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 
 use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use dacapo_graph::{Error, Result};
 use libloading::Library;
 
+use self::release::Release;
 use super::context;
 use crate::driver::jit::{Compiled, Toolchain, Usage};
-
-const OLDEST: (c_int, c_int) = (12, 4);
 
 type Strings = *const *const c_char;
 
@@ -28,10 +27,8 @@ struct Output(
 );
 
 /// The functions of one file. cudarc's would be those of whichever NVRTC the system names first.
-#[derive(Clone)]
 pub struct Nvrtc {
-    major: c_int,
-    minor: c_int,
+    release: Release,
     create: unsafe extern "C" fn(
         *mut nvrtcProgram,
         *const c_char,
@@ -47,36 +44,27 @@ pub struct Nvrtc {
 }
 
 impl Nvrtc {
-    pub fn open() -> Result<Self> {
-        static FOUND: OnceLock<Result<Nvrtc, String>> = OnceLock::new();
-        FOUND.get_or_init(Self::find).clone().map_err(Error::Device)
-    }
-
-    fn find() -> Result<Self, String> {
-        // A driver cannot load the code of a later major release.
-        let newest =
-            context::driver_version().map(|version| version / 1000).filter(|&major| major >= OLDEST.0);
+    /// The first one that suits both the driver and `architecture`.
+    pub fn open(architecture: &str) -> Result<Self> {
+        let driver = context::driver_version().map(|version| version / 1000);
         let mut cause = "NVRTC, which compiles the GPU kernels, was not found".to_owned();
         for nvrtc in search::candidates().iter().filter_map(|file| Self::load(file).ok()) {
-            cause = match newest {
-                _ if (nvrtc.major, nvrtc.minor) < OLDEST => format!("{} is older than 12.4", nvrtc.version()),
-                Some(newest) if nvrtc.major > newest => {
-                    format!("{} is too new for the driver", nvrtc.version())
-                }
-                _ => return Ok(nvrtc),
-            };
+            match nvrtc.release.check(driver, architecture) {
+                Ok(()) => return Ok(nvrtc),
+                Err(objection) => cause = objection,
+            }
         }
-        let package = if newest == Some(12) { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
-        Err(format!(
-            "{cause}; `pip install {package}` in dacapo's or an active virtual environment, or install the \
+        let package = if driver == Some(12) { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+        Err(Error::Device(format!(
+            "{cause}; `pip install -U {package}` in dacapo's or an active virtual environment, or install the \
              driver's CUDA toolkit, or set DACAPO_NVRTC to the folder of libnvrtc; --device cpu needs none of this"
-        ))
+        )))
     }
 
     /// The libraries are never closed, so that no function dangles.
     fn load(file: &Path) -> Result<Self, libloading::Error> {
-        // SAFETY: their initialisers have no preconditions, the functions have the types of nvrtc.h, and both
-        // pointers are to live integers.
+        // SAFETY: their initialisers have no preconditions, the functions have the types of nvrtc.h, all
+        // pointers are to live integers, and the list has the length that NVRTC has just given.
         unsafe {
             for builtins in search::builtins(file) {
                 std::mem::forget(Library::new(builtins)?);
@@ -86,9 +74,17 @@ impl Nvrtc {
                 *library.get("nvrtcVersion")?;
             let (mut major, mut minor) = (0, 0);
             version(&mut major, &mut minor);
+            type Query = unsafe extern "C" fn(*mut c_int) -> nvrtcResult;
+            let (count, list): (Query, Query) =
+                (*library.get("nvrtcGetNumSupportedArchs")?, *library.get("nvrtcGetSupportedArchs")?);
+            let mut len = 0;
+            count(&mut len);
+            let mut capabilities = vec![0; len as usize];
+            if len > 0 {
+                list(capabilities.as_mut_ptr());
+            }
             Ok(Self {
-                major,
-                minor,
+                release: Release { major, minor, capabilities },
                 create: *library.get("nvrtcCreateProgram")?,
                 compile: *library.get("nvrtcCompileProgram")?,
                 destroy: *library.get("nvrtcDestroyProgram")?,
@@ -101,7 +97,7 @@ impl Nvrtc {
 
 impl Toolchain for Nvrtc {
     fn version(&self) -> String {
-        format!("NVRTC {}.{}", self.major, self.minor)
+        self.release.to_string()
     }
 
     fn options(&self, architecture: &str) -> Vec<String> {
