@@ -36,6 +36,11 @@ impl<'a> Field<'a> {
         Self { value: &self.value[key], path, reads: self.reads }
     }
 
+    /// Follows keys joined by dots, as in `thinking.type`.
+    pub fn at_path(&self, path: &str) -> Self {
+        path.split('.').fold(self.clone(), |field, key| field.at(key))
+    }
+
     /// `path` starts at the root, as in `thinking.type`.
     pub fn was_read(&self, path: &str) -> bool {
         self.reads.0.borrow().contains(path)

@@ -33,7 +33,7 @@ impl Rules {
     pub fn read(app: &App, engine: &Engine, body: &Field) -> Result<Self> {
         let mut budgets = Vec::new();
         for path in BUDGET_FIELDS {
-            let field = path.split('.').fold(body.clone(), |field, key| field.at(key));
+            let field = body.at_path(path);
             let budget = field.integer(-1..=i64::MAX)?.and_then(|budget| usize::try_from(budget).ok());
             budgets.extend(budget.map(|budget| (budget, path)));
         }

@@ -128,7 +128,7 @@ pub fn refuse_unread(app: &App, engine: &Engine, body: &Field, scopes: &[Scope])
     let context = Context { app, engine, body: body.value };
     for (_, paths, neutral, remedy) in FIELDS.iter().filter(|(scope, ..)| scopes.contains(scope)) {
         for path in paths.split(' ').filter(|path| !body.was_read(path)) {
-            let field = path.split('.').fold(body.clone(), |field, key| field.at(key));
+            let field = body.at_path(path);
             if field.is_present() && !neutral.holds(&context, field.value) {
                 return Err(field.error(&format!("is not supported; {remedy}")));
             }
