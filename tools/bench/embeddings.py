@@ -22,6 +22,7 @@ import huggingface_hub
 import numpy as np
 import sentence_transformers
 import torch
+import transformers
 
 from tools.lib.commands import run
 from tools.lib.paths import TESTDATA
@@ -96,12 +97,21 @@ def llama_seconds(folder: Path, model: Path, texts: Path, threads: int) -> float
     return seconds("-f", texts, *flags) - seconds("-p", "word", *flags)
 
 
+def write_bert_base(tokenizer: str, folder: Path) -> str:
+    """A model of that shape with random weights, which pools by the mean."""
+    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    transformers.AutoModel.from_config(transformers.BertConfig()).save_pretrained(folder)
+    sentence_transformers.SentenceTransformer(str(folder), device="cpu").save(str(folder))
+    return str(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("dacapo", type=Path, help="the dacapo binary")
     parser.add_argument(
         "--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name, or a folder"
     )
+    parser.add_argument("--bert-base", action="store_true", help="take only the tokenizer from --model")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--texts", type=int, default=10_000)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
@@ -116,6 +126,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         file, out = Path(scratch) / "texts.txt", Path(scratch) / "out.npy"
         file.write_text("\n".join(texts), encoding="utf-8")
+        if args.bert_base:
+            args.model = write_bert_base(args.model, Path(scratch) / "bert")
         for kind in ("f16", "q8_0"):
             model = Path(scratch) / f"{kind}.gguf"
             run(args.dacapo, "convert", args.model, "-o", model, "--outtype", kind)
@@ -126,9 +138,9 @@ def main() -> None:
             show(f"dacapo {kind}", float(seconds))
         if args.llama_cpp:
             show("llama.cpp q8_0", llama_seconds(args.llama_cpp, model, file, args.threads))
+        peer = sentence_transformers.SentenceTransformer(args.model, device=args.device)
 
     torch.set_num_threads(args.threads)
-    peer = sentence_transformers.SentenceTransformer(args.model, device=args.device)
     peer = peer.half() if on_gpu else peer
     batches = [128, 256, 512, 1024] if on_gpu else [8, 16, 32, 64]
     show(
