@@ -73,6 +73,7 @@ fn a_model_takes_further_gpus_only_if_it_needs_them() {
         ("small.gguf", "CUDA0", false),
         ("small.gguf -mg 1", "CUDA1", false),
         ("small.gguf -ts 0,1", "CUDA1", false),
+        ("small.gguf -sm none -ts 0,1", "CUDA1", false),
         ("small.gguf -sm layer", "CUDA1,CUDA0", false),
         ("small.gguf -sm row", "CUDA0,CUDA1", false),
         ("large.gguf", "CUDA0,CUDA1", false),
@@ -85,6 +86,8 @@ fn a_model_takes_further_gpus_only_if_it_needs_them() {
         assert!(text.contains(&format!("Memory on {devices} (")), "{flags}: {text}");
         assert_eq!(text.contains("Memory on CPU"), is_on_cpu, "{flags}: {text}");
     }
+    let refused = machine.run("13000 86 0 0 0 1", "inspect -m small.gguf -mg 0 -ts 0,1");
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("-mg 0 names a device to which -ts gives no"));
 }
 
 #[test]

@@ -148,21 +148,23 @@ fn choose(options: &ModelOptions) -> Result<Chosen> {
         };
     }
     let shares = split.shares(count)?;
-    if split.mode == Some(SplitMode::None)
-        && shares.iter().flatten().filter(|&&share| share > 0.0).count() > 1
-    {
-        return invalid("-ts contradicts -sm none; drop one".into());
-    }
-    if split.mode == Some(SplitMode::None) || !(is_asked || split.devices.len() > 1) {
-        return Ok(alone);
-    }
-
     let share = |index: usize| shares.as_ref().map_or(1.0, |shares| shares[index]);
     let mut order = Vec::from_iter((0..count).filter(|&index| share(index) > 0.0));
+    if let Some(main) = split.main_gpu.filter(|main| !order.contains(main)) {
+        return invalid(format!("-mg {main} names a device to which -ts gives no share; change one of them"));
+    }
+    match split.mode {
+        Some(SplitMode::None) if shares.is_none() => return Ok(alone),
+        Some(SplitMode::None) if order.len() > 1 => {
+            return invalid("-ts contradicts -sm none; drop one".into());
+        }
+        _ if !is_asked && split.devices.len() <= 1 => return Ok(alone),
+        _ => {}
+    }
     // Rank 0 has the last layers, so that by default the layers follow the order of the devices.
-    let main = split.main_gpu.filter(|main| order.contains(main));
-    let main =
-        main.unwrap_or(order[if split.parallelism() == Parallelism::Tensor { 0 } else { order.len() - 1 }]);
+    let main = split
+        .main_gpu
+        .unwrap_or(order[if split.parallelism() == Parallelism::Tensor { 0 } else { order.len() - 1 }]);
     order.sort_by_key(|&index| index != main);
     devices = order.iter().map(|&index| devices[index]).collect();
     check_group(&devices, split.parallelism())?;
