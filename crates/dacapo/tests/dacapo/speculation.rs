@@ -111,10 +111,10 @@ fn accepted_drafts_save_steps_and_leave_the_answer_in_the_prefix_cache() {
             Request::new(prompt).sampling(Sampling::greedy()).ignore_end_of_text(true).max_tokens(count)
         };
         let prompt = random_prompt(3, 10);
-        let first = answer(&mut session, greedy(&prompt, 100));
-        assert!(first.tokens.len() == 100 && session.stats().steps < 35, "{name}: {:?}", session.stats());
+        let first = answer(&mut session, greedy(&prompt, 125));
+        assert!(first.tokens.len() == 125 && session.stats().steps < 43, "{name}: {:?}", session.stats());
         let next_turn = answer(&mut session, greedy(&[prompt, first.tokens].concat(), 2));
-        assert_eq!(next_turn.usage.cached_tokens, 96, "{name}");
+        assert_eq!(next_turn.usage.cached_tokens, 128, "{name}");
     }
 }
 

@@ -16,6 +16,10 @@ use self::prefix::{BlockId, PrefixTree, ROOT, contents};
 pub use self::transfer::{Place, Prefix};
 use crate::memory::pages::{REWIND, window_pages};
 
+/// Drafts stop at multiples of this, so that a reply's next turn computes no more of it again. Stopping at every page
+/// would cut a sixth of short drafts, and most long ones.
+const CHECKPOINT_TOKENS: usize = 4 * PAGE_TOKENS;
+
 fn block_start(position: usize) -> usize {
     position - position % PAGE_TOKENS
 }
@@ -36,6 +40,8 @@ pub struct BlockTable {
     next_state: Option<u32>,
     /// The last published block. Nothing past `shared_len` is published.
     tip: BlockId,
+    /// The last block up to that one whose state was published. A draft may have run past the ends of later ones.
+    checkpoint: BlockId,
     shared_len: usize,
     /// Where later prompts are likely to branch off: the end of the restored prefix, the end of the
     /// matched prefix, `REWIND` tokens before the prompt's end, and the prompt's last block.
@@ -100,7 +106,16 @@ impl KvCache {
         let state = self.share(tip, self.states());
         let before_end = |count| block_start(tokens.len().min(shared_len).saturating_sub(count));
         let branches = [computed, path.len() * PAGE_TOKENS, before_end(REWIND), before_end(1)];
-        let mut table = BlockTable { computed, pages, state, next_state: None, tip, shared_len, branches };
+        let mut table = BlockTable {
+            computed,
+            pages,
+            state,
+            next_state: None,
+            tip,
+            checkpoint: tip,
+            shared_len,
+            branches,
+        };
 
         let pages = tokens.len().div_ceil(PAGE_TOKENS);
         let has_room = self.windows.iter().zip(&self.pools).all(|(&window, pool)| {
@@ -166,10 +181,10 @@ impl KvCache {
         pages.fold(end, |end, pages| end.min(pages * PAGE_TOKENS))
     }
 
-    /// Where a span from `start` must end if it has a draft: state is checkpointed only at the end of a page.
+    /// Where a span from `start` must end if it has a draft: state is checkpointed only where a span ends with a page.
     pub fn draft_limit(&self, table: &BlockTable, start: usize) -> usize {
-        let page_end = block_start(start) + PAGE_TOKENS;
-        if self.recurrent && page_end <= table.shared_len { page_end } else { usize::MAX }
+        let stop = (start + 1).next_multiple_of(CHECKPOINT_TOKENS);
+        if self.recurrent && stop <= table.shared_len { stop } else { usize::MAX }
     }
 
     /// Extends a span from `reserved` towards `end` for a draft. Its state goes to a slot of its own, so
@@ -221,7 +236,7 @@ impl KvCache {
                 self.pools[states].release(previous, table.branches.contains(&start));
             }
             if self.recurrent && blocks.len() * PAGE_TOKENS == tokens.len() {
-                slot = self.publish(table.tip, states, slot);
+                (slot, table.checkpoint) = (self.publish(table.tip, states, slot), table.tip);
             }
             table.state = Some(slot);
         }
@@ -246,7 +261,7 @@ impl KvCache {
         for slot in table.state.into_iter().chain(next_state) {
             self.pools[states].release(slot, false);
         }
-        if let Some(checkpoint) = self.tree.page(table.tip, states) {
+        if let Some(checkpoint) = self.tree.page(table.checkpoint, states) {
             self.pools[states].prioritise(checkpoint);
         }
         self.tree.release(table.tip);
