@@ -1,14 +1,16 @@
 //! Messages between ranks on their hosts, and the failure that ends them all.
 
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError, channel};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::ir::Exchange;
 
 /// How soon a rank that waits notices a failure.
 const POLL: Duration = Duration::from_millis(50);
+/// A rank stays awake for about a small model's step, to which waking it would add a few percent.
+const SPIN: Duration = Duration::from_millis(2);
 
 type Hook = Box<dyn FnOnce(&str) + Send>;
 
@@ -41,6 +43,10 @@ impl Health {
 
     /// Waits for a message, unless there is a failure first.
     pub fn receive<T>(&self, inbox: &Receiver<T>) -> Result<T> {
+        self.check()?;
+        if let Some(message) = spin_for(inbox) {
+            return Ok(message);
+        }
         loop {
             self.check()?;
             match inbox.recv_timeout(POLL) {
@@ -50,6 +56,18 @@ impl Health {
             }
         }
     }
+}
+
+/// The next message, if it comes so soon that sleeping would not pay.
+pub(crate) fn spin_for<T>(inbox: &Receiver<T>) -> Option<T> {
+    let started = Instant::now();
+    while started.elapsed() < SPIN {
+        match inbox.try_recv() {
+            Err(TryRecvError::Empty) => std::thread::yield_now(),
+            received => return received.ok(),
+        }
+    }
+    None
 }
 
 /// One rank's view of the others. Messages from one rank to another keep their order.

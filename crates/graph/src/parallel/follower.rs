@@ -8,8 +8,7 @@ use dacapo_gguf::Gguf;
 
 use super::part::Part;
 use super::request::{Description, Reply, Request};
-use crate::backend::Peers;
-use crate::backend::{Backend, CacheAccess, Executor, Resident};
+use crate::backend::{Backend, CacheAccess, Executor, Peers, Resident, spin_for};
 use crate::error::{Error, Result};
 use crate::step::Step;
 
@@ -42,7 +41,7 @@ impl Follower {
 
     /// Returns when there are no more requests, or after a failure.
     pub fn serve(mut self, requests: Receiver<Request>, reply: impl Fn(Reply)) -> Result<()> {
-        for request in requests {
+        while let Some(request) = spin_for(&requests).or_else(|| requests.recv().ok()) {
             self.peers.health.check()?;
             let has_reply = matches!(
                 request,
