@@ -2,9 +2,9 @@
 
     python -m tools.bench.towers target/release/dacapo --device cuda
 
-The language model has one narrow block, so a prompt's time is nearly all its image's. dacapo's time is the server's for
-such a prompt, from the image's file to the first token. That of transformers is given for the tower alone, and with its
-preprocessing. It runs in f16 on a GPU, and in f32 on the CPU. Needs torch, torchvision, transformers and pillow.
+Each is timed for the tower alone, and from the image's file on. dacapo's times are the server's. Its tower's includes the
+copies to and from the device, and the other runs to the first token of a language model with one narrow block.
+transformers runs in f16 on a GPU, and in f32 on the CPU. Needs torch, torchvision, transformers and pillow.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ from tools.lib.server import Server
 VIT = {"hidden_size": 1152, "intermediate_size": 4304}
 BLOCKS = 27
 CONTEXT = 8192
+# The milliseconds of the tower alone, and from the file on.
+Times = tuple[float, float]
 
 
 def gemma3(blocks: int, side: int | None) -> tuple[TowerCase, int]:
@@ -69,22 +71,24 @@ def picture_file(side: int, seed: int) -> bytes:
     return file.getvalue()
 
 
-def dacapo_times(args: argparse.Namespace, files: tuple[Path, Path], pictures: list[bytes]) -> list[float]:
+def dacapo_times(args: argparse.Namespace, files: tuple[Path, Path], pictures: list[bytes]) -> list[Times]:
     flags = ["--mmproj", files[1], "--device", args.device, "-t", args.threads, "-c", CONTEXT, "-np", 1]
     with Server(str(args.dacapo), str(files[0]), *map(str, flags)) as server:
 
-        def milliseconds(picture: bytes) -> float:
+        def milliseconds(picture: bytes) -> Times:
+            before = server.metric("vision_seconds_total")
             url = "data:image/jpeg;base64," + base64.b64encode(picture).decode()
             message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
             reply = server.json("/v1/chat/completions", {"messages": [message], "max_tokens": 1})
-            return float(reply["timings"]["prompt_ms"])
+            return 1000 * (server.metric("vision_seconds_total") - before), reply["timings"]["prompt_ms"]
 
+        server.json(
+            "/completion", {"prompt": [5], "n_predict": 1}
+        )  # The metrics start with the first request.
         return [milliseconds(picture) for picture in pictures]
 
 
-def peer_times(model: Any, processor: Any, picture: bytes) -> tuple[float, float]:
-    """The milliseconds of the tower alone, and from the file on."""
-
+def peer_times(model: Any, processor: Any, picture: bytes) -> Times:
     def now() -> float:
         if model.device.type == "cuda":
             torch.cuda.synchronize()
@@ -114,7 +118,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.set_num_threads(args.threads)
 
-    print("median ms  pixels    dacapo  transformers  with preprocessing")
+    print("median ms  pixels  tower: dacapo  transformers  from the file: dacapo  transformers")
     for name in args.only:
         case, side = SHAPES[name](args.blocks, args.side)
         case = dataclasses.replace(case, text=case.text | {"max_position_embeddings": CONTEXT})
@@ -125,9 +129,11 @@ def main() -> None:
             model, processor = towers.write_checkpoint(case, folder)
             own = dacapo_times(args, towers.convert(args.dacapo, folder, folder), pictures)
         model = model.to("cuda", torch.float16) if args.device == "cuda" else model
-        alone, whole = zip(*(peer_times(model, processor, picture) for picture in pictures), strict=True)
-        medians = [statistics.median(times[1:]) for times in (own, alone, whole)]
-        print(f"{name:10} {side:6} {medians[0]:9.1f} {medians[1]:13.1f} {medians[2]:19.1f}", flush=True)
+        peer = [peer_times(model, processor, picture) for picture in pictures]
+        medians = [
+            statistics.median(it[kind] for it in times[1:]) for kind in (0, 1) for times in (own, peer)
+        ]
+        print("{:10} {:6} {:14.1f} {:13.1f} {:22.1f} {:13.1f}".format(name, side, *medians), flush=True)
 
 
 if __name__ == "__main__":

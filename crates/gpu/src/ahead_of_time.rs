@@ -148,7 +148,7 @@ mod tests {
         let quantized =
             ops::tests().into_iter().find(|case| case.params.starts_with("type_k=q8_0,type_v=q4_0,hsk=128"));
         let attention = [odd_heads, wide_heads, quantized].map(|case| case.unwrap().graph().unwrap());
-        let unusual = ["fused=sparse", "ngram=3,"].map(|mark| {
+        let unusual = ["fused=sparse", "ngram=3,", "fused=adapters"].map(|mark| {
             ops::tests().into_iter().find(|case| case.params.contains(mark)).unwrap().graph().unwrap()
         });
         let mut launches = vec![Launch::timestamp()];
@@ -158,6 +158,10 @@ mod tests {
                 [(1, true), (512, false)].map(|(tokens, decode)| Bucket { tokens, outputs: tokens, decode });
             launches.extend(launches_of(Arc::new(graph), target, &limits, &buckets).unwrap());
         }
+        let recurrent = Arc::new(dacapo_models::build(&Fixture::load("qwen35").file).unwrap().graph);
+        let limits = Limits { outputs: 4, rewind_tokens: 4, ..limits_for(&recurrent, 4, 1) };
+        let bucket = Bucket::largest_rewindable(&limits).unwrap();
+        launches.extend(lower(&Fused::new(recurrent), target, &limits, bucket).unwrap().rewind);
         let plan_of = |name| {
             let step = training_graph(&Fixture::load(name), Recomputed::Once);
             TrainingPlan::new(step, target, 512).unwrap().plan.launches

@@ -31,9 +31,9 @@ mod step;
 
 pub use arena::{ArenaLayout, Lifetime};
 pub use backend::{
-    AsyncExecutor, Backend, Batch, CacheAccess, CachePart, Counters, Device, Example, Executor, Forwarded,
-    Health, Host, HostExecutor, Measurement, MemoryNeeds, NO_TARGET, OutProd, OutProdBackend, Peers,
-    Resident, Share, SplitBackend, Strided, Task, Trainer, TrainingState, Update,
+    AsyncExecutor, Backend, Batch, CacheAccess, CachePart, Counters, Device, DeviceRows, Example, Executor,
+    Forwarded, Health, Host, HostExecutor, Measurement, MemoryNeeds, NO_TARGET, OutProd, OutProdBackend,
+    Peers, Resident, Share, SplitBackend, Strided, Task, Trainer, TrainingState, Update,
 };
 pub use builder::{Builder, Cached, Indices, Positions, Tensor};
 pub use capacity::{capacities, capacity};

@@ -65,8 +65,13 @@ pub struct InputRows {
 impl InputRows {
     /// The row for one of its positions. `width` is the input's.
     pub fn row(&self, position: usize, width: usize) -> &[f32] {
+        &self.values[self.row_range(position, width)]
+    }
+
+    /// Where that row is among the values.
+    pub fn row_range(&self, position: usize, width: usize) -> Range<usize> {
         let row = if self.values.len() == width { 0 } else { position - self.positions.start };
-        &self.values[row * width..][..width]
+        row * width..(row + 1) * width
     }
 }
 

@@ -78,6 +78,18 @@ fn gemm(stored: BlockType, [heads, m, k]: [usize; 3], feed: Feed) -> Case {
     })
 }
 
+/// GEMMs of one input with a LoRA adapter each, given their rows and its rank.
+fn adapted(sizes: [(usize, usize); 2], k: usize, feed: Feed) -> Case {
+    let params = format!("fused=adapters,m_rank={sizes:?},k={k}").replace(' ', "");
+    let work = sizes.iter().map(|(m, rank)| m * k + rank * (m + k)).sum();
+    Case::new("MUL_MAT", params, feed, work, CHAINED_GEMMS, move |inputs| {
+        let x = inputs.row(k);
+        let [first, second] = sizes
+            .map(|(m, rank)| inputs.linear(x, Q4K, m) + inputs.linear(inputs.linear(x, F32, rank), F16, m));
+        first.concat(second)
+    })
+}
+
 fn per_head() -> Vec<Case> {
     vec![
         gemm(F16, [2, 40, 32], Feed::brief()),
@@ -106,6 +118,8 @@ fn fused() -> Vec<Case> {
         biased_mlps(Unary::GeluErf, Q8_0, [128, 64], Feed::brief()),
         biased_mlps(Unary::GeluErf, F16, [80, 48], Feed::brief()),
         biased_mlps(Unary::GeluErf, F16, [3072, 768], Feed::steps(&[3, 300])),
+        adapted([(150, 20), (33, 130)], 256, Feed::brief()),
+        adapted([(4096, 64), (1024, 256)], 2048, Feed::steps(&[1, 7, 32, 300])),
     ];
     for (stored, m, k) in [(F16, 50, 96), (Q6K, 1003, 512)] {
         let params = format!("type_a={stored},m={m},k={k},fused=head");

@@ -18,9 +18,11 @@ pub const MARKS: &[&str] = &[
     "MUL_MAT_ID(type_a=[q4_K,q5_0],",
     "MUL_MAT_ID(type_a=q8_0,n_mats=2,n_used=1,gain=",
     "fused=shared_expert",
+    "fused=adapters,m_rank=[(150,",
     // Attention.
     "FLASH_ATTN_EXT(hsk=64,hsv=64,nh=2,nr=7,",
     "FLASH_ATTN_EXT(hsk=72,hsv=72,",
+    "FLASH_ATTN_EXT(hsk=160,hsv=160,",
     "FLASH_ATTN_EXT(hsk=256,hsv=256,nh=4,nr=2,latent=0,window=1024,",
     "FLASH_ATTN_EXT(hsk=576,hsv=512,nh=1,nr=2,",
     "FLASH_ATTN_EXT(hsk=128,hsv=128,nh=8,nr=4,type_a=q4_K,",

@@ -230,6 +230,10 @@ impl Queue for HostQueue {
         Ok(&bytemuck::cast_slice(&self.downloaded.0)[..self.downloaded.1])
     }
 
+    fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        self.copy_async(to, from, bytes).and_then(|()| self.join_copies())
+    }
+
     fn copy_async(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
         // SAFETY: callers copy within allocations, which no reference points into.
         unsafe { (to as *mut u8).write_bytes(0xff, bytes) };

@@ -108,6 +108,8 @@ pub trait Queue: Send {
     fn start_download(&mut self, ranges: &[(u64, usize)]) -> Result<()>;
     /// Waits for that download, but for no later work. Its ranges lie end to end, aligned to eight bytes.
     fn await_download(&mut self) -> Result<&[u8]>;
+    /// Copies from the memory of this process's devices, in the queue's order.
+    fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()>;
     /// Copies within the device, or between it and pinned memory. The copy waits for all work
     /// so far, but later work runs beside it until [`join_copies`](Self::join_copies).
     fn copy_async(&mut self, to: u64, from: u64, bytes: usize) -> Result<()>;

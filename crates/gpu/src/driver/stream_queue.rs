@@ -211,6 +211,10 @@ impl<S: Streams> Queue for StreamQueue<S> {
         Ok(self.later_incoming.bytes(bytes))
     }
 
+    fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        self.streams.copy(self.main, Direction::Either, to, from, bytes)
+    }
+
     fn copy_async(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
         let copies = match self.copies {
             Some(copies) => copies,

@@ -15,6 +15,7 @@ pub mod persistent;
 pub mod program;
 pub mod region;
 pub mod repack;
+mod rewind;
 pub mod row_ir;
 pub mod sampling;
 pub mod training;

@@ -45,8 +45,7 @@ impl Rank {
             Exchange::Receive(from) => {
                 let [written, address] = receive(from)?;
                 queue.await_signal(written)?;
-                queue.copy_async(collective.to, address, 4 * collective.count)?;
-                queue.join_copies()?;
+                queue.copy(collective.to, address, 4 * collective.count)?;
                 send(from, [queue.signal(1)?, 0]);
                 Ok(())
             }

@@ -10,6 +10,7 @@ pub enum KernelConfig {
     /// Two independent GEMVs side by side.
     GemvPair,
     Gemm(GemmConfig),
+    LoraUp(LoraUpConfig),
     MoeSort {
         experts: usize,
         top_k: usize,
@@ -48,6 +49,10 @@ pub enum KernelConfig {
     Timestamp,
     /// Several kernels with grid barriers between them.
     Persistent,
+    /// One kernel on several sets of arguments.
+    Batch,
+    LoraDown(LoraDownConfig),
+    LoraGradient(LoraGradientConfig),
     Loss(LossConfig),
     LossGradient(LossConfig),
     OutProd(OutProdConfig),
@@ -78,6 +83,7 @@ impl KernelConfig {
                 GemmKernel::WarpSpecialized => "gemm",
                 GemmKernel::Multistage => "gemm_multistage",
             },
+            Self::LoraUp(_) => "lora_up",
             Self::MoeSort { .. } => "moe_sort",
             Self::MoeGather { .. } => "moe_gather",
             Self::Attention(config) => match config.kernel {
@@ -111,6 +117,9 @@ impl KernelConfig {
             Self::ForwardTokens => "forward_tokens",
             Self::Timestamp => "timestamp",
             Self::Persistent => "persistent",
+            Self::Batch => "batch",
+            Self::LoraDown(_) => "lora_down",
+            Self::LoraGradient(_) => "lora_gradient",
             Self::Loss(_) => "loss",
             Self::LossGradient(_) => "loss_gradient",
             Self::OutProd(_) => "out_prod",
@@ -168,7 +177,7 @@ pub struct SegmentConfig {
     pub k_step: usize,
     /// The work tiles that its rows are partitioned into.
     pub work_tiles: usize,
-    /// Of the LoRA adapter that training adds, or zero.
+    /// Of the LoRA adapter that it adds or is a factor of, or zero.
     pub lora_rank: usize,
 }
 
@@ -214,8 +223,32 @@ pub struct GemmConfig {
     pub f16_sums: bool,
     /// Stream-K splits fall on multiples of this many K tiles.
     pub split_granule: usize,
+    /// Stream-K splits only the last wave's tiles, and all at the same places.
+    pub aligned_splits: bool,
     pub weight_pipeline: Pipeline,
     pub input_pipeline: Pipeline,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct LoraUpConfig {
+    pub segments: Vec<SegmentConfig>,
+    /// The tokens in a tile.
+    pub tokens: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LoraDownConfig {
+    pub k_tiles: usize,
+    pub adapters: usize,
+    pub rank: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LoraGradientConfig {
+    pub width: usize,
+    pub rank: usize,
+    /// The ranks are the factor's columns.
+    pub rank_first: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

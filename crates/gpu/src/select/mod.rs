@@ -7,6 +7,7 @@ pub mod attention;
 pub mod config;
 pub mod gemm;
 mod generations;
+pub mod lora;
 pub mod out_prod;
 pub mod recurrent;
 pub mod rowwise;

@@ -44,6 +44,7 @@ fn fixtures_match_by_layers_on_the_card() {
 }
 
 /// NCCL takes two ranks on one card only if they seem to be on different hosts, so this starts itself twice.
+/// The fixtures run in turn, which takes minutes. `DACAPO_TEST_FIXTURES` may name some, with commas between them.
 #[test]
 #[ignore = "needs an NVIDIA GPU, and NCCL"]
 fn fixtures_match_through_nccl_on_the_card() {
@@ -65,9 +66,11 @@ fn fixtures_match_through_nccl_on_the_card() {
         return membership.follow(gpu, file).unwrap();
     }
     let group = Group::of_processes(&membership, gpu, file, Parallelism::Tensor).unwrap();
-    for name in fixtures::NAMES {
+    let chosen = std::env::var("DACAPO_TEST_FIXTURES").unwrap_or_else(|_| fixtures::NAMES.join(","));
+    for name in chosen.split(',') {
         let fixture = Fixture::load(name);
         for (schedule, error) in fixture.measure(&group, &fixture.schedules()[5..]) {
+            println!("{name}: NMSE {error:.1e}");
             assert!(error < fixtures::LIMIT, "{name}, {schedule}: NMSE {error:.1e}");
         }
     }

@@ -211,7 +211,7 @@ fn sequences_share_steps() {
 #[test]
 #[ignore = "needs g++, and a minute"]
 fn heads_of_any_size_run_on_every_matrix_unit() {
-    check_cases("sm_90a", &["hsk=48,", "hsk=120,", "hsk=72,hsv=40,"]);
+    check_cases("sm_90a", &["hsk=48,", "hsk=72,hsv=72,", "hsk=120,", "hsk=72,hsv=40,"]);
     check_cases("sm_89", &["hsk=80,", "hsk=37,", "hsk=20,", "hsk=72,hsv=100,"]);
     check_cases("gfx1151", &["hsk=72,hsv=72,", "hsk=100,hsv=100,nh=3,"]);
     check_among(&ops::gradients(), "sm_90a", &["hsk=48,"]);
@@ -367,4 +367,5 @@ fn a_hybrid_model_trains_in_the_least_memory() {
 #[ignore = "needs g++, and a minute"]
 fn adapters_run_beside_experts() {
     fixtures::check_adapted(&emulated("sm_90a"), "deepseek2");
+    check_cases("gfx1151", &["fused=adapters"]);
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dacapo_conformance::nmse;
 use dacapo_gguf::{Gguf, Tensor};
 use dacapo_gpu::{Target, compile_tower_ahead, export_steps};
-use dacapo_graph::{Backend, Graph, InputRows, Limits, Reference, Span, Step};
+use dacapo_graph::{Backend, Graph, Limits, Reference, Span, Step};
 use dacapo_models::ImageInputs;
 use dacapo_models::fixtures::LIMIT;
 use dacapo_models::fixtures::towers::{NAMES, files};
@@ -46,15 +46,15 @@ fn compare(
 fn check(target: &str, name: &str, max_tokens: Option<usize>) {
     let (gpu, tower) = (&emulated(target), tiny(name, max_tokens));
     let view = tower.layout([50, 30]).views.remove(0);
-    let (grid @ [columns, rows], [encoder, projector]) = (tower.grid(&view), tower.graphs(false));
-    let run = |part: &str, graph: (&Arc<Graph>, Limits), rows: usize, inputs: &[InputRows]| {
-        let (tokens, pages) = (vec![0; rows], all_pages(graph.0));
-        let step = Span { outputs: rows, inputs, ..span(&tokens, 0, &pages) };
-        compare(gpu, &format!("{name}'s {part}"), graph, &[step])
-    };
-    let pixels = tower.encoder_inputs(&view, |[x, y]| [5 * x, 7 * y, x * y].map(|colour| colour as u8));
-    let encoded = run("encoder", encoder, columns * rows * tower.patches_per_token(), &pixels);
-    let embeddings = run("projector", projector, columns * rows, &tower.projector_inputs(&encoded));
+    let grid @ [columns, rows] = tower.grid(&view);
+    let [width, height] = [0, 1].map(|axis| view.corner[axis] + view.size[axis]);
+    let colours = |at: usize| [5 * (at % width), 7 * (at / width), at].map(|colour| colour as u8);
+    let pixels = tower.encoder_inputs(&view, &Vec::from_iter((0..width * height).map(colours)), width);
+    let [got, embeddings] = [gpu as &dyn Backend, &Reference].map(|backend| {
+        let load = |(graph, limits): (&Arc<Graph>, _)| backend.load(graph.clone())?.executor(limits);
+        tower.run(&mut tower.graphs(false).map(|it| load(it).unwrap()), &view, &pixels).unwrap().to_vec()
+    });
+    assert!(nmse(&got, &embeddings) < LIMIT, "{name}'s tower: NMSE {:.1e}", nmse(&got, &embeddings));
 
     let (file, graph) = model_of(&tower, name);
     let (image_inputs, image) = (ImageInputs::new(&file, &graph).unwrap(), 1..1 + columns * rows);

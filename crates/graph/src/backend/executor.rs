@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::asynchronous::AsyncExecutor;
 use super::cache_access::CacheAccess;
 use crate::error::{Error, Result};
-use crate::ir::Entry;
+use crate::ir::{Entry, InputId};
 use crate::step::{Limits, Rewind, Step};
 
 /// Running totals of an executor.
@@ -33,6 +33,13 @@ pub struct Task {
     pub time: Option<Duration>,
 }
 
+/// Values in a device's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceRows {
+    pub address: u64,
+    pub bytes: usize,
+}
+
 /// A model's weights on a device.
 pub trait Resident: Send + Sync {
     /// Reserves caches and an arena, so that no step within `limits` can run out of memory.
@@ -56,6 +63,17 @@ pub trait Executor: Send {
     /// for each token, which its [`Op::Input`](crate::Op::Input) reads.
     fn run_subgraph(&mut self, _subgraph: usize, _step: Step<'_>, _input: &[f32]) -> Result<&[f32]> {
         Err(Error::Unsupported("this device cannot be the host of a split model".into()))
+    }
+
+    /// Runs a step to its end, and leaves its logits on the device. Where they would not cross a bus anyway, it runs
+    /// nothing and returns `None`.
+    fn run_on_device(&mut self, _step: Step<'_>) -> Result<Option<DeviceRows>> {
+        Ok(None)
+    }
+
+    /// Runs a step whose rows of `input` are those logits, of another executor of this device that has run nothing since.
+    fn run_with_input(&mut self, _step: Step<'_>, _input: InputId, _rows: DeviceRows) -> Result<&[f32]> {
+        Err(Error::Unsupported("this device keeps no logits for another executor".into()))
     }
 
     /// Takes recurrent state back to within spans of the last step, if [`Limits::can_rewind`] holds for that. Only

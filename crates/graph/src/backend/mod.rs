@@ -14,11 +14,11 @@ use std::time::Duration;
 
 pub use asynchronous::{AsyncExecutor, Forwarded};
 pub use cache_access::{CacheAccess, CachePart};
-pub use executor::{Counters, Executor, Resident, Task};
+pub use executor::{Counters, DeviceRows, Executor, Resident, Task};
 pub use host::{Host, HostExecutor};
 pub use out_prod::{Measurement, OutProd, Strided};
-pub(crate) use peers::inboxes;
 pub use peers::{Health, Peers};
+pub(crate) use peers::{inboxes, spin_for};
 use serde::{Deserialize, Serialize};
 pub use split::SplitBackend;
 pub use training::{Batch, Example, NO_TARGET, Trainer, TrainingState, Update};

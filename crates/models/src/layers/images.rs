@@ -71,16 +71,19 @@ pub fn turn<'g>(x: Tensor<'g>, turns: Tensor<'g>, run: usize) -> Tensor<'g> {
     x + x * turns.slice(0..dim) + partners * turns.slice(dim..2 * dim)
 }
 
-/// For each value of a head its cosine less one, and then its partner's factor. So zeros turn nothing.
-pub fn turns(angles: &[f64], run: usize) -> Vec<f32> {
-    let (dim, half) = (2 * angles.len(), run / 2);
-    let mut turns = vec![0.0; 2 * dim];
-    for (pair, angle) in angles.iter().enumerate() {
-        let (first, (sin, cos)) = (pair / half * run + pair % half, angle.sin_cos());
-        (turns[first], turns[first + half]) = ((cos - 1.0) as f32, (cos - 1.0) as f32);
-        (turns[dim + first], turns[dim + first + half]) = (-sin as f32, sin as f32);
+/// Appends, for each value of a head, its cosine less one, and then its partner's factor. So zeros turn nothing.
+/// `pairs` has the sine and the cosine of each pair's angle.
+pub fn add_turns(turns: &mut Vec<f32>, pairs: &[(f64, f64)], run: usize) {
+    let (dim, half, start) = (2 * pairs.len(), run / 2, turns.len());
+    turns.resize(start + 2 * dim, 0.0);
+    let (own, partners) = turns[start..].split_at_mut(dim);
+    for ((own, partners), pairs) in own.chunks_mut(run).zip(partners.chunks_mut(run)).zip(pairs.chunks(half))
+    {
+        for (first, &(sin, cos)) in pairs.iter().enumerate() {
+            (own[first], own[first + half]) = ((cos - 1.0) as f32, (cos - 1.0) as f32);
+            (partners[first], partners[first + half]) = (-sin as f32, sin as f32);
+        }
     }
-    turns
 }
 
 /// Fills the inputs that a model has for images.
@@ -130,7 +133,9 @@ impl ImageInputs {
         let by = |offsets: [usize; 3], behind: usize| {
             let angles =
                 pairs.iter().map(|&(frequency, axis)| (offsets[axis] as f64 - behind as f64) * frequency);
-            turns(&Vec::from_iter(angles), 2 * pairs.len())
+            let mut turns = Vec::new();
+            add_turns(&mut turns, &Vec::from_iter(angles.map(f64::sin_cos)), 2 * pairs.len());
+            turns
         };
         // An image takes only as many positions as its longer side has tokens, so the text after it falls behind.
         let mut behind = 0;

@@ -18,7 +18,7 @@ mod vit;
 use std::sync::Arc;
 
 use dacapo_gguf::Gguf;
-use dacapo_graph::{Builder, Graph, InputRows, Limits, PAGE_TOKENS};
+use dacapo_graph::{Builder, Executor, Graph, InputRows, Limits, PAGE_TOKENS, Span, StateSlots, Step};
 
 use self::family::Family;
 pub use self::family::Filter;
@@ -141,35 +141,63 @@ impl Tower {
         self.sizes.merge * self.sizes.merge
     }
 
-    /// The encoder's inputs. `pixel` gives the colours at a column and a row of the view.
-    pub fn encoder_inputs(&self, view: &View, pixel: impl Fn(Size) -> [u8; 3]) -> Vec<InputRows> {
+    /// The encoder's inputs. `image` has the rows of all that the view is cut out of, each of `width` pixels.
+    pub fn encoder_inputs(&self, view: &View, image: &[[u8; 3]], width: usize) -> Vec<InputRows> {
         let (Sizes { patch, merge, .. }, [mean, deviation]) = (self.sizes, &self.colours);
         let grid = view.size.map(|pixels| pixels / patch);
         let normalised = [0, 1, 2].map(|colour| -> [f32; 256] {
             std::array::from_fn(|value| (value as f32 / 255.0 - mean[colour]) / deviation[colour])
         });
+        let mut pixels = Arc::from_iter(std::iter::repeat_n(0.0, 3 * view.size[0] * view.size[1]));
+        let mut lines = Arc::get_mut(&mut pixels).expect("they are new").chunks_exact_mut(patch);
         let mut inputs = vit::Inputs::default();
-        inputs.pixels.reserve(3 * view.size[0] * view.size[1]);
         for square in layout::cells(self.grid(view)) {
             for within in layout::cells([merge; 2]) {
                 let at = [0, 1].map(|axis| square[axis] * merge + within[axis]);
-                let [left, top] = at.map(|cell| cell * patch);
+                let [left, top] = [0, 1].map(|axis| view.corner[axis] + at[axis] * patch);
                 for (colour, normalised) in normalised.iter().enumerate() {
-                    for y in top..top + patch {
-                        let row = (left..left + patch).map(|x| pixel([x, y])[colour]);
-                        inputs.pixels.extend(row.map(|value| normalised[usize::from(value)]));
+                    for (y, line) in (top..top + patch).zip(&mut lines) {
+                        for (value, pixel) in line.iter_mut().zip(&image[y * width + left..]) {
+                            *value = normalised[usize::from(pixel[colour])];
+                        }
                     }
                 }
                 (self.family.place)(&self.sizes, at, grid, &mut inputs);
             }
         }
-        inputs.into_rows(&self.encoder, grid[0] * grid[1])
+        inputs.into_rows(&self.encoder, pixels, grid[0] * grid[1])
     }
 
-    /// The projector's inputs, from the encoder's rows.
-    pub fn projector_inputs(&self, encoded: &[f32]) -> Vec<InputRows> {
+    /// Runs both [graphs](Self::graphs) on a view's [inputs](Self::encoder_inputs), and returns its tokens' embeddings.
+    pub fn run<'e>(
+        &self,
+        [encoder, projector]: &'e mut [Box<dyn Executor>; 2],
+        view: &View,
+        inputs: &[InputRows],
+    ) -> dacapo_graph::Result<&'e [f32]> {
+        let rows: usize = self.grid(view).iter().product();
+        let tokens = vec![0; rows * self.patches_per_token()];
+        let [pages, projector_pages] = self.graphs(false).map(|(_, limits)| {
+            Vec::from_iter(limits.pages.iter().map(|&count| Vec::from_iter(0..count as u32)))
+        });
+        let (state, outputs) = (StateSlots::default(), tokens.len());
+        let patches = Span {
+            tokens: &tokens,
+            position: 0,
+            outputs,
+            pages: &pages,
+            state,
+            inputs,
+            bidirectional: false,
+        };
+        let merged =
+            Span { tokens: &tokens[..rows], outputs: rows, pages: &projector_pages, inputs: &[], ..patches };
         let input = self.projector.input(MERGED).expect("it was declared");
-        let positions = 0..encoded.len() / self.projector[input].width;
-        vec![InputRows { input, positions, values: encoded.into() }]
+        if let Some(encoded) = encoder.run_on_device(Step { spans: &[patches] })? {
+            return projector.run_with_input(Step { spans: &[merged] }, input, encoded);
+        }
+        let values = encoder.run(Step { spans: &[patches] })?.into();
+        let inputs = &[InputRows { input, positions: 0..rows, values }];
+        projector.run(Step { spans: &[Span { inputs, ..merged }] })
     }
 }

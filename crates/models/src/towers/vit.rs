@@ -1,5 +1,7 @@
 //! The parts of a vision transformer (ViT), and the inputs that tell it where each patch lies.
 
+use std::sync::Arc;
+
 use dacapo_graph::{Graph, InputRows, Tensor};
 
 use super::layout::Size;
@@ -13,14 +15,15 @@ const CELLS: &str = "cells";
 const SHARES: &str = "shares";
 const TURNS: &str = "turns";
 
-/// A row for each patch, of those that the family reads.
+/// Where each patch lies, in those ways that the family reads.
 #[derive(Default)]
 pub struct Inputs {
-    pub pixels: Vec<f32>,
     /// Rows of the table of positions, and the weight of each in the patch's position embedding.
     cells: Vec<f32>,
     shares: Vec<f32>,
     turns: Vec<f32>,
+    /// Of each axis, coordinate and pair. A whole row or column of patches shares them.
+    sin_cos: [Vec<Vec<(f64, f64)>>; 2],
 }
 
 impl Inputs {
@@ -38,17 +41,21 @@ impl Inputs {
         run: usize,
         frequency: impl Fn(usize, usize) -> f64,
     ) {
-        let pairs = sizes.head_dim / 4;
-        let angle = |pair: usize| at[pair / pairs] as f64 * frequency(pair / pairs, pair % pairs);
-        self.turns.extend(images::turns(&Vec::from_iter((0..2 * pairs).map(angle)), run));
+        for (axis, known) in self.sin_cos.iter_mut().enumerate() {
+            for coordinate in known.len()..=at[axis] {
+                let angles = (0..sizes.head_dim / 4).map(|pair| coordinate as f64 * frequency(axis, pair));
+                known.push(angles.map(f64::sin_cos).collect());
+            }
+        }
+        let pairs = [0, 1].map(|axis| &self.sin_cos[axis][at[axis]][..]).concat();
+        images::add_turns(&mut self.turns, &pairs, run);
     }
 
-    pub fn into_rows(self, encoder: &Graph, patches: usize) -> Vec<InputRows> {
-        let all = [(PIXELS, self.pixels), (CELLS, self.cells), (SHARES, self.shares), (TURNS, self.turns)];
-        let rows = |(name, values): (&str, Vec<f32>)| {
-            Some(InputRows { input: encoder.input(name)?, positions: 0..patches, values: values.into() })
-        };
-        all.into_iter().filter_map(rows).collect()
+    pub fn into_rows(self, encoder: &Graph, pixels: Arc<[f32]>, patches: usize) -> Vec<InputRows> {
+        let all = [pixels, self.cells.into(), self.shares.into(), self.turns.into()];
+        let rows =
+            |(name, values)| Some(InputRows { input: encoder.input(name)?, positions: 0..patches, values });
+        [PIXELS, CELLS, SHARES, TURNS].into_iter().zip(all).filter_map(rows).collect()
     }
 }
 

@@ -108,6 +108,7 @@ pub async fn metrics(State(app): Shared) -> Result<impl IntoResponse> {
             totals.queue_time.as_secs_f64(),
             "Time before the first step, summed over sequences",
         ),
+        ("vision_seconds_total", totals.stats.tower_time.as_secs_f64(), "Time in the vision tower"),
         ("n_decode_total", totals.stats.steps as f64, "Steps run"),
         ("spec_decode_num_drafts_total", totals.stats.drafts as f64, "Drafts verified"),
         ("spec_decode_num_draft_tokens_total", totals.stats.drafted_tokens as f64, "Tokens drafted"),

@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use dacapo_graph::{Executor, InputRows, Span, StateSlots, Step};
+use dacapo_graph::Executor;
 use dacapo_models::towers::{Filter, Size, Tower};
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x3;
@@ -21,26 +22,29 @@ const KEPT_BYTES: usize = 256 << 20;
 /// What tells a view from all others: a SHA-256.
 pub type Key = [u8; 32];
 
-type BlockTables = Vec<Vec<u32>>;
-
 pub struct Encoder {
     /// Of the encoder and the projector.
-    executors: Vec<(Box<dyn Executor>, BlockTables)>,
+    executors: [Box<dyn Executor>; 2],
     /// The one that was used last is at the back.
     kept: VecDeque<(Key, Arc<[f32]>)>,
     /// An image's digest, the sizes that it has been through, and its pixels now. Its next tile starts from there.
     resized: Option<(Key, Vec<Size>, RgbImage)>,
+    /// The views so far, and the time that the executors took for them.
     pub encoded: u64,
+    pub time: Duration,
 }
 
 impl Encoder {
     pub fn new(model: &Model, vision: &Vision, deterministic: bool) -> Result<Self> {
-        let executors = vision.tower.graphs(deterministic).into_iter().map(|(graph, limits)| {
-            let pages = limits.pages.iter().map(|&count| (0..count as u32).collect()).collect();
-            Ok((vision.backend(model).load(graph.clone())?.executor(limits)?, pages))
+        let [encoder, projector] = vision.tower.graphs(deterministic).map(|(graph, limits)| {
+            vision
+                .backend(model)
+                .load(graph.clone())
+                .and_then(|it| it.executor(limits))
+                .map_err(Error::backend)
         });
-        let executors = executors.collect::<dacapo_graph::Result<_>>().map_err(Error::backend)?;
-        Ok(Self { executors, kept: VecDeque::new(), resized: None, encoded: 0 })
+        let executors = [encoder?, projector?];
+        Ok(Self { executors, kept: VecDeque::new(), resized: None, encoded: 0, time: Duration::ZERO })
     }
 
     pub fn embeddings(&mut self, tower: &Tower, key: Key, view: &PlacedView) -> Result<Arc<[f32]>> {
@@ -64,22 +68,13 @@ impl Encoder {
         };
         let pixels =
             view.resizes[done..].iter().fold(pixels, |pixels, &size| resize(pixels, size, tower.filter()));
-        let [left, top] = view.corner;
-        let inputs = tower.encoder_inputs(view, |[x, y]| pixels[((left + x) as u32, (top + y) as u32)].0);
+        let inputs = tower.encoder_inputs(view, pixels.as_chunks().0, pixels.width() as usize);
         self.resized = Some((image.digest, view.resizes.clone(), pixels));
 
-        let [columns, rows] = tower.grid(view);
-        let inputs =
-            tower.projector_inputs(self.run(0, columns * rows * tower.patches_per_token(), &inputs)?);
-        self.encoded += 1;
-        Ok(self.run(1, columns * rows, &inputs)?.into())
-    }
-
-    fn run(&mut self, graph: usize, rows: usize, inputs: &[InputRows]) -> Result<&[f32]> {
-        let ((executor, pages), tokens) = (&mut self.executors[graph], &vec![0; rows]);
-        let state = StateSlots::default();
-        let span = Span { tokens, position: 0, outputs: rows, pages, state, inputs, bidirectional: false };
-        executor.run(Step { spans: &[span] }).map_err(Error::backend)
+        let started = Instant::now();
+        let embeddings = tower.run(&mut self.executors, view, &inputs).map_err(Error::backend)?.into();
+        (self.encoded, self.time) = (self.encoded + 1, self.time + started.elapsed());
+        Ok(embeddings)
     }
 }
 
@@ -95,6 +90,9 @@ fn resize(image: RgbImage, [width, height]: Size, filter: Filter) -> RgbImage {
     let is_strip = u64::from(width) * u64::from(image.height()) > crate::model::Image::MAX_PIXELS as u64;
     let between = if is_strip { (image.width(), height) } else { (width, image.height()) };
     [between, (width, height)].into_iter().fold(image, |from, (width, height)| {
+        if from.dimensions() == (width, height) {
+            return from;
+        }
         let mut to = RgbImage::new(width, height);
         let source =
             TypedImageRef::<U8x3>::from_buffer(from.width(), from.height(), &from).expect("it is whole");

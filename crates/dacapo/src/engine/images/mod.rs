@@ -54,6 +54,10 @@ impl Images {
         self.encoder.encoded
     }
 
+    pub fn tower_time(&self) -> Duration {
+        self.encoder.time
+    }
+
     /// Gives a new sequence its images.
     pub fn add(&mut self, sequence: &mut Sequence, images: &PlacedImages, layout: &Layout) -> Result<()> {
         let Vision { tower, bidirectional, .. } = vision(&self.model);

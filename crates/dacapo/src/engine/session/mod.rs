@@ -106,6 +106,8 @@ pub struct Stats {
     pub accepted_tokens: u64,
     /// Runs of the vision tower: one for each image, or for each tile of one.
     pub encoded_views: u64,
+    /// What they have taken, from the pixels to the embeddings.
+    pub tower_time: Duration,
 }
 
 impl Session {
@@ -281,6 +283,7 @@ impl Session {
             drafted_tokens: self.drafts.drafted_tokens,
             accepted_tokens: self.drafts.accepted_tokens,
             encoded_views: self.images.as_ref().map_or(0, Images::encoded_views),
+            tower_time: self.images.as_ref().map_or(Duration::ZERO, Images::tower_time),
         }
     }
 

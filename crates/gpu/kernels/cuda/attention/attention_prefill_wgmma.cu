@@ -12,9 +12,11 @@
 #include "attention/prefill_scheduler.cuh"
 
 constexpr int WARPS = THREADS / 32, QUERIES = 128 / COLUMN_BLOCKS, PANEL_BYTES = 128 * KEYS;
-constexpr int KEY_BYTES = 2 * KEYS * KEY_DIM, VALUE_BYTES = 2 * KEYS * VALUE_DIM;
+// A head may end halfway through a panel, whose rest is then zeros.
+constexpr int KEY_PANELS = ceil_div(KEY_DIM, 64), VALUE_PANELS = ceil_div(VALUE_DIM, 64);
+constexpr int KEY_BYTES = KEY_PANELS * PANEL_BYTES, VALUE_BYTES = VALUE_PANELS * PANEL_BYTES;
 // With MLA a value is the start of its key, so values use the keys' pipeline stages.
-constexpr int KEYS_OFFSET = 2 * QUERIES * KEY_DIM;
+constexpr int KEYS_OFFSET = 128 * QUERIES * KEY_PANELS;
 constexpr int VALUES_OFFSET = KEYS_OFFSET + (LATENT ? 0 : KEY_STAGES * KEY_BYTES);
 constexpr int VALUE_PITCH = LATENT ? KEY_BYTES : VALUE_BYTES;
 constexpr bool SHARES_QUERIES = COLUMN_BLOCKS > 1;
@@ -59,11 +61,12 @@ DEV void load_quant_stage(const Args& args, Pipe& pipe, u32 stage, const u32* pa
 }
 
 // The producer warpgroup.
-DEV void produce(const Args& args, u32 base, Pipelines pipes) {
+DEV void produce(const Args& args, u32 base, Pipelines pipes, int items) {
   // A thread copies the same 16 bytes of each panel of every sixteenth row.
   const int row = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
   base += 128 * row + (2 * column ^ row % 8 * 16);
-  for_each_tile<QUERIES>(args, [&](const QueryTile<QUERIES>& tile, int kv_head, const KvSplit& split) {
+  auto is_within = [&](int panel, int dim) { return 64 * panel + 64 <= dim || 64 * panel + column < dim; };
+  for_each_tile<QUERIES>(args, items, [&](const QueryTile<QUERIES>& tile, int kv_head, const KvSplit& split) {
     const int first = tile.first_key(args), last = split.last, begin = split.begin;
     NO_UNROLL
     for (int start = begin; start <= last; start += KEYS) {
@@ -75,29 +78,31 @@ DEV void produce(const Args& args, u32 base, Pipelines pipes) {
       auto visible = [&](int page) {
         return u32(start + PAGE_TOKENS * page + row - first) <= u32(last - first);
       };
-      auto load_stage = [&](auto& pipe, u32 stage, int offset, int panels) {
+      auto load_stage = [&](auto& pipe, u32 stage, int offset, int dim) {
         pipe.wait_empty();
         UNROLL
         for (int i = 0; i < KEYS / PAGE_TOKENS; i++) {
           const u16* entry = kv_page(args, pages[i], kv_head) + row * ENTRY + offset + column;
           UNROLL
-          for (int panel = 0; panel < panels; panel++)
-            cp_async_16(stage + panel * PANEL_BYTES + 128 * PAGE_TOKENS * i, entry + 64 * panel, visible(i));
+          for (int panel = 0; panel < ceil_div(dim, 64); panel++)
+            cp_async_16(stage + panel * PANEL_BYTES + 128 * PAGE_TOKENS * i, entry + 64 * panel,
+                        visible(i) && is_within(panel, dim));
         }
         cp_async_mbarrier_arrive(pipe.full());
         pipe.advance();
       };
       const u32 key_stage = base + KEYS_OFFSET + pipes.keys.stage * KEY_BYTES;
       if constexpr (QUANT_KEYS) load_quant_stage<false>(args, pipes.keys, key_stage, pages, kv_head, visible);
-      else load_stage(pipes.keys, key_stage, 0, KEY_DIM / 64);
+      else load_stage(pipes.keys, key_stage, 0, KEY_DIM);
       if (start == begin) {
         pipes.queries.wait_empty();
         NO_UNROLL
         for (int within = 0; within < QUERIES; within += 16) {
           const u16* query = tile.query(args, kv_head, within + row) + column;
           UNROLL
-          for (int panel = 0; panel < KEY_DIM / 64; panel++)
-            cp_async_16(base + 128 * (panel * QUERIES + within), query + 64 * panel);
+          for (int panel = 0; panel < KEY_PANELS; panel++)
+            cp_async_16(base + 128 * (panel * QUERIES + within), query + 64 * panel,
+                        is_within(panel, KEY_DIM));
         }
         cp_async_mbarrier_arrive(pipes.queries.full());
         pipes.queries.advance();
@@ -105,7 +110,7 @@ DEV void produce(const Args& args, u32 base, Pipelines pipes) {
       const u32 value_stage = base + VALUES_OFFSET + pipes.values.stage * VALUE_BYTES;
       if constexpr (!LATENT && QUANT_VALUES)
         load_quant_stage<true>(args, pipes.values, value_stage, pages, kv_head, visible);
-      else if (!LATENT) load_stage(pipes.values, value_stage, VALUE_OFFSET, VALUE_DIM / 64);
+      else if (!LATENT) load_stage(pipes.values, value_stage, VALUE_OFFSET, VALUE_DIM);
     }
   });
   cp_async_wait_all();
@@ -133,7 +138,7 @@ DEV void add_other_half(float* scores, u32 buffers, int buffer) {
 }
 
 // A consumer warpgroup.
-DEV void consume(const Args& args, u32 base, Pipelines pipes, int warp) {
+DEV void consume(const Args& args, u32 base, Pipelines pipes, int items, int warp) {
   const int warpgroup = warp / 4;
   const int first_column = warpgroup % COLUMN_BLOCKS * COLUMNS;
   const int warpgroup_query = warpgroup / COLUMN_BLOCKS * 64;
@@ -150,7 +155,7 @@ DEV void consume(const Args& args, u32 base, Pipelines pipes, int warp) {
   };
   int buffer = 0;
 
-  for_each_tile<QUERIES>(args, [&](const QueryTile<QUERIES>& tile, int kv_head, const KvSplit& split) {
+  for_each_tile<QUERIES>(args, items, [&](const QueryTile<QUERIES>& tile, int kv_head, const KvSplit& split) {
     const int begin = split.begin, last = split.last;
     OnlineSoftmax<KEYS, COLUMNS> softmax(args, tile, kv_head, warp_query);
     float scores[KEYS / 2];
@@ -251,13 +256,14 @@ KERNEL(attention_prefill_wgmma, 1) {
   if (threadIdx.x < 2) mbarrier_init(pipes.ping_pong + 8 * threadIdx.x, 4);
   __syncthreads();
   pdl_launch_dependents();
+  const int items = count_tiles<QUERIES>(args);
   pdl_wait(args.timestamp);
   // Warp specialization: the producers give up registers to the consumers.
   if (warp >= WARPS) {
     setmaxnreg_dec<56>();
-    produce(args, base, pipes);
+    produce(args, base, pipes, items);
   } else {
     setmaxnreg_inc<224>();
-    consume(args, base, pipes, warp);
+    consume(args, base, pipes, items, warp);
   }
 }

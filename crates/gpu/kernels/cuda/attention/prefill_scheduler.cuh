@@ -14,23 +14,36 @@ struct KvSplit {
   int first_slot;  // of the tile's partial results
 };
 
-// Calls visit(query tile, KV head, split). Without room for partial results, nothing is split.
-template <int QUERIES, class Visit> DEV void for_each_tile(const Args& args, Visit visit) {
-  const int blocks = gridDim.x,
-            items = __shfl_sync(~0u, QueryTile<QUERIES>::count(args, args.min_rows), 0) * KV_HEADS;
+// The work tiles of the step.
+template <int QUERIES> DEV int count_tiles(const Args& args) {
+  return __shfl_sync(~0u, QueryTile<QUERIES>::count(args, args.min_rows), 0) * KV_HEADS;
+}
+
+// Calls visit(query tile, KV head, split) for the block's share of the `items` work tiles. Without room for
+// partial results, nothing is split.
+template <int QUERIES, class Visit> DEV void for_each_tile(const Args& args, int items, Visit visit) {
+  const int blocks = gridDim.x;
   for (int first = 0, wave = 0; first < items; first += blocks, wave ^= 1, __syncwarp()) {
     const int slot = wave ? blocks - 1 - blockIdx.x : blockIdx.x;
-    const int slots_per_item = args.partials ? min(max(blocks / (items - first), 1), MAX_SPLITS) : 1;
-    const int item = first + slot / slots_per_item, index = slot % slots_per_item;
+    // The other waves skip the divisions, which would delay each of their tiles.
+    const bool splits = args.partials && 2 * (items - first) <= blocks;
+    int item = first + slot, index = 0, slots_per_item = 1;
+    if (splits) {
+      slots_per_item = min(blocks / (items - first), MAX_SPLITS);
+      item = first + slot / slots_per_item, index = slot % slots_per_item;
+    }
     if (item >= items) return;
     const QueryTile<QUERIES> tile(args, item / KV_HEADS, args.min_rows);
     const int begin = __shfl_sync(~0u, tile.first_key(args) / KEYS * KEYS, 0);
-    const int last = __shfl_sync(~0u, tile.last_key(), 0), kv_tiles = (last - begin) / KEYS + 1;
-    const int count = min(slots_per_item, max(kv_tiles * KEYS / MIN_SPLIT_KEYS, 1));
-    if (index >= count) return;
-    auto start_of = [&](int split) { return begin + kv_tiles * split / count * KEYS; };
-    visit(tile, item % KV_HEADS,
-          KvSplit{start_of(index), min(start_of(index + 1) - 1, last), index, count, slot - index});
+    KvSplit split{begin, __shfl_sync(~0u, tile.last_key(), 0), index, 1, slot - index};
+    if (splits) {
+      const int kv_tiles = (split.last - begin) / KEYS + 1;
+      split.count = min(slots_per_item, max(kv_tiles * KEYS / MIN_SPLIT_KEYS, 1));
+      if (index >= split.count) return;
+      auto start_of = [&](int part) { return begin + kv_tiles * part / split.count * KEYS; };
+      split.begin = start_of(index), split.last = min(start_of(index + 1) - 1, split.last);
+    }
+    visit(tile, item % KV_HEADS, split);
   }
 }
 

@@ -52,6 +52,11 @@ DEV void pdl_wait(u64* timestamp) {
 // An operand without row scales stores its values divided by this, which extends f16's range to 1e6.
 constexpr float OPERAND_SCALE = 16;
 
+// The scale of a row that has its own: the power of two that brings `amax` to between 2^10 and 2^11.
+DEV float operand_scale(float amax) {
+  return __uint_as_float(__float_as_uint(fmaxf(amax, 0x1p-60f)) & 0x7f800000) * 0x1p-10f;
+}
+
 struct Operand {
   u16* values;
   float* scales;  // one for each row, or null

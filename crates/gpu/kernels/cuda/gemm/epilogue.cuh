@@ -32,7 +32,7 @@ struct Clamp {
 // A segment of ROWS weight rows.
 //   K_STEP      the K tiles of a row tile that are loaded together, in one iteration of the main loop
 //   WORK_TILES  the pieces that the rows are partitioned into: blocks in gemv.cu, output tiles in gemm.cu
-//   RANK        the rank of the LoRA adapter that gemm.cu adds in training, or 0
+//   RANK        the rank of the LoRA adapter that gemm.cu adds in training or lora_up.cu multiplies by, or 0
 template <int INDEX_, class Format_, Epilogue EPILOGUE_, int ROWS_, int K_STEP_, int WORK_TILES_, int RANK_>
 struct Segment {
   using Format = Format_;
@@ -79,7 +79,9 @@ template <class... Segs> struct SegmentList {
 template <class Seg, int HEADS> struct TileEpilogue {
   static constexpr bool TO_OPERAND = Seg::EPILOGUE != Plain && Seg::EPILOGUE != Capped;
   static constexpr bool GATED = TO_OPERAND && Seg::EPILOGUE < SquaredRelu;
-  static constexpr int WIDTH = HEADS * Seg::ROWS / (GATED ? 2 : 1);
+  // An operand has whole K tiles. A GELU's may have row tiles to spare, which the last one fills with zeros.
+  static constexpr int SPARE_TILES = Seg::EPILOGUE >= Gelu ? -Seg::ROW_TILES & 3 : 0;
+  static constexpr int WIDTH = HEADS * Seg::ROWS / (GATED ? 2 : 1) + 16 * SPARE_TILES;
   const SegmentData& segment;
   float2 inverse_scales, biases;
   const u32 thread = no_hoist(threadIdx.x);
@@ -131,11 +133,16 @@ template <class Seg, int HEADS> struct TileEpilogue {
         return (Seg::EPILOGUE == Gelu ? gelu(x + bias) : gelu_erf(x + bias)) / OPERAND_SCALE;
       };
       UNROLL
-      for (int i = 0; i < 2; i++)
-        if (first + 2 * t + i < live_rows)
-          *(u32*)((i ? odd_operand : operand) + segment.out.operand.row_offset<WIDTH>(first)) =
-              pack_half2(activated(acc[i] * (inverse_scales.x * scales[i]), biases.x),
-                         activated(acc[i + 2] * (inverse_scales.y * scales[i]), biases.y));
+      for (int i = 0; i < 2; i++) {
+        if (first + 2 * t + i >= live_rows) continue;
+        u16* to = (i ? odd_operand : operand) + segment.out.operand.row_offset<WIDTH>(first);
+        *(u32*)to = pack_half2(activated(acc[i] * (inverse_scales.x * scales[i]), biases.x),
+                               activated(acc[i + 2] * (inverse_scales.y * scales[i]), biases.y));
+        // The swizzle makes a row's tiles differ in two bits of their addresses.
+        UNROLL
+        for (int tile = 4 - SPARE_TILES; tile < 4; tile++)
+          if (column >= Seg::ROWS - 16) *(u32*)(u64(to) ^ 32 * (tile ^ (3 - SPARE_TILES))) = 0;
+      }
     } else {
       UNROLL
       for (int i = 0; i < 2; i++)

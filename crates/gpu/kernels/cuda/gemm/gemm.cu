@@ -2,7 +2,8 @@
 // epilogue. With ROUTED it is the grouped GEMM of a MoE layer: the input is sorted by expert, and each input
 // tile belongs to one expert.
 //
-// Grid:  persistent, at most one block per SM, looping over output tiles of 16 * WARPS weight rows by TOKENS
+// Grid:  persistent, at most one block per SM, looping over output tiles of up to 16 * WARPS weight rows by
+// TOKENS
 //        input rows. Stream-K balances the last wave.
 // Warps: one producer streams weights into a shared-memory pipeline and another streams the input (TMA, or
 //        cp.async). Each of WARPS consumers dequantizes one row tile in registers, and multiplies with wgmma,
@@ -17,6 +18,7 @@
 //   INPUT_TILE_RATIO                   our input tiles per tile of the operand; above 1 if that was laid out
 //                                      for another GEMM
 //   SPLIT_GRANULE                      Stream-K splits K at multiples of this many K tiles
+//   ALIGNED_SPLITS                     see scheduler.cuh
 //   WEIGHT_STAGES, WEIGHT_STAGE_BYTES  the weight pipeline
 //   INPUT_STAGES, INPUT_STAGE_BYTES    the input pipeline
 //   MUTABLE_WEIGHTS                    whether an earlier kernel of the step may write the weights
@@ -36,6 +38,9 @@ static_assert(BARRIERS_OFFSET + 16 * (INPUT_STAGES + WEIGHT_STAGES) <= SHARED_BY
 template <class Seg>
 constexpr int INPUT_STAGE_K_TILES = Seg::K_STEP * INPUT_TILE_BYTES <= INPUT_STAGE_BYTES ? Seg::K_STEP : 1;
 
+// The row tiles in an output tile. Any further warps only repeat the last one's work.
+template <class Seg> constexpr int BUSY_WARPS = ceil_div(Seg::ROW_TILES, Seg::WORK_TILES);
+
 // ---- Producers ----
 
 DEV void produce_weights(const Args& args, TileScheduler scheduler, u32 base, Pipeline<WEIGHT_STAGES> pipe) {
@@ -44,16 +49,17 @@ DEV void produce_weights(const Args& args, TileScheduler scheduler, u32 base, Pi
                              [&](auto segment, const SegmentData& data, int work_tile) {
       using Seg = decltype(segment);
       constexpr int ROW_TILE_BYTES = K_TILES * Seg::Format::K_TILE_BYTES;
+      constexpr int BUSY = BUSY_WARPS<Seg>;
       const u8* row_tiles =
-          data.tiles + (u64(scheduler.matrix(args)) * Seg::ROW_TILES + work_tile * WARPS) * ROW_TILE_BYTES;
+          data.tiles + (u64(scheduler.matrix(args)) * Seg::ROW_TILES + work_tile * BUSY) * ROW_TILE_BYTES;
       // Warps past the end of the matrix repeat its last row tile.
-      const int last = Seg::ROW_TILES % WARPS ? Seg::ROW_TILES - 1 - work_tile * WARPS : WARPS;
+      const int last = Seg::ROW_TILES % BUSY ? Seg::ROW_TILES - 1 - work_tile * BUSY : BUSY;
       NO_UNROLL
       for (int k_tile = scheduler.first_k_tile; k_tile < scheduler.end_k_tile;
            k_tile += Seg::K_STEP, pipe.advance()) {
         pipe.wait_empty();
-        copy_bulk<WARPS, TOKENS <= 64>(base + WEIGHTS_OFFSET + pipe.stage * WEIGHT_STAGE_BYTES,
-                                       Seg::K_STEP_BYTES, pipe.full(), [&](int warp) {
+        copy_bulk<BUSY, TOKENS <= 64>(base + WEIGHTS_OFFSET + pipe.stage * WEIGHT_STAGE_BYTES,
+                                      Seg::K_STEP_BYTES, pipe.full(), [&](int warp) {
           return row_tiles + (min(warp, last) * ROW_TILE_BYTES + k_tile * Seg::Format::K_TILE_BYTES);
         });
         __syncwarp();
@@ -159,7 +165,8 @@ DEV void consume(const Args& args, TileScheduler scheduler, int live_rows, u32 b
 
       // ---- Load what the epilogue needs, so that the main loop hides the latency ----
 
-      const int row_tile = work_tile * WARPS + warp;
+      constexpr int BUSY = BUSY_WARPS<Seg>;
+      const int own = BUSY < WARPS ? min(warp, BUSY - 1) : warp, row_tile = work_tile * BUSY + own;
       const u64 row_pair =
           8 * (u64(scheduler.matrix(args)) * Seg::ROW_TILES + min(row_tile, Seg::ROW_TILES - 1)) + lane / 4;
       float2 inverse_scales = ((const float2*)data.inverse_scales)[row_pair];
@@ -198,7 +205,7 @@ DEV void consume(const Args& args, TileScheduler scheduler, int live_rows, u32 b
         weights.wait_full();
         const typename Seg::Format format(
             shared_pointer(base + WEIGHTS_OFFSET + weights.stage * WEIGHT_STAGE_BYTES +
-                           warp * Seg::K_STEP_BYTES),
+                           own * Seg::K_STEP_BYTES),
             lane);
 #endif
         UNROLL
@@ -241,7 +248,7 @@ DEV void consume(const Args& args, TileScheduler scheduler, int live_rows, u32 b
 
       // ---- Epilogue ----
 
-      if (row_tile >= Seg::ROW_TILES) return;
+      if (row_tile >= Seg::ROW_TILES || own < warp) return;
 #if RDNA
       UNROLL
       for (int i = 0; i < TOKENS / 2; i += 8) to_mma_layout(acc + i);

@@ -8,7 +8,8 @@ constexpr int SPLIT_UNITS = K_TILES / SPLIT_GRANULE;  // Stream-K's units of wor
 // The tile scheduler: a hybrid of Stream-K and data-parallel tiles. If max_splits > 1 and the last wave would
 // be partly empty, its tiles and those of one full wave are split along K into equal ranges of units, one
 // range for each block. The remaining tiles are assigned whole. Producers and consumers each step through
-// their own copy.
+// their own copy. With ALIGNED_SPLITS only the last wave's tiles are split, so that blocks stay in step along
+// K.
 struct TileScheduler {
   int token_tiles, tiles, split_tiles, split_blocks, unit, end_unit, next_whole_tile;
   int tile = 0, first_k_tile = 0, end_k_tile = 0;
@@ -16,7 +17,7 @@ struct TileScheduler {
   DEV TileScheduler(int token_tiles, int max_splits)
       : token_tiles(token_tiles), tiles(token_tiles * HEADS * Segments::WORK_TILES) {
     const int blocks = gridDim.x, last_wave = tiles % blocks;
-    split_tiles = max_splits > 1 && last_wave ? min(tiles, last_wave + blocks) : 0;
+    split_tiles = max_splits > 1 && last_wave ? min(tiles, last_wave + (ALIGNED_SPLITS ? 0 : blocks)) : 0;
     split_blocks = max(1, min(blocks, split_tiles * max_splits));
     unit = first_unit(blockIdx.x);
     end_unit = first_unit(blockIdx.x + 1);

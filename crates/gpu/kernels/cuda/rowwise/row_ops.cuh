@@ -248,8 +248,8 @@ DEV Row<WIDTH> softmax(const Row<WIDTH>& x, float* scratch, float* more_scratch)
              [](float e, float total) { return __fdividef(e, total); });
 }
 
-// Stores a row in a GEMM's operand, padding each head to PADDED_DIM with zeros. If SCALED, the row's scale is
-// the power of two that brings its largest magnitude to between 2^10 and 2^11.
+// Stores a row in a GEMM's operand, padding each head to PADDED_DIM with zeros. If SCALED, the row has a
+// scale of its own.
 template <int DIM, int PADDED_DIM, bool SCALED, int WIDTH>
 DEV void store_operand(const Row<WIDTH>& x, const Operand& to, int row, float* scratch) {
   constexpr int HEADS = WIDTH / DIM, PADDING = PADDED_DIM - DIM;
@@ -257,7 +257,7 @@ DEV void store_operand(const Row<WIDTH>& x, const Operand& to, int row, float* s
   if constexpr (SCALED) {
     const float amax =
         reduce_heads<Max, WIDTH>(map(x, [](float value) { return fabsf(value); }), scratch).values[0][0];
-    scale = __uint_as_float(__float_as_uint(fmaxf(amax, 0x1p-60f)) & 0x7f800000) * 0x1p-10f;
+    scale = operand_scale(amax);
   }
   if (to.scales && !threadIdx.x) to.scales[row] = scale;
   auto address = [&](int head, int column) {

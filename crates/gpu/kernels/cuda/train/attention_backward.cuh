@@ -2,7 +2,8 @@
 // delta = rowsum(O o dO) and o the elementwise product:
 //   dP = dO V^T    dS = P o (dP - delta)    dQ = dS K    dK = dS^T Q    dV = P^T dO
 // A block keeps RESIDENT rows of one side (queries or keys) in shared memory, 16 for each warp, and streams
-// the other side through two stages of STREAMED rows. There are no atomic adds, so results are deterministic.
+// the other side through two stages of STREAMED rows. No sum has more than two atomic adds,
+// so results are deterministic.
 //
 // A row is a key with its value, or a query with its dO. A tile of rows is stored in swizzled panels of 64
 // columns, with the panels of the keys or queries first. A latent is stored once, as both key and value.
@@ -194,12 +195,14 @@ DEV void issue_accumulate(float (&acc)[COLUMNS / 2], const HalfFragments& weight
 }
 
 // Stores row r of the lane's two rows. `head` points to the start of that row's DIM gradients.
-template <int DIM>
+template <int DIM, bool ADDS = false>
 DEV void store_gradient(float* head, const float* acc, int r, int first_column, float factor) {
   UNROLL
   for (int i = 0; i < COLUMNS / 8; i++) {
     const int column = first_column + 8 * i + 2 * (threadIdx.x % 4);
-    if (column < DIM)
-      *(float2*)(head + column) = {acc[4 * i + 2 * r] * factor, acc[4 * i + 2 * r + 1] * factor};
+    const float2 pair = {acc[4 * i + 2 * r] * factor, acc[4 * i + 2 * r + 1] * factor};
+    if (column >= DIM) continue;
+    if (ADDS) atomicAdd(head + column, pair.x), atomicAdd(head + column + 1, pair.y);
+    else *(float2*)(head + column) = pair;
   }
 }

@@ -1,7 +1,9 @@
 // Attention's backward pass for the keys and values: dK = dS^T Q and dV = P^T dO. It recomputes P from the
 // SoftmaxStats that attention_backward_dq.cu stored.
 //
-// Grid:  (KV heads x column blocks, key tiles).
+// Grid:  (2 x KV heads x column blocks, key tiles). Two blocks take turns with a tile's queries, as the first
+//        keys of a long span would otherwise keep one busy long after the others. Each adds its sums to the
+//        zeros that the other kernel has left.
 // Warps: each computes 16 keys. All of them load the streamed queries.
 // From AttentionConfig: those of attention.cuh, and STREAMED (queries per stage).
 //
@@ -28,11 +30,13 @@ KERNEL(attention_backward_dkv, 1) {
   if (exists || !blockIdx.y) pdl_wait(args.timestamp);
   if (!exists) return;
 
-  const int kv_head = blockIdx.x % KV_HEADS;
-  const int first_column = blockIdx.x / KV_HEADS * COLUMNS;
+  const int kv_head = blockIdx.x / 2 % KV_HEADS;
+  const int first_column = blockIdx.x / 2 / KV_HEADS * COLUMNS;
   const int t = threadIdx.x % 4;
   const int end_row = min(span.rows, start + RESIDENT + min(args.window, span.rows));
-  const int begin = __shfl_sync(~0u, start * GROUP, 0), end = __shfl_sync(~0u, end_row * GROUP, 0);
+  const int begin = __shfl_sync(~0u, start * GROUP + blockIdx.x % 2 * STREAMED, 0);
+  const int end = __shfl_sync(~0u, end_row * GROUP, 0);
+  if (begin >= end) return;
   const u32 resident = __shfl_sync(~0u, shared_address(shared_memory), 0);
   auto load_queries = [&](int buffer, int first) {
     load_tile<STREAMED, QUERY_PANELS>(resident + STAGES_OFFSET + buffer * STAGE_BYTES, [&](int within) {
@@ -64,9 +68,9 @@ KERNEL(attention_backward_dkv, 1) {
 
   float d_keys[COLUMNS / 2] = {}, d_values[COLUMNS / 2] = {};
   NO_UNROLL
-  for (int first = begin, buffer = 0; first < end; first += STREAMED, buffer ^= 1) {
+  for (int first = begin, buffer = 0; first < end; first += 2 * STREAMED, buffer ^= 1) {
     wait_stage();
-    if (first + STREAMED < end) load_queries(buffer ^ 1, first + STREAMED);
+    if (first + 2 * STREAMED < end) load_queries(buffer ^ 1, first + 2 * STREAMED);
     const u32 stage = resident + STAGES_OFFSET + buffer * STAGE_BYTES;
     float scores[STREAMED / 2], d_probs[STREAMED / 2];
     compute_s_and_dp(scores, d_probs, resident, stage);
@@ -106,9 +110,9 @@ KERNEL(attention_backward_dkv, 1) {
   for (int r = 0; r < 2; r++) {
     if (key + 8 * r >= span.rows) continue;
     float* row = args.gradients.row(span.first_row + key + 8 * r);
-    store_gradient<KEY_DIM>(row + KEYS_OFFSET + kv_head * KEY_DIM, d_keys, r, first_column,
-                            max_scale * args.scale * (OPERAND_SCALE / DS_SCALE));
-    store_gradient<VALUE_DIM>(row + VALUES_OFFSET + kv_head * VALUE_DIM, d_values, r, first_column,
-                              max_scale / P_SCALE);
+    store_gradient<KEY_DIM, true>(row + KEYS_OFFSET + kv_head * KEY_DIM, d_keys, r, first_column,
+                                  max_scale * args.scale * (OPERAND_SCALE / DS_SCALE));
+    store_gradient<VALUE_DIM, true>(row + VALUES_OFFSET + kv_head * VALUE_DIM, d_values, r, first_column,
+                                    max_scale / P_SCALE);
   }
 }

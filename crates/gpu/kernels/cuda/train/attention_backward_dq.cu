@@ -110,6 +110,12 @@ KERNEL(attention_backward_dq, 1) {
       args.gradients.row(row)[BIASES_OFFSET + head * BIAS_EXTENT + distance] = 0;
     store_gradient<KEY_DIM>(args.gradients.row(row) + head * KEY_DIM, acc, r, first_column,
                             args.scale * scales[r] / (DS_SCALE * row_sum));
+    // A row's heads take turns to clear what the other kernel adds to.
+    for (int i = head % GROUP * 4 + t; i < (KEY_DIM + VALUE_DIM) / 4 && !first_column; i += 4 * GROUP) {
+      const int offset =
+          4 * i < KEY_DIM ? KEYS_OFFSET + kv_head * KEY_DIM : VALUES_OFFSET + kv_head * VALUE_DIM - KEY_DIM;
+      *(float4*)(args.gradients.row(row) + offset + 4 * i) = {};
+    }
     if (!first_column && !t)
       *stats_of(args, kv_head, row, head % GROUP) = {row_maxes[r] + log2f(row_sum) - exponent_of(scales[r]),
                                                      deltas[r], positions[r] + 1};

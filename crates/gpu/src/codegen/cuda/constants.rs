@@ -17,6 +17,15 @@ pub fn declare(config: &KernelConfig) -> String {
     let out = match *config {
         KernelConfig::Gemv(ref config) => gemv(out, config),
         KernelConfig::Gemm(ref config) => gemm(out, config),
+        KernelConfig::LoraUp(ref config) => {
+            out.value("TOKENS", config.tokens).alias("Segments", segment_list(&config.segments))
+        }
+        KernelConfig::LoraDown(config) => {
+            out.value("K_TILES", config.k_tiles).value("ADAPTERS", config.adapters).value("RANK", config.rank)
+        }
+        KernelConfig::LoraGradient(config) => {
+            out.value("WIDTH", config.width).value("RANK", config.rank).value("RANK_FIRST", config.rank_first)
+        }
         KernelConfig::MoeSort { experts, top_k } | KernelConfig::ExpertPairs { experts, top_k } => {
             out.value("EXPERTS", experts).value("TOP_K", top_k)
         }
@@ -50,6 +59,7 @@ pub fn declare(config: &KernelConfig) -> String {
         | KernelConfig::ForwardTokens
         | KernelConfig::Timestamp
         | KernelConfig::Persistent
+        | KernelConfig::Batch
         | KernelConfig::GemvPair
         | KernelConfig::SuffixSum
         | KernelConfig::PackParameters
@@ -84,6 +94,7 @@ fn gemm(out: Declarations, config: &GemmConfig) -> Declarations {
         .value("SCALED", config.scaled)
         .value("F16_SUMS", config.f16_sums)
         .value("SPLIT_GRANULE", config.split_granule)
+        .value("ALIGNED_SPLITS", config.aligned_splits)
         .value("WEIGHT_STAGES", config.weight_pipeline.stages)
         .value("WEIGHT_STAGE_BYTES", config.weight_pipeline.stage_bytes)
         .value("INPUT_STAGES", config.input_pipeline.stages)

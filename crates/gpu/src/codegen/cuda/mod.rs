@@ -7,7 +7,7 @@
 //! | `launch.h` | The config's constants and types, and `struct Args` |
 //! | `row_program.h` | The function `row_program` |
 //! | `codebooks.h` | The IQ formats that the config names |
-//! | `phases.h` | The kernels that a persistent one or a pair runs |
+//! | `phases.h` | The kernels that a persistent one, a pair or a batch runs |
 
 mod arguments;
 mod codebooks;

@@ -87,7 +87,10 @@ impl Fused {
             .or_else(|| self.match_squared_relu(first))
             .or_else(|| self.match_gelu(first))?;
         // The result may be sorted by expert, which only a GEMM with the same experts can read.
-        let reader = self.sole_reader(found.result)?;
+        let reader = match found.epilogue {
+            Epilogue::Gelu | Epilogue::GeluErf => self.sole_padded_reader(found.result)?,
+            _ => self.sole_reader(found.result)?,
+        };
         (reader.experts == gemm.experts && self.graph[reader.input].shape == self.graph[found.result].shape)
             .then_some(found)
     }

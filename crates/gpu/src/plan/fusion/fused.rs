@@ -25,6 +25,8 @@ pub struct Fused {
 #[derive(Clone, Copy)]
 pub enum Unit {
     Gemm(usize),
+    /// Those of this fused GEMM.
+    UpProjections(usize),
     Alone(NodeId, Alone),
 }
 
@@ -39,6 +41,16 @@ pub struct FusedGemm {
     pub nodes: Vec<NodeId>,
     /// The GEMM of this one's LoRA down projections, which is launched just before it.
     pub lora_down: Option<usize>,
+    /// In inference, those of its LoRA adapters, whose down projections are among its segments.
+    pub up_projections: Vec<UpProjection>,
+}
+
+pub struct UpProjection {
+    pub node: NodeId,
+    pub down: NodeId,
+    /// The product of `down` with a token's scale for each rank, if that is what it reads.
+    pub scaled: Option<NodeId>,
+    pub matrix: MatrixId,
 }
 
 /// One matrix of a fused GEMM.
@@ -65,11 +77,16 @@ pub struct Clamp {
 
 impl Fused {
     /// The GEMM that alone reads `node`, if the node's values are its input as they are, with no padding.
-    pub fn sole_reader(&self, mut node: NodeId) -> Option<&FusedGemm> {
+    pub fn sole_reader(&self, node: NodeId) -> Option<&FusedGemm> {
+        self.sole_padded_reader(node).filter(|gemm| self.graph[gemm.input].shape.dim.is_multiple_of(K_TILE))
+    }
+
+    /// The same for a launch that can pad its result to whole K tiles.
+    pub fn sole_padded_reader(&self, mut node: NodeId) -> Option<&FusedGemm> {
         while let Some(user) = self.sole_user(node).filter(|&user| self.graph[user].op == Op::Reshape) {
             node = user;
         }
-        self.only_gemm(node).filter(|_| self.graph[node].shape.dim.is_multiple_of(K_TILE))
+        self.only_gemm(node)
     }
 
     /// The GEMM whose input `node` is, if nothing else reads it.
@@ -86,6 +103,10 @@ impl Fused {
     pub fn nodes_of(&self, unit: Unit) -> Vec<NodeId> {
         match unit {
             Unit::Gemm(index) => self.gemms[index].nodes.clone(),
+            Unit::UpProjections(index) => {
+                let ups = self.gemms[index].up_projections.iter();
+                ups.flat_map(|up| [Some(up.node), up.scaled]).flatten().collect()
+            }
             Unit::Alone(node, _) => vec![node],
         }
     }

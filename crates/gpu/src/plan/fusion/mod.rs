@@ -4,6 +4,7 @@
 mod activation;
 mod fused;
 mod lora;
+mod lora_up;
 mod role;
 mod segments;
 
@@ -11,7 +12,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use dacapo_graph::{Graph, HeadSizes, Node, NodeId, Recurrence, RowOp};
-pub use fused::{Fused, FusedGemm, Segment, Unit};
+pub use fused::{Clamp, Fused, FusedGemm, Segment, Unit, UpProjection};
 pub use role::{Alone, InRow, Role, SHORT_ROWS, Scores};
 
 use super::layout::{Contents, WeightLayout};
@@ -37,6 +38,7 @@ impl Fused {
         for id in graph.ids().filter(|id| !up_projections.contains(id)) {
             match Role::of(&graph, id) {
                 Role::InRow(op) => fused.add_row_weights(op),
+                Role::Gemm { .. } if fused.add_up_projection(id) => {}
                 Role::Gemm { .. } => fused.add_gemm(id),
                 Role::Alone(op) => fused.add_alone(id, op),
             }
@@ -95,6 +97,7 @@ impl Fused {
                 segments: Vec::new(),
                 nodes: Vec::new(),
                 lora_down: None,
+                up_projections: Vec::new(),
             });
             self.gemms.len() - 1
         });

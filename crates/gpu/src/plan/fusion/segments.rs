@@ -58,7 +58,12 @@ impl Fused {
         nodes.dedup();
         if !nodes.is_empty() {
             let down = self.gemms.len();
-            self.gemms.push(FusedGemm { segments: Vec::new(), nodes: nodes.clone(), ..*gemm });
+            self.gemms.push(FusedGemm {
+                segments: Vec::new(),
+                nodes: nodes.clone(),
+                up_projections: Vec::new(),
+                ..*gemm
+            });
             self.form_segments(down, loras);
             self.gemms[index].lora_down = Some(down);
         }

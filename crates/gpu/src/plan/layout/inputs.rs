@@ -3,13 +3,20 @@
 //! Each input has a table of rows, of which the first is zeros, and each token has an index into each table. So a
 //! step uploads only the rows that it has, and a row that many tokens share only once.
 
-use dacapo_graph::{Graph, InputId, Limits, Mask, Span, Step};
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use dacapo_graph::{Graph, InputId, InputRows, Limits, Mask, Span, Step};
 
 use crate::plan::argument::F32Rows;
 use crate::plan::region::{Pointer, Region};
 
 /// Kernels read a table 16 bytes at a time.
 const ALIGNMENT: usize = 16;
+
+/// An offset, and the words that belong there.
+pub type Upload<'a> = (usize, Cow<'a, [u32]>);
 
 pub struct InputLayout {
     /// The rows of each table.
@@ -49,29 +56,42 @@ impl InputLayout {
     }
 
     /// What must be uploaded once, and where to.
-    pub fn zeros(&self) -> impl Iterator<Item = (usize, Vec<u32>)> {
-        self.tables.iter().map(|&(start, width)| (start, vec![0; width]))
+    pub fn zeros(&self) -> Vec<Upload<'static>> {
+        self.tables.iter().map(|&(start, width)| (start, vec![0; width].into())).collect()
     }
 
-    /// The same for each step.
-    pub fn encode(&self, step: Step<'_>) -> Vec<(usize, Vec<u32>)> {
+    /// The same for each step. The device fills the table of an input that is `copied`, with a row for each token.
+    pub fn encode<'a>(&self, step: Step<'a>, copied: Option<InputId>) -> Vec<Upload<'a>> {
         let (mut uploads, mut indices) = (Vec::new(), vec![0; step.tokens() * self.tables.len()]);
         for (input, &(start, width)) in self.tables.iter().enumerate() {
-            let (mut table, mut last) = (Vec::new(), None);
+            // Each is some consecutive rows of one span's values.
+            let (mut runs, mut rows) = (Vec::<(&InputRows, Range<usize>)>::new(), 0);
             let tokens =
                 step.spans.iter().flat_map(|span| (span.position..span.end()).map(move |at| (span, at)));
             for (token, (span, position)) in tokens.enumerate() {
-                let Some(row) = span.input(InputId(input), position).map(|it| it.row(position, width)) else {
+                if copied == Some(InputId(input)) {
+                    indices[token * self.tables.len() + input] = (token as f32 + 1.0).to_bits();
                     continue;
-                };
-                if last.replace(row.as_ptr()) != Some(row.as_ptr()) {
-                    table.extend_from_slice(bytemuck::cast_slice::<_, u32>(row));
                 }
-                indices[token * self.tables.len() + input] = ((table.len() / width) as f32).to_bits();
+                let Some(source) = span.input(InputId(input), position) else { continue };
+                let row = source.row_range(position, width);
+                let last = runs.last_mut().filter(|(last, _)| Arc::ptr_eq(&last.values, &source.values));
+                rows += usize::from(last.as_ref().is_none_or(|(_, run)| run.end != row.end));
+                match last {
+                    Some((_, run)) if run.end == row.start || run.end == row.end => run.end = row.end,
+                    _ => runs.push((source, row)),
+                }
+                indices[token * self.tables.len() + input] = (rows as f32).to_bits();
             }
+            let runs = runs.into_iter().map(|(source, run)| bytemuck::cast_slice(&source.values[run]));
+            // An image's megabytes are one run, and are not copied here.
+            let table = match Vec::from_iter(runs)[..] {
+                [run] => Cow::Borrowed(run),
+                ref runs => runs.concat().into(),
+            };
             uploads.push((start + 4 * width, table));
         }
-        uploads.push((0, indices));
+        uploads.push((0, indices.into()));
         let horizon = |span: &Span<'_>| if span.bidirectional { span.end() as u32 - 1 } else { u32::MAX };
         uploads.extend(self.horizons.map(|start| (start, step.spans.iter().map(horizon).collect())));
         uploads.retain(|(_, values)| !values.is_empty());

@@ -6,7 +6,7 @@ mod parameters;
 mod step;
 mod weights;
 
-pub use inputs::InputLayout;
+pub use inputs::{InputLayout, Upload};
 pub use kv::{CacheLayout, EntryLayout, EntryVector};
 pub use parameters::ParameterLayout;
 pub use step::StepLayout;

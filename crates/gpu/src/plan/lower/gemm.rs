@@ -56,23 +56,7 @@ impl Lowering<'_> {
 
     /// Adds each segment's weights and output.
     pub fn with_segments(&mut self, launch: Launch, gemm: &FusedGemm, desc: &GemmDesc) -> Launch {
-        let weights = &self.fused.weights;
-        let data = |segment: &Segment| {
-            let matrix = &weights[segment.matrix];
-            let [tiles, inverse_scales] = self.matrix_pointers(matrix);
-            let output = self.segment_output(segment, desc.heads * matrix.shape.rows);
-            let biases = segment.clamp.biases.map(|bias| bias.map(|weight| weights.floats[&weight]));
-            SegmentData {
-                tiles,
-                inverse_scales,
-                output,
-                cap: segment.cap,
-                biases,
-                clamp: segment.clamp.numbers,
-            }
-        };
-        let segments = gemm.segments.iter().map(data).collect();
-
+        let segments = gemm.segments.iter().map(|segment| self.segment_data(segment, desc.heads)).collect();
         let matrices: Vec<_> =
             desc.matrices().map(|shape| format!("{} {}", shape.block_type, shape.rows)).collect();
         let groups = if desc.groups() > 1 { format!("{} x ", desc.groups()) } else { String::new() };
@@ -80,6 +64,15 @@ impl Lowering<'_> {
             .array("segments", segments)
             .sizes(format!("{groups}[{}] x {}", matrices.join(" + "), self.graph[gemm.input].shape.dim))
             .moves(desc.weight_bytes())
+    }
+
+    pub fn segment_data(&mut self, segment: &Segment, heads: usize) -> SegmentData {
+        let weights = &self.fused.weights;
+        let matrix = &weights[segment.matrix];
+        let [tiles, inverse_scales] = self.matrix_pointers(matrix);
+        let output = self.segment_output(segment, heads * matrix.shape.rows);
+        let biases = segment.clamp.biases.map(|bias| bias.map(|weight| weights.floats[&weight]));
+        SegmentData { tiles, inverse_scales, output, cap: segment.cap, biases, clamp: segment.clamp.numbers }
     }
 
     fn segment_output(&mut self, segment: &Segment, width: usize) -> Output {
@@ -93,7 +86,7 @@ impl Lowering<'_> {
             | Epilogue::GeluErf => {
                 let reader = self
                     .fused
-                    .sole_reader(segment.results[0])
+                    .sole_padded_reader(segment.results[0])
                     .expect("fusion gates only what one GEMM reads");
                 Output::Operand(self.operand_for(reader, false))
             }

@@ -105,7 +105,7 @@ impl Lowering<'_> {
         };
         let gemms = fused.units.iter().filter_map(|unit| match *unit {
             Unit::Gemm(index) => Some(&fused.gemms[index]),
-            Unit::Alone(..) => None,
+            Unit::UpProjections(_) | Unit::Alone(..) => None,
         });
         let ready: Vec<_> = gemms.filter(is_waiting).take_while(is_ready).collect();
         let requirement = |gemm: &FusedGemm| {

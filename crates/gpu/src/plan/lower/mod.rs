@@ -32,8 +32,8 @@ use requirement::Requirement;
 use super::bucket::Bucket;
 use super::fusion::{Alone, Fused, Unit};
 use super::launch::Launch;
-use super::overlap;
 use super::region::{ALIGNMENT, Region};
+use super::{overlap, rewind};
 use crate::select::Target;
 
 /// The most blocks along a grid's second and third axes.
@@ -75,7 +75,7 @@ pub fn lower(fused: &Fused, target: &Target, limits: &Limits, bucket: Bucket) ->
         recurrences.clear();
         recurrence_inputs.clear();
     }
-    let rewind = recurrences.into_iter().map(|index| launches[index].clone()).collect();
+    let rewind = rewind::launches(recurrences.into_iter().map(|index| launches[index].clone()));
     launches.iter().try_for_each(|launch| check_fits(launch, target))?;
     Ok(Plan { bucket, arena: arena(&launches, &buffers, &recurrence_inputs), rewind, launches })
 }
@@ -89,6 +89,7 @@ fn lower_unit(lowering: &mut Lowering<'_>, unit: Unit) -> Result<()> {
     nodes.iter().for_each(|node| lowering.done[node.0] = true);
     let launch = match unit {
         Unit::Gemm(index) => lowering.gemm(&fused.gemms[index]),
+        Unit::UpProjections(index) => lowering.up_projections(&fused.gemms[index]),
         Unit::Alone(node, op) => match op {
             Alone::Lookup(table) => lowering.lookup(node, table),
             Alone::Attention(scores) => lowering.attention(node, scores)?,

@@ -9,9 +9,9 @@ use crate::plan::launch::Launch;
 use crate::plan::layout::{Matrix, ParameterLayout};
 use crate::plan::out_prod::{Contraction, OutProdInput, Source};
 use crate::plan::region::{Pointer, Region};
-use crate::select::config::LossConfig;
+use crate::select::config::{LoraGradientConfig, LossConfig};
 use crate::select::tiles::{K_TILE, ROW_TILE};
-use crate::select::{Selected, training, weights};
+use crate::select::{Selected, lora, training, weights};
 
 /// The rows that `out_prod` reads of one K tile at a time. An operand with such tiles keeps them contiguous.
 const OUT_PROD_TILE: usize = 256;
@@ -79,19 +79,41 @@ impl Lowering<'_> {
             };
             OutProdInput { source, width, repeats: [1; 2] }
         });
-        let all_k = self.capacity(id) * top_k;
+        let (all_k, live_rows) = (self.capacity(id) * top_k, self.step.live_rows(Rows::Tokens));
+        let out = ParameterLayout::new(self.graph).gradient(self.graph, parameter);
+        let bytes = 2 * all_k * (weight.rows + weight.columns) + 8 * weight.len();
+        if let Some(launch) = self.lora_gradient([a, b], [inputs[0], inputs[1]]) {
+            return Ok(launch
+                .reads("live_rows", Element::I32, live_rows)
+                .writes("out", Element::F32, out)
+                .moves(bytes));
+        }
         let contraction = Contraction {
             a,
             b,
             k: all_k.div_ceil(weight.groups),
-            live_k: Some(self.step.live_rows(Rows::Tokens)),
+            live_k: Some(live_rows),
             batch: [weight.groups, 1],
-            out: ParameterLayout::new(self.graph).gradient(self.graph, parameter),
+            out,
             accumulate: true,
         };
-        Ok(contraction
-            .launch(self.target)?
-            .moves(2 * all_k * (weight.rows + weight.columns) + 8 * weight.len()))
+        Ok(contraction.launch(self.target)?.moves(bytes))
+    }
+
+    /// The kernel for an operand and thin f32 rows, if the inputs are such.
+    fn lora_gradient(&self, inputs: [OutProdInput<'_>; 2], nodes: [NodeId; 2]) -> Option<Launch> {
+        let thin = usize::from(inputs[1].width < inputs[0].width);
+        let (Source::Operand(wide), rows) = (inputs[1 - thin].source, self.rows_of(nodes[thin])?) else {
+            return None;
+        };
+        let (width, rank) = (inputs[1 - thin].width, inputs[thin].width);
+        let config = LoraGradientConfig { width, rank, rank_first: thin == 0 };
+        (rank <= K_TILE && wide.tile >= lora::TOKENS).then(|| {
+            Launch::new(lora::gradient(config, self.target))
+                .argument("wide", Some(wide))
+                .argument("thin", Some(rows))
+                .sizes(format!("{width} x {rank}"))
+        })
     }
 
     /// The product with a weight's transpose, as an OUT_PROD with the resident matrix.

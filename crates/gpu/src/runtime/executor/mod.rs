@@ -7,8 +7,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use dacapo_graph::{
-    AsyncExecutor, CacheAccess, Counters, Entry, Error, Executor, Forwarded, HostExecutor, Limits, Resident,
-    Result, Rewind, Step, Task,
+    AsyncExecutor, CacheAccess, Counters, DeviceRows, Entry, Error, Executor, Forwarded, HostExecutor,
+    InputId, Limits, Resident, Result, Rewind, Step, Task,
 };
 
 use super::model::LoadedModel;
@@ -18,7 +18,7 @@ use super::streaming::{self, PinnedWeights};
 use crate::driver::{Allocation, Call, Function, Queue};
 use crate::plan::bucket::Bucket;
 use crate::plan::launch::Launch;
-use crate::plan::layout::{InputLayout, StepLayout};
+use crate::plan::layout::{InputLayout, StepLayout, Upload};
 use crate::plan::lower::Plan;
 use crate::plan::memory::{MemorySizes, plan_within};
 use crate::plan::persistent;
@@ -103,7 +103,7 @@ impl GpuExecutor {
             limits,
         };
         executor.queue.upload(executor.flags.address, &vec![0; executor.flags.bytes])?;
-        executor.upload_inputs(executor.inputs.0.zeros().collect())?;
+        executor.upload_inputs(executor.inputs.0.zeros())?;
         Ok(executor)
     }
 
@@ -176,14 +176,13 @@ impl GpuExecutor {
         self.queue.launch(&Vec::from_iter(launches.iter().map(bind)))
     }
 
-    fn upload_inputs(&mut self, parts: Vec<(usize, Vec<u32>)>) -> Result<()> {
+    fn upload_inputs(&mut self, parts: Vec<Upload<'_>>) -> Result<()> {
         parts.iter().try_for_each(|(offset, values)| {
             self.queue.upload(self.inputs.1.address + *offset as u64, bytemuck::cast_slice(values))
         })
     }
 
     fn upload(&mut self, step: Step<'_>, forwarded: &[Forwarded], layout: StepLayout) -> Result<()> {
-        self.upload_inputs(self.inputs.0.encode(step))?;
         layout.encode(step, &mut self.step_words);
         let forward =
             (!forwarded.is_empty()).then(|| forward_tokens(step, forwarded, layout, &mut self.step_words));
@@ -211,6 +210,17 @@ impl GpuExecutor {
     /// Queues a step.
     fn start(&mut self, entry: Entry, step: Step<'_>, forwarded: &[Forwarded]) -> Result<()> {
         let bucket = self.planned_bucket(entry, step)?;
+        self.upload_inputs(self.inputs.0.encode(step, None))?;
+        self.replay((entry, bucket), step, forwarded)
+    }
+
+    /// Queues a step that has its plan and its inputs.
+    fn replay(
+        &mut self,
+        (entry, bucket): (Entry, Bucket),
+        step: Step<'_>,
+        forwarded: &[Forwarded],
+    ) -> Result<()> {
         self.upload(step, forwarded, self.replays[&(entry, bucket)].1)?;
         let partners = Partners { step, host: self.host.as_mut(), rank: self.model.rank.as_ref() };
         self.replays[&(entry, bucket)].0.start(&mut *self.queue, Some(partners))?;
@@ -219,6 +229,19 @@ impl GpuExecutor {
         self.counters.steps += 1;
         self.counters.graph_launches += self.replays[&(entry, bucket)].0.graphs() as u64;
         Ok(())
+    }
+
+    /// Those of the last step.
+    fn logit_rows(&self) -> DeviceRows {
+        DeviceRows {
+            address: self.logits.address,
+            bytes: 4 * self.outputs * self.model.graph().output_width(),
+        }
+    }
+
+    fn download_logits(&mut self) -> Result<&[f32]> {
+        let DeviceRows { address, bytes } = self.logit_rows();
+        Ok(bytemuck::cast_slice(self.queue.download(address, bytes)?))
     }
 }
 
@@ -229,8 +252,25 @@ impl Executor for GpuExecutor {
 
     fn run_entry(&mut self, entry: Entry, step: Step<'_>) -> Result<&[f32]> {
         self.start(entry, step, &[])?;
-        let bytes = 4 * step.outputs() * self.model.graph().output_width();
-        Ok(bytemuck::cast_slice(self.queue.download(self.logits.address, bytes)?))
+        self.download_logits()
+    }
+
+    fn run_on_device(&mut self, step: Step<'_>) -> Result<Option<DeviceRows>> {
+        self.start(Entry::Model, step, &[])?;
+        self.queue.finish().map(|()| Some(self.logit_rows()))
+    }
+
+    fn run_with_input(&mut self, step: Step<'_>, input: InputId, rows: DeviceRows) -> Result<&[f32]> {
+        let bucket = self.planned_bucket(Entry::Model, step)?;
+        let row_bytes = 4 * self.model.graph()[input].width;
+        if rows.bytes != step.tokens() * row_bytes {
+            return Err(Error::Step("its input has not one row for each token".into()));
+        }
+        self.upload_inputs(self.inputs.0.encode(step, Some(input)))?;
+        let table = self.address(self.inputs.0.table(input).plus(row_bytes));
+        self.queue.copy(table, rows.address, rows.bytes)?;
+        self.replay((Entry::Model, bucket), step, &[])?;
+        self.download_logits()
     }
 
     fn rewind(&mut self, spans: &[Rewind]) -> Result<()> {
@@ -260,6 +300,7 @@ impl Executor for GpuExecutor {
         plan.launches.push(Launch::timestamp());
         let timestamps = self.model.device.allocate(8 * plan.launches.len())?;
         let (replay, layout) = self.bind(&plan, &plan.launches, plan.bucket, Some(&timestamps))?;
+        self.upload_inputs(self.inputs.0.encode(step, None))?;
         self.upload(step, &[], layout)?;
         let start = |queue: &mut dyn Queue| {
             replay.start(queue, Some(Partners { step, host: self.host.as_mut(), rank: None }))

@@ -44,9 +44,10 @@ pub fn select(desc: &AttentionDesc, target: &Target) -> Backward {
     let (dq, (own, streamed_rows, bytes)) = (dq.shared_bytes(bytes), tile(kv_width, query_width));
     let widest = padded[0].max(padded[1]);
     let dkv = select(AttentionKernel::BackwardDkv { streamed_rows }, widest, own, desc.max_tiles(1, own));
+    let [tiles @ .., _] = dkv.grid;
     Backward {
         dq,
-        dkv: dkv.shared_bytes(bytes),
+        dkv: dkv.grid([2 * tiles[0], tiles[1], 1]).shared_bytes(bytes),
         softmax_stats_bytes: STATS_BYTES * desc.tokens * kv_heads * group,
     }
 }

@@ -21,6 +21,11 @@ fn wgmma(desc: &AttentionDesc, target: &Target) -> Option<Selected> {
     /// Two of the shortest splits of `attention/prefill_scheduler.cuh`.
     const MIN_SPLIT_CONTEXT: usize = 1024;
     let AttentionShape { kv_heads, key_dim, value_dim, latent, .. } = desc.shape;
+    // Shared memory has panels of 64 columns. Only copies of floats can leave one partly empty.
+    let is_plain = [desc.shape.key_type, desc.shape.value_type].iter().all(|stored| stored.block_len() == 1);
+    let padded =
+        |dim: usize| if is_plain && !latent && value_dim <= 256 { dim.next_multiple_of(64) } else { dim };
+    let (key_dim, value_dim) = (padded(key_dim), padded(value_dim));
     if !key_dim.is_multiple_of(64) || ![64, 128, 256, 512].contains(&value_dim) {
         return None;
     }

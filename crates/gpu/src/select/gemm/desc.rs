@@ -49,7 +49,7 @@ impl GemmDesc {
 }
 
 impl SegmentDesc {
-    pub(super) fn config(self, k_step: usize, work_tiles: usize) -> SegmentConfig {
+    pub fn config(self, k_step: usize, work_tiles: usize) -> SegmentConfig {
         let Self { matrix: MatrixShape { block_type: format, rows, .. }, epilogue, lora_rank } = self;
         SegmentConfig { format, epilogue, rows, k_step, work_tiles, lora_rank }
     }

@@ -1,7 +1,7 @@
 //! Sizes `gemm/gemm.cu` and `gemm/gemm_multistage.cu`: persistent, pipelined GEMMs whose last wave can be split
 //! along K (Stream-K).
 
-use super::desc::GemmDesc;
+use super::desc::{GemmDesc, SegmentDesc};
 use crate::select::config::{GemmConfig, GemmKernel, KernelConfig, Pipeline, SegmentConfig};
 use crate::select::selected::Selected;
 use crate::select::target::{Cycles, MatrixUnit, Target};
@@ -47,10 +47,15 @@ pub fn tiling(desc: &GemmDesc, max_tokens: usize, target: &Target) -> Tiling {
         for (kernel, k_tile) in kernels(desc, tokens, target) {
             let segments = segments(desc, kernel, target);
             let limit = if desc.deterministic { 1 } else { (desc.k_tiles / split_granule(&segments)).max(1) };
+            let last_wave = tiles(desc, &segments, tokens) % target.size.multiprocessors;
+            let room = target.size.multiprocessors / last_wave.max(1);
+            let limit = if aligns_splits(desc, target) { limit.min(room) } else { limit };
             for max_splits in [1, 2, 3, 4, 6, 8, 12, 16].into_iter().filter(|&splits| splits <= limit) {
                 let tiling = Tiling { kernel, tokens, max_splits };
-                candidates
-                    .push((estimate_cycles(desc, work_tiles(&segments), tiling, k_tile, target), tiling));
+                candidates.push((
+                    estimate_cycles(desc, tiles(desc, &segments, tokens), tiling, k_tile, target),
+                    tiling,
+                ));
             }
         }
     }
@@ -81,22 +86,14 @@ fn kernels(
         .chain(multistage.map(|cost| (GemmKernel::Multistage, cost)))
 }
 
-fn estimate_cycles(
-    desc: &GemmDesc,
-    work_tiles: usize,
-    tiling: Tiling,
-    k_tile: Cycles,
-    target: &Target,
-) -> usize {
+fn estimate_cycles(desc: &GemmDesc, tiles: usize, tiling: Tiling, k_tile: Cycles, target: &Target) -> usize {
     let Tiling { kernel, tokens, max_splits } = tiling;
     let (costs, sms) = (target.tuning.gemm_costs, target.size.multiprocessors);
     let token_tiles = desc.tokens.div_ceil(tokens);
-    let tiles = token_tiles * desc.heads * work_tiles;
     let busy = sms.min(tiles * max_splits);
     // Tiles of tokens that share their weights find them in L2.
-    let weight_bytes = WARPS
-        * kernel.warp_row_tiles()
-        * desc.matrices().map(|matrix| matrix.k_tile_bytes()).max().unwrap_or(0);
+    let tile_bytes = desc.matrices().map(|matrix| busy_warps(desc, matrix) * matrix.k_tile_bytes());
+    let weight_bytes = kernel.warp_row_tiles() * tile_bytes.max().unwrap_or(0);
     let fetch = weight_bytes * busy / (costs.bytes_per_cycle * sms * token_tiles);
     let k_tile = k_tile.at(tokens).max(costs.min_k_tile).max(fetch);
     // What follows the main loop grows with a warp's accumulators.
@@ -105,8 +102,23 @@ fn estimate_cycles(
     if max_splits == 1 {
         return tiles.div_ceil(sms) * (desc.k_tiles * k_tile + epilogue);
     }
-    let fixup = costs.fixup.at(columns) + busy.div_ceil(tiles) * costs.fixup_per_split.at(columns);
-    (tiles * desc.k_tiles).div_ceil(busy) * k_tile + tiles.div_ceil(busy) * epilogue + fixup
+    let (k_tiles, splits) = match aligns_splits(desc, target) {
+        true => (tiles / sms * desc.k_tiles + desc.k_tiles.div_ceil(max_splits), max_splits),
+        false => ((tiles * desc.k_tiles).div_ceil(busy), busy.div_ceil(tiles)),
+    };
+    let fixup = costs.fixup.at(columns) + splits * costs.fixup_per_split.at(columns);
+    k_tiles * k_tile + tiles.div_ceil(busy) * epilogue + fixup
+}
+
+/// Blocks at different places along K share their operands only if L2 holds all of them. Training's F16 transposes
+/// are too large for that.
+fn aligns_splits(desc: &GemmDesc, target: &Target) -> bool {
+    let input_bytes = 2 * desc.tokens * desc.k_tiles * K_TILE;
+    desc.training && !desc.routed && desc.weight_bytes() + input_bytes > target.size.l2_bytes
+}
+
+fn tiles(desc: &GemmDesc, segments: &[SegmentConfig], tokens: usize) -> usize {
+    desc.tokens.div_ceil(tokens) * desc.heads * work_tiles(segments)
 }
 
 /// A routed `desc` gives the grouped GEMM.
@@ -148,6 +160,7 @@ pub fn select(desc: &GemmDesc, tiling: Tiling, input: InputLayout, target: &Targ
             && kernel == GemmKernel::Multistage
             && !desc.deterministic,
         split_granule: split_granule(&segments),
+        aligned_splits: aligns_splits(desc, target),
         weight_pipeline,
         input_pipeline,
         segments,
@@ -179,21 +192,27 @@ fn pipeline_room(target: &Target) -> usize {
 }
 
 fn segments(desc: &GemmDesc, kernel: GemmKernel, target: &Target) -> Vec<SegmentConfig> {
-    let max_step_bytes = match kernel {
-        GemmKernel::WarpSpecialized => pipeline_room(target) / (4 * WARPS),
-        GemmKernel::Multistage => usize::MAX,
+    let config = |segment: &SegmentDesc| {
+        let matrix = segment.matrix;
+        let (row_tiles, max_step_bytes) = match kernel {
+            GemmKernel::WarpSpecialized => {
+                let warps = busy_warps(desc, matrix);
+                (warps, pipeline_room(target) / (4 * warps))
+            }
+            GemmKernel::Multistage => (WARPS * kernel.warp_row_tiles(), usize::MAX),
+        };
+        // Even steps come first, because they keep a tensor-core instruction in flight throughout.
+        segment.config(matrix.k_step([4, 2, 3], max_step_bytes), matrix.row_tiles().div_ceil(row_tiles))
     };
-    // Even steps come first, because they keep a tensor-core instruction in flight throughout.
-    let k_step = |matrix: MatrixShape| matrix.k_step([4, 2, 3], max_step_bytes);
-    let segments = desc.segments.iter();
-    segments
-        .map(|segment| {
-            segment.config(
-                k_step(segment.matrix),
-                segment.matrix.row_tiles().div_ceil(WARPS * kernel.warp_row_tiles()),
-            )
-        })
-        .collect()
+    desc.segments.iter().map(config).collect()
+}
+
+/// With few tokens a tile's time follows its bytes. So a few rows of floats beside quantized ones, such as an adapter's
+/// or a router's, get tiles of fewer rows, or all would wait for them.
+fn busy_warps(desc: &GemmDesc, matrix: MatrixShape) -> usize {
+    let main = desc.matrices().max_by_key(|matrix| matrix.rows).expect("a GEMM has a matrix");
+    let is_heavy = matrix.block_type.block_len() == 1 && desc.tokens <= MIN_MULTISTAGE_TOKENS;
+    if is_heavy { (WARPS * main.k_tile_bytes() / matrix.k_tile_bytes()).clamp(1, WARPS) } else { WARPS }
 }
 
 /// Along the weights' rows, over all segments.
@@ -210,9 +229,11 @@ fn split_granule(segments: &[SegmentConfig]) -> usize {
 /// Divides shared memory so that the weights' pipeline and the input's reach about equally far ahead.
 fn pipelines(desc: &GemmDesc, segments: &[SegmentConfig], tokens: usize, target: &Target) -> [Pipeline; 2] {
     let room = pipeline_room(target);
-    let step_bytes =
-        desc.matrices().zip(segments).map(|(matrix, segment)| segment.k_step * matrix.k_tile_bytes());
-    let weight_stage = if target.capabilities.async_copy { WARPS * step_bytes.max().unwrap_or(0) } else { 0 };
+    let step_bytes = desc
+        .matrices()
+        .zip(segments)
+        .map(|(matrix, segment)| busy_warps(desc, matrix) * segment.k_step * matrix.k_tile_bytes());
+    let weight_stage = if target.capabilities.async_copy { step_bytes.max().unwrap_or(0) } else { 0 };
     let input_k_tile = 2 * K_TILE * tokens;
     let input_step = segments.iter().map(|segment| segment.k_step).max().unwrap_or(1) * input_k_tile;
     // A stage of the input is a whole K step if three of those fit, and otherwise one K tile.
