@@ -3,8 +3,8 @@
 use dacapo_graph::{Entry, Limits, Result};
 
 use super::bucket::Bucket;
-use super::fusion::{Fused, FusedGemm};
-use super::layout::{CacheLayout, InputLayout, StepLayout};
+use super::fusion::Fused;
+use super::layout::{CacheLayout, InputLayout, MatrixId, StepLayout};
 use super::lower::{Plan, lower};
 use super::program::Program;
 use super::region::{FLAG_BYTES, PREFETCH_TOKEN_BYTES, Region};
@@ -75,11 +75,17 @@ pub fn plan_within(
 
 /// The most streamed weights that one launch needs.
 fn slot_bytes(fused: &Fused) -> usize {
-    let streamed = |gemm: &FusedGemm| -> usize {
-        let regions = gemm.segments.iter().map(|segment| fused.weights[segment.matrix].tiles.region);
+    let streamed = |matrices: &mut dyn Iterator<Item = MatrixId>| -> usize {
+        let regions = matrices.map(|matrix| fused.weights[matrix].tiles.region);
         regions.filter_map(Region::streamed).map(|matrix| fused.weights.streamed[matrix]).sum()
     };
-    fused.gemms.iter().map(streamed).max().unwrap_or(0)
+    let of_launches = fused.gemms.iter().flat_map(|gemm| {
+        [
+            streamed(&mut gemm.segments.iter().map(|segment| segment.matrix)),
+            streamed(&mut gemm.up_projections.iter().map(|up| up.matrix)),
+        ]
+    });
+    of_launches.max().unwrap_or(0)
 }
 
 #[cfg(test)]
