@@ -116,7 +116,7 @@ pub trait Queue: Send {
     /// Makes later work, and `finish`, wait for the copies so far. The host does not wait here.
     fn join_copies(&mut self) -> Result<()>;
     /// Marks the end of all work so far, for another queue of this process. The next in the same `slot`, 0 or 1,
-    /// replaces it.
+    /// replaces it, and it ends with this queue.
     fn signal(&mut self, slot: usize) -> Result<u64>;
     /// Makes later work wait for another queue's signal. The host does not wait here.
     fn await_signal(&mut self, signal: u64) -> Result<()>;

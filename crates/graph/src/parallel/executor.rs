@@ -94,7 +94,10 @@ impl GroupExecutor {
 
 impl Drop for GroupExecutor {
     fn drop(&mut self) {
-        self.model.shards.leader.turn().tell(|_| Some(Request::Drop(self.id)));
+        let turn = self.model.shards.leader.turn();
+        // A rank may be about to wait for another's signal, which ends with its executor. So all catch up first.
+        drop(turn.ask(|_| Request::Describe, || Ok(())));
+        turn.tell(|_| Some(Request::Drop(self.id)));
     }
 }
 
