@@ -16,9 +16,11 @@ impl FromStr for DeviceList {
 
     fn from_str(text: &str) -> dacapo::Result<Self> {
         let one = |name: &str| {
-            let number =
-                name.to_ascii_lowercase().strip_prefix("cuda").and_then(|digits| digits.parse().ok());
-            Ok((number.map_or_else(|| name.parse(), |_| Ok(Device::Cuda))?, number))
+            let numbered = [Device::Cuda, Device::Vulkan].into_iter().find_map(|device| {
+                let number = name.to_ascii_lowercase().strip_prefix(&device.to_string())?.parse().ok()?;
+                Some((device, Some(number)))
+            });
+            numbered.map_or_else(|| Ok((name.parse()?, None)), Ok)
         };
         // llama-bench has slashes.
         text.split([',', '/']).map(str::trim).map(one).collect::<Result<_, _>>().map(Self)

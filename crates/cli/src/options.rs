@@ -168,7 +168,7 @@ fn cache_type(name: &str) -> CacheType {
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// auto, cuda, hip (experimental), cpu or reference; or NVIDIA GPUs by number, as in CUDA0,CUDA1
+    /// auto, cuda, hip or vulkan (both experimental), cpu or reference; or GPUs by number, as in CUDA0,CUDA1
     #[arg(long, alias = "dev", default_value = "auto")]
     device: DeviceList,
     /// The most memory to use of a GPU, such as 8GiB; what does not fit runs on the CPU

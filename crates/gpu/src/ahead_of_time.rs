@@ -125,13 +125,15 @@ mod tests {
     use dacapo_models::fixtures::{Fixture, Recomputed, training_graph};
 
     use super::*;
-    use crate::codegen::cuda::files;
+    use crate::codegen::cuda::FILES;
+    use crate::codegen::glsl;
+    use crate::driver::vulkan;
     use crate::plan::argument::F32Rows;
     use crate::plan::out_prod::{Contraction, OutProdInput};
     use crate::plan::region::Region;
     use crate::plan::training::TrainingPlan;
-    use crate::select::MatrixUnit;
     use crate::select::config::Epilogue;
+    use crate::select::{MatrixUnit, Shaders, Size};
 
     /// The first launch of each kernel file with each set of block types, for a token and for a prompt,
     /// and each tile of `out_prod`. Of `stored`, each has a GEMM of its own.
@@ -166,8 +168,12 @@ mod tests {
             let step = training_graph(&Fixture::load(name), Recomputed::Once);
             TrainingPlan::new(step, target, 512).unwrap().plan.launches
         };
-        launches.extend(plan_of("gemma2"));
-        launches.extend(plan_of("qwen35moe").into_iter().filter(|launch| launch.kernel.name() != "rowwise"));
+        let trains = target.shaders().is_none();
+        if trains {
+            launches.extend(plan_of("gemma2"));
+            launches
+                .extend(plan_of("qwen35moe").into_iter().filter(|launch| launch.kernel.name() != "rowwise"));
+        }
         let mut seen = HashSet::new();
         launches.retain(|launch| {
             let types: Vec<_> =
@@ -179,6 +185,9 @@ mod tests {
             };
             seen.insert((launch.kernel.name(), format!("{types:?}{ops:?}")))
         });
+        if !trains {
+            return launches;
+        }
         launches.extend([[256, 16, 16], [256, 16, 2048], [16_384, 16, 2048], [256, 256, 512]].map(
             |[m, n, k]| {
                 let input = |width| {
@@ -203,7 +212,7 @@ mod tests {
             .map(|kernel| kernel.name())
             .collect();
         let missing: BTreeSet<_> =
-            files::kernels().map(|(name, _)| name).filter(|name| !covered.contains(name)).collect();
+            FILES.kernels().map(|(name, _)| name).filter(|name| !covered.contains(name)).collect();
         let mut foreign = match target.capabilities.matrix_unit {
             MatrixUnit::Mma => vec!["attention_prefill_wgmma", "attention_prefill_wmma"],
             MatrixUnit::Wgmma => vec!["attention_prefill_wmma", "gemm_multistage"],
@@ -230,6 +239,41 @@ mod tests {
                 assert!(report.usage.registers > 0 && !report.usage.serialized, "{target:?}: {report:?}");
             }
         }
+    }
+
+    /// Each device is like one of a maker's: lavapipe, Intel, NVIDIA, AMD and Apple.
+    #[test]
+    #[ignore = "needs spirv-val"]
+    fn vulkan_shaders_are_valid_for_every_size_of_subgroup() {
+        let devices = [
+            (8, Some([8, 8, 8]), 32, 256),
+            (16, Some([8, 16, 16]), 48, 256),
+            (32, Some([16, 16, 16]), 48, 256),
+            (64, Some([16, 16, 16]), 64, 128),
+            (32, None, 32, 256),
+        ];
+        let mut sources = BTreeSet::new();
+        for (index, (subgroup, matrix, shared_kib, push_constant_bytes)) in devices.into_iter().enumerate() {
+            let (rounds_to_even, unrolls) = (index % 2 == 0, index > 0);
+            let shaders = Shaders { subgroup, matrix, rounds_to_even, unrolls, push_constant_bytes };
+            let size = Size { multiprocessors: 40, shared_bytes: shared_kib << 10, ..Size::default() };
+            let stored = Vec::from_iter(BlockType::ALL.into_iter().skip(index).step_by(devices.len()));
+            let launches = sample_launches(&Target::vulkan(shaders, size), &stored);
+            let covered = BTreeSet::from_iter(launches.iter().map(|launch| launch.kernel.name()));
+            assert_eq!(covered, BTreeSet::from_iter(glsl::FILES.kernels().map(|(name, _)| name)));
+            for Launch { kernel, .. } in &launches {
+                let own = glsl::shaders(kernel, shaders).into_iter();
+                sources.extend(own.map(|shader| (kernel.name(), shader.source)));
+            }
+        }
+        sources.par_iter().for_each(|(name, source)| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            let code = vulkan::compile(name, source).unwrap_or_else(|error| panic!("{error}"));
+            std::fs::write(&file, bytemuck::cast_slice(&code)).unwrap();
+            let mut validator = std::process::Command::new("spirv-val");
+            let output = validator.args(["--target-env", "vulkan1.3"]).arg(file.path()).output().unwrap();
+            assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
+        });
     }
 
     #[test]

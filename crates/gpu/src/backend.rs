@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dacapo_graph::{
-    Backend, Graph, Host, Limits, Measurement, MemoryNeeds, OutProd, OutProdBackend, Peers, Profile,
+    Backend, Error, Graph, Host, Limits, Measurement, MemoryNeeds, OutProd, OutProdBackend, Peers, Profile,
     Resident, Result, Split, Trainer,
 };
 
 use crate::driver::cuda::{Cuda, Nccl};
 use crate::driver::hip::Hip;
+use crate::driver::vulkan::Vulkan;
 use crate::driver::{Device, Driver, RESERVED_BYTES};
 use crate::generation;
 use crate::plan::memory::MemorySizes;
@@ -49,6 +50,21 @@ impl Gpu {
         Ok(Self::new(Arc::new(Hip::open()?), options))
     }
 
+    /// One of the Vulkan devices, of which discrete GPUs come first and software last. `DACAPO_PORTABLE=1` keeps it
+    /// from using cooperative matrices.
+    pub fn vulkan(number: usize, options: Options) -> Result<Self> {
+        Self::vulkan_with(number, !generation::is_portable_vulkan()?, options)
+    }
+
+    /// Unless `cooperative`, it leaves cooperative matrices unused.
+    pub fn vulkan_with(number: usize, cooperative: bool, options: Options) -> Result<Self> {
+        Ok(Self::new(Arc::new(Vulkan::open(number, cooperative)?), options))
+    }
+
+    pub fn vulkan_count() -> usize {
+        Vulkan::count()
+    }
+
     /// Whether an NVIDIA driver is installed, so that a failure to open it is worth a word.
     pub fn has_cuda_driver() -> bool {
         Cuda::is_installed()
@@ -77,6 +93,11 @@ impl Gpu {
         let Target { architecture, size, capabilities, .. } = self.target();
         let Size { multiprocessors, gigabytes_per_second, .. } = size;
         let (shared_kib, l2_mib) = (size.shared_bytes >> 10, size.l2_bytes >> 20);
+        if let Some(shaders) = self.target().shaders() {
+            return format!(
+                "{multiprocessors} multiprocessors, {shared_kib} KiB of shared memory, {shaders:?}"
+            );
+        }
         let memory = match gigabytes_per_second {
             0 => String::new(),
             rate => format!(" {l2_mib} MiB of L2, {rate} GB/s,"),
@@ -153,26 +174,39 @@ impl Backend for Gpu {
         self.upload(Program::split(split), Some(host), rank)
     }
 
+    fn trains(&self) -> bool {
+        self.target().shaders().is_none()
+    }
+
     fn training_bytes(&self, graph: Arc<Graph>, tokens: usize) -> Result<u64> {
+        self.check_trains()?;
         Ok(GpuTrainer::bytes(&self.device, graph, tokens)? as u64)
     }
 
     fn trainer(&self, graph: Arc<Graph>, tokens: usize) -> Result<Box<dyn Trainer>> {
+        self.check_trains()?;
         Ok(Box::new(GpuTrainer::new(self.device.clone(), self.options, graph, tokens)?))
     }
 }
 
 impl OutProdBackend for Gpu {
     fn out_prod(&self, product: &OutProd) -> Result<Vec<f32>> {
+        self.check_trains()?;
         StandaloneOutProd::new(&self.device, self.cuda.as_deref(), product)?.run()
     }
 
     fn time_out_prod(&self, product: &OutProd, duration: Duration) -> Result<Vec<Measurement>> {
+        self.check_trains()?;
         StandaloneOutProd::new(&self.device, self.cuda.as_deref(), product)?.time(duration)
     }
 }
 
 impl Gpu {
+    fn check_trains(&self) -> Result<()> {
+        let refusal = "the Vulkan back end cannot train; use --device cuda, hip or cpu";
+        if self.trains() { Ok(()) } else { Err(Error::Unsupported(refusal.into())) }
+    }
+
     fn needs(&self, program: &Program, limits: &Limits) -> Result<MemoryNeeds> {
         let sizes = MemorySizes::new(program, self.device.target(), limits)?;
         Ok(MemoryNeeds {

@@ -13,6 +13,15 @@ pub fn requested() -> Result<Option<String>> {
     from_values(&read("DACAPO_GENERATION"), &read("DACAPO_PORTABLE"))
 }
 
+/// A Vulkan device knows only `DACAPO_PORTABLE`.
+pub fn is_portable_vulkan() -> Result<bool> {
+    match requested()?.as_deref() {
+        None => Ok(false),
+        Some(PORTABLE) => Ok(true),
+        Some(_) => Err(Error::Unsupported("DACAPO_GENERATION is not for Vulkan; unset it".into())),
+    }
+}
+
 fn from_values(generation: &str, portable: &str) -> Result<Option<String>> {
     let refuse = |cause: String| Err(Error::Unsupported(cause));
     match (generation, portable) {

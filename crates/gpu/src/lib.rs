@@ -11,7 +11,7 @@
 //! | `select` | Turns a descriptor and a device's capabilities into a kernel's typed config |
 //! | `plan` | Fuses a graph, lays out its memory, and lowers it to launches that hold those configs |
 //! | `codegen` | Writes a kernel's source text |
-//! | `driver` | Compiles and loads kernels, and runs calls on CUDA, HIP or the emulator |
+//! | `driver` | Compiles and loads kernels, and runs calls on CUDA, HIP, Vulkan or the emulator |
 //! | `runtime` | Allocates, binds and replays plans for inference and training |
 //! | `generation`, `backend`, `ahead_of_time`, `export` | What the other crates call |
 

@@ -33,6 +33,10 @@ pub trait Check: Send + Sync {
     fn params(&self) -> String;
     /// Whether it is little enough work for a GPU's kernels emulated on the host.
     fn is_small(&self) -> bool;
+    /// Whether only training needs what it checks.
+    fn is_training(&self) -> bool {
+        false
+    }
     fn test(&self, backend: &dyn OutProdBackend) -> Result<Verdict>;
 
     fn time(&self, _backend: &dyn OutProdBackend, _duration: Duration) -> Result<Timing> {

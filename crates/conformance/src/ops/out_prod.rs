@@ -114,6 +114,10 @@ impl Product {
 }
 
 impl Check for Product {
+    fn is_training(&self) -> bool {
+        true
+    }
+
     fn op(&self) -> &'static str {
         OutProd::NAME
     }

@@ -22,6 +22,8 @@ pub enum Device {
     Hip,
     /// The plain definition of every operation, on the CPU. It is slow, and meant for checks.
     Reference,
+    /// A GPU of any make, through its Vulkan driver. This is experimental, and [`Device::Auto`] never chooses it.
+    Vulkan,
 }
 
 /// A device that is ready for use.
@@ -40,10 +42,11 @@ pub struct DeviceInfo {
     pub free_memory: Option<u64>,
 }
 
-const NAMES: [(Device, &str); 5] = [
+const NAMES: [(Device, &str); 6] = [
     (Device::Auto, "auto"),
     (Device::Cuda, "cuda"),
     (Device::Hip, "hip"),
+    (Device::Vulkan, "vulkan"),
     (Device::Cpu, "cpu"),
     (Device::Reference, "reference"),
 ];
@@ -59,9 +62,13 @@ impl Device {
         Ok(open(self, None, true)?.info)
     }
 
-    /// How many of this kind can be [named by number](crate::ModelOptions::devices). Only NVIDIA GPUs can be several.
+    /// How many of this kind can be [named by number](crate::ModelOptions::devices). Only NVIDIA's and Vulkan's can be several.
     pub fn count(self) -> usize {
-        if self == Self::Cuda { Gpu::cuda_count().max(1) } else { 1 }
+        match self {
+            Self::Cuda => Gpu::cuda_count().max(1),
+            Self::Vulkan => Gpu::vulkan_count().max(1),
+            _ => 1,
+        }
     }
 
     /// Like [`probe`](Self::probe), for one of those.
@@ -77,7 +84,7 @@ impl Device {
 
     /// Whether it is a GPU, of any make.
     pub fn is_gpu(self) -> bool {
-        matches!(self, Self::Cuda | Self::Hip)
+        matches!(self, Self::Cuda | Self::Hip | Self::Vulkan)
     }
 }
 
@@ -90,10 +97,16 @@ impl std::fmt::Display for Device {
 impl std::str::FromStr for Device {
     type Err = Error;
 
-    /// Reads `auto`, `cuda`, `hip`, `cpu` or `reference`, in either case, `HIP0`, and llama.cpp's `CUDA0`,
-    /// `ROCm0` and `none`.
+    /// Reads `auto`, `cuda`, `hip`, `vulkan`, `cpu` or `reference`, in either case, `HIP0`, and llama.cpp's `CUDA0`,
+    /// `ROCm0`, `Vulkan0` and `none`.
     fn from_str(text: &str) -> Result<Self> {
-        let aliases = [(Self::Cuda, "cuda0"), (Self::Hip, "hip0"), (Self::Hip, "rocm0"), (Self::Cpu, "none")];
+        let aliases = [
+            (Self::Cuda, "cuda0"),
+            (Self::Hip, "hip0"),
+            (Self::Hip, "rocm0"),
+            (Self::Vulkan, "vulkan0"),
+            (Self::Cpu, "none"),
+        ];
         let mut names = NAMES.into_iter().chain(aliases);
         names.find(|(_, name)| name.eq_ignore_ascii_case(text)).map(|(device, _)| device).ok_or_else(|| {
             let names = NAMES.map(|(_, name)| name).join(", ");
@@ -138,6 +151,7 @@ pub(crate) fn open_numbered(
             (Arc::new(Gpu::cuda_numbered(number, Options { graphs }).map_err(Error::backend)?), 1)
         }
         Device::Hip => (Arc::new(Gpu::hip(Options { graphs }).map_err(Error::backend)?), 1),
+        Device::Vulkan => (Arc::new(Gpu::vulkan(number, Options { graphs }).map_err(Error::backend)?), 1),
         Device::Cpu => {
             let cpu = dacapo_cpu::Cpu::new(threads).map_err(Error::backend)?;
             (Arc::new(cpu.clone()), cpu.threads())

@@ -12,9 +12,9 @@ use crate::select::config::{
     OutProdConfig, OutProdLoader, SegmentConfig,
 };
 
-pub fn declare(config: &KernelConfig) -> String {
+pub fn of(config: &KernelConfig) -> Declarations {
     let out = Declarations::default();
-    let out = match *config {
+    match *config {
         KernelConfig::Gemv(ref config) => gemv(out, config),
         KernelConfig::Gemm(ref config) => gemm(out, config),
         KernelConfig::LoraUp(ref config) => {
@@ -65,8 +65,8 @@ pub fn declare(config: &KernelConfig) -> String {
         | KernelConfig::PackParameters
         | KernelConfig::GradientNorm
         | KernelConfig::AdamW => out,
-    };
-    out.0
+        KernelConfig::Product(_) => unreachable!("each of its segments has constants of its own"),
+    }
 }
 
 fn gemv(out: Declarations, config: &GemvConfig) -> Declarations {
@@ -126,6 +126,9 @@ fn attention(out: Declarations, AttentionConfig { shape, columns, kernel }: Atte
             out.value("KEYS", keys).value("QUERY_REGISTERS", query_registers).value("F16_SUMS", f16_sums)
         }
         AttentionKernel::PrefillWmma { keys } => out.value("KEYS", keys),
+        AttentionKernel::PrefillShader { key_step, keeps_queries } => {
+            out.value("KEY_STEP", key_step).value("KEEPS_QUERIES", keeps_queries)
+        }
         AttentionKernel::BackwardDq { streamed_rows } | AttentionKernel::BackwardDkv { streamed_rows } => {
             out.value("STREAMED", streamed_rows)
         }
@@ -193,19 +196,30 @@ fn out_prod(out: Declarations, config: OutProdConfig) -> Declarations {
         .alias("B", loader(config.b, tile.n))
 }
 
+pub enum Declaration {
+    Value(String, String),
+    Alias(&'static str, String),
+    Format(BlockType),
+}
+
 #[derive(Default)]
-struct Declarations(String);
+pub struct Declarations(pub Vec<Declaration>);
 
 impl Declarations {
-    fn value(self, name: &str, value: impl Display) -> Self {
-        Self(self.0 + &format!("constexpr auto {name} = {value};\n"))
+    fn with(mut self, declaration: Declaration) -> Self {
+        self.0.push(declaration);
+        self
     }
 
-    fn alias(self, name: &str, type_name: impl Display) -> Self {
-        Self(self.0 + &format!("using {name} = {type_name};\n"))
+    pub fn value(self, name: &str, value: impl Display) -> Self {
+        self.with(Declaration::Value(name.into(), value.to_string()))
     }
 
-    fn format(self, format: BlockType) -> Self {
-        self.alias("Format", format_args!("{format:?}"))
+    fn alias(self, name: &'static str, type_name: impl Display) -> Self {
+        self.with(Declaration::Alias(name, type_name.to_string()))
+    }
+
+    pub fn format(self, format: BlockType) -> Self {
+        self.with(Declaration::Format(format))
     }
 }

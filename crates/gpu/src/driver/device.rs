@@ -77,8 +77,15 @@ impl Device {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
-        let address =
-            self.driver.allocate(bytes.max(1)).or_else(|error| self.check_room(bytes).and(Err(error)))?;
+        self.allocate_in_parts(bytes, &[])
+    }
+
+    /// See [`Driver::allocate`].
+    pub fn allocate_in_parts(&self, bytes: usize, cuts: &[usize]) -> Result<Allocation> {
+        let address = self
+            .driver
+            .allocate(bytes.max(1), cuts)
+            .or_else(|error| self.check_room(bytes).and(Err(error)))?;
         allocated(&*self.driver).fetch_add(bytes as u64, Relaxed);
         Ok(Allocation { address, bytes, driver: self.driver.clone() })
     }

@@ -80,7 +80,7 @@ impl Driver for Emulator {
         None
     }
 
-    fn allocate(&self, bytes: usize) -> Result<u64> {
+    fn allocate(&self, bytes: usize, _: &[usize]) -> Result<u64> {
         // NaN in every float type, so that reading what nothing wrote shows.
         let mut lines = vec![Line([0xff; 256]); bytes.div_ceil(256)];
         let address = lines.as_mut_ptr() as u64;
@@ -93,7 +93,7 @@ impl Driver for Emulator {
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<u64> {
-        self.allocate(bytes)
+        self.allocate(bytes, &[])
     }
 
     fn free_pinned(&self, address: u64) {

@@ -84,7 +84,12 @@ pub trait Driver: Send + Sync {
     fn shares_host_memory(&self) -> bool {
         false
     }
-    fn allocate(&self, bytes: usize) -> Result<u64>;
+    /// The unit of a profiled step's timestamps.
+    fn nanoseconds_per_tick(&self) -> f64 {
+        1.0
+    }
+    /// No copy or kernel reaches across any of the rising offsets `cuts`, so the memory need not be one piece there.
+    fn allocate(&self, bytes: usize, cuts: &[usize]) -> Result<u64>;
     fn free(&self, address: u64);
     /// Page-locked memory of the host, for [`Queue::copy_async`].
     fn allocate_pinned(&self, bytes: usize) -> Result<u64>;

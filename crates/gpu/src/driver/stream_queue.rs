@@ -1,4 +1,4 @@
-//! A queue on a CUDA or HIP stream, with its graphs and its page-locked host memory.
+//! A queue on a stream of CUDA, HIP or Vulkan, with its graphs and its page-locked host memory.
 #![allow(unsafe_code)]
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -34,7 +34,7 @@ pub enum Direction {
     Either,
 }
 
-/// The calls in which CUDA and HIP differ by little more than their names. Only a [`StreamQueue`] makes them,
+/// The calls in which those drivers differ. Only a [`StreamQueue`] makes them,
 /// with handles that are live and addresses in allocations that outlive the work.
 pub trait Streams: Send {
     fn allocate_pinned(&self, bytes: usize) -> Result<u64>;

@@ -111,7 +111,7 @@ impl Launch {
 
     /// A launch that only records its start time.
     pub fn timestamp() -> Self {
-        Self::new(Selected::new(KernelConfig::Timestamp, 32))
+        Self::new(Selected::new(KernelConfig::Timestamp, 64))
     }
 
     /// One launch for several, whose kernels and arguments become its phases.

@@ -60,16 +60,19 @@ impl Pointer {
 pub struct Cursor {
     region: Region,
     pub bytes: usize,
+    /// Of each piece.
+    pub starts: Vec<usize>,
 }
 
 impl Cursor {
     pub fn new(region: Region) -> Self {
-        Self { region, bytes: 0 }
+        Self { region, bytes: 0, starts: Vec::new() }
     }
 
     pub fn take(&mut self, bytes: usize) -> Pointer {
         let start = self.bytes;
         self.bytes = (start + bytes).next_multiple_of(ALIGNMENT);
+        self.starts.push(start);
         self.region.at(start)
     }
 }

@@ -13,7 +13,7 @@ pub fn time(
     queue: &mut dyn Queue,
     mut start: impl FnMut(&mut dyn Queue) -> Result<()>,
     launches: &[Launch],
-    timestamps: &Allocation,
+    (timestamps, nanoseconds_per_tick): (&Allocation, f64),
     repeats: usize,
 ) -> Result<Vec<Task>> {
     let mut tasks: Vec<_> = launches[..launches.len() - 1].iter().map(Launch::task).collect();
@@ -22,7 +22,8 @@ pub fn time(
         start(queue)?;
         let starts: &[u64] = bytemuck::cast_slice(queue.download(timestamps.address, timestamps.bytes)?);
         for (task, pair) in tasks.iter_mut().zip(starts.windows(2)) {
-            *task.time.get_or_insert_default() += Duration::from_nanos(pair[1].saturating_sub(pair[0]));
+            *task.time.get_or_insert_default() +=
+                Duration::from_nanos(pair[1].saturating_sub(pair[0])).mul_f64(nanoseconds_per_tick);
         }
     }
     tasks.iter_mut().for_each(|task| task.time = task.time.map(|total| total.div_f64(repeats as f64)));

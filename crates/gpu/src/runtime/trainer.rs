@@ -191,7 +191,7 @@ impl Trainer for GpuTrainer {
             &mut *self.queue,
             |queue| replay.start(queue, None),
             &launches,
-            &timestamps,
+            (&timestamps, self.device.driver.nanoseconds_per_tick()),
             PROFILED_RUNS,
         )
     }

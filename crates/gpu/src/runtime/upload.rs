@@ -10,7 +10,7 @@ use crate::plan::repack::{Piece, pieces};
 /// Fills a new [`Region::Weights`].
 pub fn upload_weights(device: &Device, fused: &Fused) -> Result<Allocation> {
     let (graph, layout) = (&fused.graph, &fused.weights);
-    let weights = device.allocate(layout.bytes())?;
+    let weights = device.allocate_in_parts(layout.bytes(), layout.starts())?;
     let resident = layout.matrices.iter().filter(|matrix| matrix.tiles.region == Region::Weights);
     let pieces: Vec<_> = resident.flat_map(|matrix| pieces(graph, matrix)).collect();
     let mut queue = device.driver.queue()?;

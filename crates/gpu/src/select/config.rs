@@ -11,6 +11,8 @@ pub enum KernelConfig {
     GemvPair,
     Gemm(GemmConfig),
     LoraUp(LoraUpConfig),
+    /// The shaders that stand for those four.
+    Product(ProductConfig),
     MoeSort {
         experts: usize,
         top_k: usize,
@@ -84,6 +86,11 @@ impl KernelConfig {
                 GemmKernel::Multistage => "gemm_multistage",
             },
             Self::LoraUp(_) => "lora_up",
+            Self::Product(config) => match config.shader {
+                ProductShader::Gemv => "gemv",
+                ProductShader::Gemm => "gemm",
+                ProductShader::LoraUp => "lora_up",
+            },
             Self::MoeSort { .. } => "moe_sort",
             Self::MoeGather { .. } => "moe_gather",
             Self::Attention(config) => match config.kernel {
@@ -93,6 +100,7 @@ impl KernelConfig {
                 AttentionKernel::PrefillWgmma { .. } => "attention_prefill_wgmma",
                 AttentionKernel::PrefillMma { .. } => "attention_prefill_mma",
                 AttentionKernel::PrefillWmma { .. } => "attention_prefill_wmma",
+                AttentionKernel::PrefillShader { .. } => "attention_prefill",
                 AttentionKernel::BackwardDq { .. } => "attention_backward_dq",
                 AttentionKernel::BackwardDkv { .. } => "attention_backward_dkv",
             },
@@ -236,6 +244,39 @@ pub struct LoraUpConfig {
     pub tokens: usize,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ProductConfig {
+    pub shader: ProductShader,
+    pub segments: Vec<ProductSegment>,
+    /// Of a block.
+    pub tokens: usize,
+    pub heads: usize,
+    pub input_heads: usize,
+    pub routed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ProductShader {
+    Gemv,
+    Gemm,
+    LoraUp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ProductSegment {
+    pub format: BlockType,
+    pub epilogue: Epilogue,
+    pub rows: usize,
+    /// In whole K tiles.
+    pub columns: usize,
+    pub lora_rank: usize,
+    pub threads: usize,
+    pub block_rows: usize,
+    pub blocks: usize,
+    /// The columns in one iteration of the main loop.
+    pub k_step: usize,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LoraDownConfig {
     pub k_tiles: usize,
@@ -340,6 +381,11 @@ pub enum AttentionKernel {
     },
     PrefillWmma {
         keys: usize,
+    },
+    /// Vulkan's. It stages `key_step` columns of the keys at a time, and of the queries too unless it keeps them.
+    PrefillShader {
+        key_step: usize,
+        keeps_queries: bool,
     },
     /// In both, the other side passes in tiles of `streamed_rows`.
     BackwardDq {

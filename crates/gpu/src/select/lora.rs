@@ -3,6 +3,7 @@
 use super::config::{KernelConfig, LoraDownConfig, LoraGradientConfig, LoraUpConfig};
 use super::gemm::SegmentDesc;
 use super::selected::Selected;
+use super::shaders::products;
 use super::target::Target;
 use super::tiles::{K_TILE, ROW_TILE};
 
@@ -13,7 +14,10 @@ pub const TOKENS: usize = 16;
 pub const MAX_UP_RANK: usize = 4 * K_TILE;
 
 /// `gemm/lora_up.cu`, for a bucket of `capacity` tokens.
-pub fn up(segments: &[SegmentDesc], capacity: usize) -> Selected {
+pub fn up(segments: &[SegmentDesc], capacity: usize, target: &Target) -> Selected {
+    if target.shaders().is_some() {
+        return products::lora_up(segments, capacity);
+    }
     let tokens = capacity.next_power_of_two().clamp(TOKENS, 4 * TOKENS);
     let config = |segment: &SegmentDesc| {
         segment.config(segment.matrix.k_tiles, segment.matrix.row_tiles().div_ceil(WARPS))

@@ -13,10 +13,11 @@ pub mod recurrent;
 pub mod rowwise;
 pub mod sampling;
 mod selected;
+mod shaders;
 mod target;
 pub mod tiles;
 pub mod training;
 pub mod weights;
 
 pub use selected::{Block, Selected};
-pub use target::{Hardware, Isa, MatrixUnit, Size, Target};
+pub use target::{Hardware, Isa, MatrixUnit, Shaders, Size, Target};

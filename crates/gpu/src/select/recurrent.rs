@@ -61,7 +61,7 @@ pub struct ChunkedDeltaNet {
 pub fn delta_net(desc: &DeltaNetDesc, target: &Target) -> DeltaNet {
     let stages = (target.size.shared_bytes - 64) / (desc.qk_tiles_bytes() + CHUNK_MATRICES_BYTES);
     let is_prefill = !desc.decode && desc.tokens > MAX_RECURRENT_TOKENS;
-    if is_prefill && stages > 0 && !desc.deterministic {
+    if is_prefill && stages > 0 && !desc.deterministic && target.shaders().is_none() {
         DeltaNet::Chunked(Box::new(chunked(desc, stages.min(3), target)))
     } else {
         DeltaNet::Recurrent(Box::new(recurrent(desc, target)))

@@ -57,7 +57,11 @@ impl Selected {
     }
 
     /// Flattens the grid for `common/pdl.cuh`. Under PDL a small grid is padded to one block for each SM.
+    /// Shaders keep their three axes.
     pub(super) fn with_pdl_overlap(self, target: &Target) -> Self {
+        if target.shaders().is_some() {
+            return self;
+        }
         let (blocks, multiprocessors) = (self.work_grid.iter().product(), target.size.multiprocessors);
         let overlaps = target.capabilities.pdl && blocks <= multiprocessors;
         Self { grid: [if overlaps { multiprocessors } else { blocks }, 1, 1], overlaps, ..self }

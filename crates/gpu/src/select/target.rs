@@ -48,7 +48,7 @@ pub struct Target {
     pub(crate) tuning: Tuning,
 }
 
-/// Decides the compiler and the header of instructions. Selection does not look at it.
+/// Decides the compiler and the header of instructions. Selection asks only for [`Target::shaders`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isa {
     Ptx,
@@ -56,6 +56,33 @@ pub enum Isa {
     Amdgcn {
         rdna: u8,
     },
+    Spirv(Shaders),
+}
+
+/// What Vulkan's shaders take from their device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shaders {
+    /// Its threads: 8, 16, 32 or 64.
+    pub subgroup: usize,
+    /// M, N and K of its cooperative matrices, if they are used.
+    pub matrix: Option<[usize; 3]>,
+    /// A shader can ask that conversions to f16 round to the nearest value.
+    pub rounds_to_even: bool,
+    /// A software device takes longer to compile unrolled loops than to run them.
+    pub unrolls: bool,
+    pub push_constant_bytes: usize,
+}
+
+impl Shaders {
+    /// Whether the shaders can use such matrices. The smallest GEMM has eight sums for each thread.
+    pub fn takes(subgroup: usize, tile @ [m, n, _]: [usize; 3]) -> bool {
+        tile.iter().all(|size| [8, 16].contains(size)) && m * n <= 8 * subgroup && subgroup <= 4 * m
+    }
+
+    /// The threads that multiply a tile together, and its M, N and K, as in `common/matrix.glsl`.
+    pub fn team(self) -> (usize, [usize; 3]) {
+        self.matrix.map_or((16, [8, 16, 4]), |tile| (self.subgroup, tile))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,6 +184,21 @@ impl Target {
 
     pub fn is_amd(&self) -> bool {
         matches!(self.isa, Isa::Amdgcn { .. })
+    }
+
+    /// If it is a Vulkan device.
+    pub(crate) fn shaders(&self) -> Option<Shaders> {
+        if let Isa::Spirv(shaders) = self.isa { Some(shaders) } else { None }
+    }
+
+    /// Of a block. Its warps or subgroups are at most 32.
+    pub(crate) fn max_threads(&self) -> usize {
+        self.shaders().map_or(1024, |shaders| (32 * shaders.subgroup).min(512))
+    }
+
+    /// The fewest threads of a block: a warp, or a subgroup if that is larger.
+    pub(crate) fn min_threads(&self) -> usize {
+        self.shaders().map_or(32, |shaders| shaders.subgroup.max(32))
     }
 
     /// The micro-batch that such a model runs best at, where that is known.

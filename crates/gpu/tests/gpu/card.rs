@@ -19,7 +19,7 @@ fn each_fixture(check: impl Fn(&str) + Sync) {
 }
 
 /// Most of the time goes into compiling, so models run side by side.
-fn each_of(names: &[&str], check: impl Fn(&str) + Sync) {
+pub fn each_of(names: &[&str], check: impl Fn(&str) + Sync) {
     std::thread::scope(|scope| {
         for name in names {
             scope.spawn(|| check(name));

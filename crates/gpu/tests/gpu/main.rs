@@ -8,6 +8,7 @@ mod emulated;
 mod sampling;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod towers;
+mod vulkan;
 
 use std::sync::Arc;
 

@@ -108,6 +108,11 @@ pub trait Backend: Send + Sync {
         )))
     }
 
+    /// Whether it is meant to have training's operations, so that their absence is a fault.
+    fn trains(&self) -> bool {
+        true
+    }
+
     /// A dry run of [`trainer`](Self::trainer): the bytes that it would take.
     fn training_bytes(&self, _graph: Arc<Graph>, _tokens: usize) -> Result<u64> {
         Err(cannot_train(self.device()))

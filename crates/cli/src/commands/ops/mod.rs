@@ -24,7 +24,7 @@ pub struct Args {
     /// Only these operations, such as ADD,MUL_MAT, or whole cases as they are printed
     #[arg(short = 'o', value_name = "OP,...")]
     ops: Option<String>,
-    /// CPU, CUDA0 or HIP0
+    /// CPU, CUDA0, HIP0 or Vulkan0
     #[arg(short = 'b', long = "device", value_name = "DEVICE", default_value = "auto")]
     device: Device,
     /// Only cases whose parameters match
@@ -56,13 +56,25 @@ fn regex(text: &str) -> Result<Regex, String> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let cases = select(&args)?;
+    let mut cases = select(&args)?;
     if args.list_ops {
         let names: BTreeSet<_> = cases.iter().map(|case| case.op()).collect();
         return Ok(names.iter().try_for_each(|name| writeln!(std::io::stdout(), "{name}"))?);
     }
     let (backend, device, notes) = args.device.internal_backend()?;
     options::print_notes(&notes);
+    let skipped = cases.extract_if(.., |case| case.is_training() && !backend.trains()).count();
+    ensure!(
+        !cases.is_empty(),
+        "these cases are training's, and {} cannot train; choose another device",
+        device.name
+    );
+    if skipped > 0 {
+        options::print_notes(&[format!(
+            "skipping {skipped} cases of training, which {} cannot do",
+            device.name
+        )]);
+    }
     let mut report = Report::start(args.output, args.mode, &device)?;
 
     let threads = if args.mode == Mode::Perf { 1 } else { threads_for(&device) };

@@ -23,11 +23,12 @@ pub enum Cases {
 }
 
 pub fn run(cases: Cases, backend: &dyn OutProdBackend, device: &DeviceInfo) -> Result<Section> {
-    let (cases, which) = match cases {
+    let (mut cases, which) = match cases {
         Cases::Sample => (ops::sample(), "sampled cases"),
         Cases::All => (ops::all_tests().into_iter().chain(ops::gradients()).collect(), "cases"),
         Cases::None => return Ok(Section { text: "None were run.\n".into(), failure: None }),
     };
+    cases.retain(|case| backend.trains() || !case.is_training());
     check(&cases, which, backend, threads_for(device))
 }
 

@@ -19,6 +19,7 @@ pub fn describe(device: &DeviceInfo, notes: &[String]) -> Result<Section> {
     let gpu = match device.device {
         Device::Cuda => Some(Gpu::cuda(Options { graphs: true })?),
         Device::Hip => Some(Gpu::hip(Options { graphs: true })?),
+        Device::Vulkan => Some(Gpu::vulkan(0, Options { graphs: true })?),
         _ => None,
     };
     let mut rows = vec![

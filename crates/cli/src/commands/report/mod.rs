@@ -17,7 +17,7 @@ use checks::Cases;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// auto, cuda, hip (experimental) or cpu
+    /// auto, cuda, hip or vulkan (both experimental), or cpu
     #[arg(long, alias = "dev", default_value = "auto")]
     device: Device,
     /// The cases to compare with the reference

@@ -154,6 +154,10 @@ fn adapters() -> Vec<Gradient> {
 }
 
 impl Check for Gradient {
+    fn is_training(&self) -> bool {
+        true
+    }
+
     fn op(&self) -> &'static str {
         self.op
     }

@@ -1,12 +1,8 @@
-//! The kernels' files, which are built into the program, and the expansion of their includes.
+//! The kernels' files.
 
-use std::borrow::Cow;
+use crate::codegen::includes::{Files, files};
 
-macro_rules! files {
-    ($($path:literal)*) => { &[$(($path, include_str!(concat!("../../../kernels/cuda/", $path)))),*] };
-}
-
-const FILES: &[(&str, &str)] = files! {
+pub const FILES: Files = files! { "cuda", ".cu":
     "arch/amdgcn.cuh" "arch/ptx.cuh" "arch/rdna.cuh"
     "attention/attention.cuh" "attention/attention_decode.cu" "attention/attention_decode_mla.cu"
     "attention/attention_merge.cu" "attention/split_kv.cuh" "attention/attention_prefill_mma.cu"
@@ -34,36 +30,3 @@ const FILES: &[(&str, &str)] = files! {
     "train/optimizer.cuh" "train/out_prod.cu" "train/out_prod_inputs.cuh" "train/pack_parameters.cu"
     "train/suffix_sum.cu" "train/transpose.cu"
 };
-
-/// Each kernel's name and path.
-pub fn kernels() -> impl Iterator<Item = (&'static str, &'static str)> {
-    FILES.iter().filter_map(|&(path, _)| Some((path.rsplit('/').next()?.strip_suffix(".cu")?, path)))
-}
-
-pub(super) fn path_of(kernel: &str) -> &'static str {
-    kernels().find(|&(name, _)| name == kernel).expect("every kernel's file is listed").1
-}
-
-pub(super) fn read(path: &str) -> &'static str {
-    FILES.iter().find(|&&(known, _)| known == path).expect("kernels include only listed files").1
-}
-
-/// Appends a file with its includes expanded, each at most once. The result needs no include path, and the disk
-/// cache can use it as its key.
-pub(super) fn expand(
-    path: &str,
-    read: &impl Fn(&str) -> Cow<'static, str>,
-    seen: &mut Vec<String>,
-    text: &mut String,
-) {
-    if seen.iter().any(|earlier| earlier == path) {
-        return;
-    }
-    seen.push(path.into());
-    for line in read(path).lines().filter(|line| *line != "#pragma once") {
-        match line.strip_prefix("#include \"") {
-            Some(included) => expand(included.trim_end_matches('"'), read, seen, text),
-            None => text.extend([line, "\n"]),
-        }
-    }
-}

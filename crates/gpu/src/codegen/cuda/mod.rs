@@ -11,11 +11,15 @@
 
 mod arguments;
 mod codebooks;
-mod constants;
-pub mod files;
+mod files;
 mod row_program;
 
+pub use files::FILES;
+
+use super::constants::{self, Declaration};
+use super::includes;
 use crate::plan::launch::Kernel;
+use crate::select::config::KernelConfig;
 use crate::select::{Block, Isa, MatrixUnit, Target};
 
 /// Every kernel includes this header for its instructions. Other compilers get another in its place.
@@ -26,6 +30,7 @@ pub fn source(kernel: &Kernel, target: &Target) -> String {
     let instructions = match target.isa {
         Isa::Ptx => PTX,
         Isa::Amdgcn { .. } => "arch/amdgcn.cuh",
+        Isa::Spirv(_) => unreachable!("Vulkan runs shaders"),
     };
     assemble(kernel, target, instructions)
 }
@@ -46,13 +51,22 @@ fn assemble(kernel: &Kernel, target: &Target, instructions: &'static str) -> Str
 fn expand(kernel: &Kernel, instructions: &'static str, mut seen: Vec<String>, text: &mut String) {
     let read = |name: &str| match name {
         "phases.h" => phases(&kernel.phases, instructions).into(),
-        "launch.h" => (constants::declare(&kernel.config) + &arguments::declare(&kernel.parameters)).into(),
+        "launch.h" => (declare(&kernel.config) + &arguments::declare(&kernel.parameters)).into(),
         "row_program.h" => row_program::define(kernel.row_program.as_ref()).into(),
         "codebooks.h" => codebooks::declare(&kernel.config).into(),
-        PTX => files::read(instructions).into(),
-        _ => files::read(name).into(),
+        PTX => FILES.read(instructions).into(),
+        _ => FILES.read(name).into(),
     };
-    files::expand(files::path_of(kernel.name()), &read, &mut seen, text);
+    includes::expand(FILES.path_of(kernel.name()), &read, &mut seen, text);
+}
+
+fn declare(config: &KernelConfig) -> String {
+    let line = |declaration| match declaration {
+        Declaration::Value(name, value) => format!("constexpr auto {name} = {value};\n"),
+        Declaration::Alias(name, type_name) => format!("using {name} = {type_name};\n"),
+        Declaration::Format(format) => format!("using Format = {format:?};\n"),
+    };
+    constants::of(config).0.into_iter().map(line).collect()
 }
 
 fn phases(phases: &[Kernel], instructions: &'static str) -> String {
@@ -75,7 +89,7 @@ fn preamble(Block { threads, producer_threads, shared_bytes }: Block, target: &T
     let [wgmma, tma, pdl] =
         [capabilities.matrix_unit == MatrixUnit::Wgmma, capabilities.tma, capabilities.pdl].map(u8::from);
     let rdna = match target.isa {
-        Isa::Ptx => 0,
+        Isa::Ptx | Isa::Spirv(_) => 0,
         Isa::Amdgcn { rdna } => rdna,
     };
     format!(

@@ -126,7 +126,7 @@ impl Driver for Cuda {
         self.card.is_integrated
     }
 
-    fn allocate(&self, bytes: usize) -> Result<u64> {
+    fn allocate(&self, bytes: usize, _: &[usize]) -> Result<u64> {
         let _locked = enter_locked(&self.context)?;
         let mut address = 0;
         // SAFETY: the context is current, and the pointer is to a live integer.

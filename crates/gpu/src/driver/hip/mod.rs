@@ -114,7 +114,7 @@ impl Driver for Hip {
         self.shares_memory
     }
 
-    fn allocate(&self, bytes: usize) -> Result<u64> {
+    fn allocate(&self, bytes: usize, _: &[usize]) -> Result<u64> {
         let (_locked, mut start) = (capture_lock(0), null_mut());
         // SAFETY: the pointer is to a live pointer.
         check(self.runtime, unsafe { (self.runtime.hipMalloc)(&mut start, bytes) })?;

@@ -22,6 +22,11 @@ impl CacheLayout {
         Self { caches, states, bytes: cursor.bytes }
     }
 
+    /// Where each cache or state starts.
+    pub fn starts(&self) -> Vec<usize> {
+        self.caches.iter().chain(&self.states).map(|start| start.offset).collect()
+    }
+
     pub fn bytes_of(cache: &KvCache, limits: &Limits) -> usize {
         limits.pages[cache.pool] * PAGE_TOKENS * cache.entry_bytes()
     }

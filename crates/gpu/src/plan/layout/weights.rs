@@ -124,6 +124,11 @@ impl WeightLayout {
         self.cursor.bytes
     }
 
+    /// Where each matrix or vector starts.
+    pub fn starts(&self) -> &[usize] {
+        &self.cursor.starts
+    }
+
     /// A copy whose further matrices are streamed if they hold any weight that is `on_host`.
     pub fn streaming(&self, on_host: BTreeSet<WeightId>) -> Self {
         Self { on_host, ..self.clone() }

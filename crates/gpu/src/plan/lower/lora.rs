@@ -36,7 +36,7 @@ impl Lowering<'_> {
         };
         let segments = ups.iter().map(segment).collect();
         let rows = Vec::from_iter(descs.iter().map(|desc| desc.matrix.rows.to_string()));
-        Launch::new(lora::up(&descs, self.bucket.rows(gemm.rows)))
+        Launch::new(lora::up(&descs, self.bucket.rows(gemm.rows), self.target))
             .reads("live_rows", Element::I32, self.step.live_rows(gemm.rows))
             .array("segments", segments)
             .array("inputs", ups.iter().map(|up| self.rows_of(up.down)).collect())

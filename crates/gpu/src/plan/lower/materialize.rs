@@ -18,7 +18,7 @@ impl Lowering<'_> {
         let (requirements, nodes) = self.unmet(rows, requirements);
         let touched = nodes.iter().copied().chain(requirements.iter().map(|requirement| requirement.node()));
         let Some(width) = touched.map(|id| self.graph[id].shape.width()).max() else { return };
-        let selected = rowwise::select(width, self.bucket.rows(rows));
+        let selected = rowwise::select(width, self.bucket.rows(rows), self.target);
         let blocks = Blocks { threads: selected.block.threads, rows: Some(self.bucket.rows(rows)) };
         let built = row_program::build(self, &requirements, &nodes, blocks);
         let launch = Launch::new(selected)

@@ -36,7 +36,7 @@ use super::region::{ALIGNMENT, Region};
 use super::{overlap, rewind};
 use crate::select::Target;
 
-/// The most blocks along a grid's second and third axes.
+/// The most blocks along a grid's second and third axes, and in Vulkan along its first too.
 const MAX_GRID_BLOCKS: usize = 65_535;
 
 /// All that one bucket's steps do on the device.
@@ -75,7 +75,9 @@ pub fn lower(fused: &Fused, target: &Target, limits: &Limits, bucket: Bucket) ->
         recurrences.clear();
         recurrence_inputs.clear();
     }
-    let rewind = rewind::launches(recurrences.into_iter().map(|index| launches[index].clone()));
+    let recurrences = recurrences.into_iter().map(|index| launches[index].clone());
+    let rewind =
+        if target.shaders().is_some() { recurrences.collect() } else { rewind::launches(recurrences) };
     launches.iter().try_for_each(|launch| check_fits(launch, target))?;
     Ok(Plan { bucket, arena: arena(&launches, &buffers, &recurrence_inputs), rewind, launches })
 }
@@ -121,7 +123,10 @@ fn lower_unit(lowering: &mut Lowering<'_>, unit: Unit) -> Result<()> {
 fn check_fits(launch: &Launch, target: &Target) -> Result<()> {
     let remedy = if launch.kernel.block.shared_bytes > target.size.shared_bytes {
         "needs more shared memory than this GPU has; run the model with --device cpu"
-    } else if launch.grid[1..].iter().any(|&blocks| blocks > MAX_GRID_BLOCKS) {
+    } else if launch.grid[usize::from(target.shaders().is_none())..]
+        .iter()
+        .any(|&blocks| blocks > MAX_GRID_BLOCKS)
+    {
         "needs more blocks than a launch can have; use a smaller micro-batch (-ub)"
     } else {
         return Ok(());

@@ -25,7 +25,7 @@ impl Lowering<'_> {
         let slots = moe::max_slots(desc, tile);
         let [live_slots, tile_experts, slot_pairs] =
             [1, slots / tile, slots].map(|words| self.buffer(4 * words));
-        let launch = Launch::new(moe::sort(desc))
+        let launch = Launch::new(moe::sort(desc, self.target))
             .argument("tile", tile)
             .argument("experts", self.rows_of(choice))
             .reads("live_rows", Element::I32, self.step.live_rows(gemm.rows))

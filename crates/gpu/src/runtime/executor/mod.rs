@@ -18,7 +18,7 @@ use super::streaming::{self, PinnedWeights};
 use crate::driver::{Allocation, Call, Function, Queue};
 use crate::plan::bucket::Bucket;
 use crate::plan::launch::Launch;
-use crate::plan::layout::{InputLayout, StepLayout, Upload};
+use crate::plan::layout::{CacheLayout, InputLayout, StepLayout, Upload};
 use crate::plan::lower::Plan;
 use crate::plan::memory::{MemorySizes, plan_within};
 use crate::plan::persistent;
@@ -83,7 +83,8 @@ impl GpuExecutor {
             host: model.host.as_ref().map(|host| host.executor(&limits)).transpose()?,
             queue,
             sampler: Sampler::new(model.graph(), &limits),
-            caches: device.allocate(sizes.caches)?,
+            caches: device
+                .allocate_in_parts(sizes.caches, &CacheLayout::new(model.graph(), &limits).starts())?,
             arena: device.allocate(sizes.arena)?,
             logits: device.allocate(sizes.logits)?,
             step: device.allocate(sizes.step)?,
@@ -305,7 +306,8 @@ impl Executor for GpuExecutor {
         let start = |queue: &mut dyn Queue| {
             replay.start(queue, Some(Partners { step, host: self.host.as_mut(), rank: None }))
         };
-        profile::time(&mut *self.queue, start, &plan.launches, &timestamps, repeats)
+        let tick = self.model.device.driver.nanoseconds_per_tick();
+        profile::time(&mut *self.queue, start, &plan.launches, (&timestamps, tick), repeats)
     }
 
     fn counters(&self) -> Counters {

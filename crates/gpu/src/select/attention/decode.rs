@@ -3,6 +3,7 @@
 use super::desc::AttentionDesc;
 use crate::select::config::{AttentionKernel, AttentionShape};
 use crate::select::selected::Selected;
+use crate::select::shaders;
 use crate::select::target::Target;
 
 const WARPS: usize = 8;
@@ -13,10 +14,14 @@ const MAX_PROLOGUE_TOKENS: usize = 8;
 
 /// The shared memory that a prologue may take, if one pays here.
 pub fn prologue_room(desc: &AttentionDesc, target: &Target) -> Option<usize> {
-    (desc.tokens <= MAX_PROLOGUE_TOKENS && !desc.deterministic).then(|| target.decode_shared_bytes())
+    let pays = desc.tokens <= MAX_PROLOGUE_TOKENS && !desc.deterministic && target.shaders().is_none();
+    pays.then(|| target.decode_shared_bytes())
 }
 
 pub fn select(desc: &AttentionDesc, has_prologue: bool, target: &Target) -> Selected {
+    if target.shaders().is_some() {
+        return shaders::attention::decode(desc, target);
+    }
     let AttentionShape { kv_heads, group, value_dim, .. } = desc.shape;
     // A lane keeps a quarter of the columns in registers, and one mma has room for eight heads.
     let (columns, heads) = (value_dim.next_multiple_of(64).min(128), group.div_ceil(group.div_ceil(8)));

@@ -3,9 +3,13 @@
 use super::desc::AttentionDesc;
 use crate::select::config::{AttentionKernel, AttentionShape};
 use crate::select::selected::Selected;
+use crate::select::shaders;
 use crate::select::target::{MatrixUnit, Target};
 
 pub fn select(desc: &AttentionDesc, target: &Target) -> Selected {
+    if let Some(device) = target.shaders() {
+        return shaders::attention::prefill(desc, device, target);
+    }
     match target.capabilities.matrix_unit {
         MatrixUnit::Wgmma => wgmma(desc, target).unwrap_or_else(|| mma(desc, target)),
         MatrixUnit::Mma => mma(desc, target),

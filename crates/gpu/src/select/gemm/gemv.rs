@@ -3,6 +3,7 @@
 use super::desc::GemmDesc;
 use crate::select::config::{GemvConfig, KernelConfig};
 use crate::select::selected::Selected;
+use crate::select::shaders::products;
 use crate::select::target::Target;
 use crate::select::tiles::{K_TILE, MatrixShape, ROW_TILE};
 
@@ -27,6 +28,9 @@ pub struct GemvDesc {
 
 /// Whether the input of `tokens` fits into shared memory beside the weights' pipeline, whole or in pieces.
 pub(super) fn fits(desc: &GemmDesc, tokens: usize, target: &Target) -> bool {
+    if target.shaders().is_some() {
+        return tokens <= products::MAX_GEMV_TOKENS;
+    }
     tokens <= MAX_TOKENS && Partition::new(desc, tokens, target).holds(desc, tokens, None, target)
 }
 
@@ -36,10 +40,13 @@ pub fn prologue_room(desc: &GemmDesc, tokens: usize, target: &Target) -> Option<
     let max_tokens = if desc.routed { 8 } else { 2 };
     let partition = Partition::new(desc, tokens, target);
     let room = partition.room(desc, target).checked_sub(desc.input_heads * head_bytes(desc, tokens));
-    room.filter(|_| desc.tokens <= max_tokens && !partition.streams_input)
+    room.filter(|_| desc.tokens <= max_tokens && !partition.streams_input && target.shaders().is_none())
 }
 
 pub fn select(&GemvDesc { gemm: ref desc, tokens, prologue_bytes }: &GemvDesc, target: &Target) -> Selected {
+    if target.shaders().is_some() {
+        return products::gemv(desc, tokens, target);
+    }
     let (partition, has_pipeline) = (Partition::new(desc, tokens, target), target.capabilities.async_copy);
     let taken = partition.reduction_bytes + partition.input_bytes(desc, tokens, prologue_bytes);
     let spare = if has_pipeline { shared_bytes(desc, target).saturating_sub(taken) } else { 0 };

@@ -25,9 +25,9 @@ pub fn max_slots(desc: &GemmDesc, tile: usize) -> usize {
     (pairs + experts.min(pairs) * (tile - 1)) / tile * tile
 }
 
-pub fn sort(desc: &GemmDesc) -> Selected {
-    let experts = desc.groups();
-    Selected::new(KernelConfig::MoeSort { experts, top_k: desc.heads }, 1024).shared_bytes(8 * experts)
+pub fn sort(desc: &GemmDesc, target: &Target) -> Selected {
+    let (experts, threads) = (desc.groups(), target.max_threads());
+    Selected::new(KernelConfig::MoeSort { experts, top_k: desc.heads }, threads).shared_bytes(8 * experts)
 }
 
 pub fn gather(desc: &GemmDesc, slots: usize) -> Selected {

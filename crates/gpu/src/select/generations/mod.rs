@@ -5,6 +5,7 @@ mod blackwell;
 mod cards;
 mod hopper;
 mod rdna;
+mod vulkan;
 
 use dacapo_graph::{Error, Result};
 

@@ -1,0 +1,64 @@
+// Multiplies a few tokens by a matrix, in f32. It is bound by reading the weights.
+//
+// Grid:  (batches of TOKENS tokens, blocks of rows, heads). With ROUTED, a head multiplies by its token's
+//        choice of expert.
+// Block: a thread has one row, and every PARTS-th step of K_STEP columns. The 16 threads of a row tile read
+//        256 consecutive bytes at a time.
+// Constants: those of segment.glsl, and K_STEP.
+#include "common/common.glsl"
+#include "gemm/segment.glsl"
+
+const uint PARTS = THREADS / BLOCK_ROWS, STEP_GROUPS = K_STEP / 16;
+
+shared float partial_sums[TOKENS][PARTS][BLOCK_ROWS];
+
+void main() {
+  const uint first_token = block.x * TOKENS, live_rows = Words(args.live_rows).at[0], head = block.z;
+  if (first_token >= live_rows) return;
+  prepare_format();
+  const uint matrix = ROUTED != 0 ? uint(Floats(row_of(args.experts, first_token)).at[head]) : head;
+  const uint row = thread % BLOCK_ROWS, part = thread / BLOCK_ROWS;
+  const Tile first = first_tile(matrix, block.y * BLOCK_ROWS + row);
+  ConstWord4s inputs = ConstWord4s(row_of(args.input_, first_token, INPUT_HEADS * COLUMNS) +
+                                   (INPUT_HEADS == 1 ? 0 : 2 * head * COLUMNS));
+
+  vec2 sums[TOKENS];
+  UNROLL
+  for (uint token = 0; token < TOKENS; token++) sums[token] = vec2(0);
+  NO_UNROLL
+  for (uint step = part; step < COLUMNS / K_STEP; step += PARTS) {
+    const Tile tile = later_tile(first, step * STEP_GROUPS / TILE_GROUPS);
+    const uint first_group = step * STEP_GROUPS % TILE_GROUPS;
+    Group groups[STEP_GROUPS];
+    UNROLL
+    for (uint i = 0; i < STEP_GROUPS; i++) groups[i] = fetch(tile, first_group | i);
+    UNROLL
+    for (uint i = 0; i < STEP_GROUPS; i++) {
+      const mat4 weights = decode(groups[i], first_group | i, 1);
+      UNROLL
+      for (uint item = 0; item < 2 * TOKENS; item++) {
+        const uint token = item / 2, side = item % 2;
+        const uvec4 x = inputs.at[token * (INPUT_HEADS * COLUMNS / 8) + 2 * (step * STEP_GROUPS + i) + side];
+        UNROLL
+        for (uint pair = 0; pair < 4; pair++) {
+          const vec4 own = weights[2 * side + pair / 2];
+          sums[token] = fma(pair % 2 == 0 ? own.xy : own.zw, unpackHalf2x16(x[pair]), sums[token]);
+        }
+      }
+    }
+  }
+
+  UNROLL
+  for (uint token = 0; token < TOKENS; token++)
+    partial_sums[token][part][row] = sums[token].x + sums[token].y;
+  barrier();
+  for (uint item = thread; item < TOKENS * BLOCK_ROWS / 4; item += THREADS) {
+    const uint token = item / (BLOCK_ROWS / 4), at = item % (BLOCK_ROWS / 4) * 4;
+    if (first_token + token >= live_rows) break;
+    vec4 total = vec4(0);
+    UNROLL
+    for (uint i = 0; i < 4 * PARTS; i++) total[i % 4] += partial_sums[token][i / 4][at + i % 4];
+    store_result(total * scale_of(args.input_, first_token + token), first_token + token, head, matrix,
+                 block.y * BLOCK_ROWS + at, false);
+  }
+}
