@@ -89,7 +89,7 @@ fn launches_of(
     let fused = Fused::new(graph);
     let pieces = fused.weights.matrices.iter().flat_map(|matrix| repack::pieces(&fused.graph, matrix));
     let mut launches: Vec<Launch> = pieces.map(|piece| piece.launch).collect();
-    if let Some(sampler) = Sampler::new(&fused.graph, limits) {
+    if let Some(sampler) = Sampler::new(&fused.graph, target, limits) {
         launches.extend(sampler.plan(&[Readout::everything()])?.0.into_iter().flat_map(|pass| pass.launches));
         let layout = StepLayout::new(buckets[0], limits);
         launches.push(forward_tokens(Step { spans: &[] }, &[], layout, &mut Vec::new()));

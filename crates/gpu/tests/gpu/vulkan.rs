@@ -7,7 +7,6 @@ use dacapo_graph::{Backend, Offload, SplitBackend};
 use dacapo_models::fixtures::{self, Fixture, LIMIT};
 
 use crate::card::each_of;
-use crate::sampling;
 
 fn vulkan(cooperative: bool) -> Gpu {
     Gpu::vulkan_with(0, cooperative, Options { graphs: true }).unwrap()
@@ -44,12 +43,6 @@ fn small_cases_match_the_reference() {
 
 #[test]
 #[ignore = "needs Vulkan"]
-fn sampling_agrees_with_the_host() {
-    sampling::check_against_the_host(&vulkan(true), 3001, 8, 4);
-}
-
-#[test]
-#[ignore = "needs Vulkan"]
 fn a_model_is_split_with_the_cpu() {
     let (device, host) = (&vulkan(true), &Cpu::new(Some(1)).unwrap());
     let offload = Offload { layers: 1, expert_layers: 0, streams: true };
@@ -77,7 +70,5 @@ fn all_that_a_session_needs_works_on_the_card() {
         scope.spawn(|| fixtures::check_moved_cache(gpu, "qwen35"));
         scope.spawn(|| fixtures::encoders::Encoder::load("bert-reranker").check(gpu));
         scope.spawn(|| crate::check_deterministic(gpu, "qwen35moe", usize::MAX));
-        scope.spawn(|| sampling::check_run_ahead(gpu, "llama", 50));
-        scope.spawn(|| sampling::check_against_the_host(gpu, 128_256, 8, 4));
     });
 }

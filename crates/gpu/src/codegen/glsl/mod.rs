@@ -26,8 +26,6 @@ pub const FILES: Files = files! { "vulkan", ".comp":
     "quant/formats.glsl" "quant/layout.glsl" "quant/lookup.comp" "quant/repack.comp" "quant/resident.glsl"
     "recurrent/convolution.comp" "recurrent/delta_net.comp"
     "rowwise/row_ops.glsl" "rowwise/rowwise.comp"
-    "sampling/forward_tokens.comp" "sampling/job.glsl" "sampling/sample.comp" "sampling/sample_cut.comp"
-    "sampling/sample_draw.comp" "sampling/score.comp"
 };
 
 const COOPERATIVE_EXTENSIONS: &str = "#extension GL_KHR_cooperative_matrix : require
