@@ -1,9 +1,8 @@
 //! Sizes the kernels for the thin matrices of LoRA adapters, which would leave a GEMM's tiles nearly empty.
 
 use super::config::{KernelConfig, LoraDownConfig, LoraGradientConfig, LoraUpConfig};
-use super::gemm::SegmentDesc;
+use super::gemm::{SegmentDesc, shaders};
 use super::selected::Selected;
-use super::shaders::products;
 use super::target::Target;
 use super::tiles::{K_TILE, ROW_TILE};
 
@@ -16,7 +15,7 @@ pub const MAX_UP_RANK: usize = 4 * K_TILE;
 /// `gemm/lora_up.cu`, for a bucket of `capacity` tokens.
 pub fn up(segments: &[SegmentDesc], capacity: usize, target: &Target) -> Selected {
     if target.shaders().is_some() {
-        return products::lora_up(segments, capacity);
+        return shaders::lora_up(segments, capacity);
     }
     let tokens = capacity.next_power_of_two().clamp(TOKENS, 4 * TOKENS);
     let config = |segment: &SegmentDesc| {

@@ -13,7 +13,6 @@ pub mod recurrent;
 pub mod rowwise;
 pub mod sampling;
 mod selected;
-mod shaders;
 mod target;
 pub mod tiles;
 pub mod training;

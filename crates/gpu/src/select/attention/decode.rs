@@ -1,9 +1,9 @@
 //! Sizes `attention/attention_decode.cu`, which splits each token's KV cache over the GPU (split-KV).
 
 use super::desc::AttentionDesc;
+use super::shaders;
 use crate::select::config::{AttentionKernel, AttentionShape};
 use crate::select::selected::Selected;
-use crate::select::shaders;
 use crate::select::target::Target;
 
 const WARPS: usize = 8;
@@ -20,7 +20,7 @@ pub fn prologue_room(desc: &AttentionDesc, target: &Target) -> Option<usize> {
 
 pub fn select(desc: &AttentionDesc, has_prologue: bool, target: &Target) -> Selected {
     if target.shaders().is_some() {
-        return shaders::attention::decode(desc, target);
+        return shaders::decode(desc, target);
     }
     let AttentionShape { kv_heads, group, value_dim, .. } = desc.shape;
     // A lane keeps a quarter of the columns in registers, and one mma has room for eight heads.

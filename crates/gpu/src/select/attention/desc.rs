@@ -26,11 +26,11 @@ impl AttentionDesc {
     }
 
     /// A query is a pair of a token and a head of the GQA group.
-    pub(in crate::select) fn max_query_tiles(&self, tile: usize) -> usize {
+    pub(super) fn max_query_tiles(&self, tile: usize) -> usize {
         self.max_tiles(self.shape.group, tile)
     }
 
-    pub(in crate::select) fn on(&self, kernel: AttentionKernel, columns: usize, threads: usize) -> Selected {
+    pub(super) fn on(&self, kernel: AttentionKernel, columns: usize, threads: usize) -> Selected {
         Selected::new(
             KernelConfig::Attention(AttentionConfig { shape: self.shape, columns, kernel }),
             threads,

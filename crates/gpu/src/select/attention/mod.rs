@@ -5,6 +5,7 @@ pub mod decode;
 mod desc;
 pub mod mla;
 pub mod prefill;
+mod shaders;
 pub mod top_blocks;
 
 use dacapo_graph::Mask;

@@ -1,14 +1,14 @@
 //! Chooses and sizes the flash attention kernel for prefill. There is one for each kind of matrix unit.
 
 use super::desc::AttentionDesc;
+use super::shaders;
 use crate::select::config::{AttentionKernel, AttentionShape};
 use crate::select::selected::Selected;
-use crate::select::shaders;
 use crate::select::target::{MatrixUnit, Target};
 
 pub fn select(desc: &AttentionDesc, target: &Target) -> Selected {
     if let Some(device) = target.shaders() {
-        return shaders::attention::prefill(desc, device, target);
+        return shaders::prefill(desc, device, target);
     }
     match target.capabilities.matrix_unit {
         MatrixUnit::Wgmma => wgmma(desc, target).unwrap_or_else(|| mma(desc, target)),

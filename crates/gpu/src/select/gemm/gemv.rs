@@ -1,9 +1,9 @@
 //! Sizes `gemm/gemv.cu`, which multiplies up to eight tokens at the speed of the memory bus.
 
 use super::desc::GemmDesc;
+use super::shaders;
 use crate::select::config::{GemvConfig, KernelConfig};
 use crate::select::selected::Selected;
-use crate::select::shaders::products;
 use crate::select::target::Target;
 use crate::select::tiles::{K_TILE, MatrixShape, ROW_TILE};
 
@@ -29,7 +29,7 @@ pub struct GemvDesc {
 /// Whether the input of `tokens` fits into shared memory beside the weights' pipeline, whole or in pieces.
 pub(super) fn fits(desc: &GemmDesc, tokens: usize, target: &Target) -> bool {
     if target.shaders().is_some() {
-        return tokens <= products::MAX_GEMV_TOKENS;
+        return tokens <= shaders::MAX_GEMV_TOKENS;
     }
     tokens <= MAX_TOKENS && Partition::new(desc, tokens, target).holds(desc, tokens, None, target)
 }
@@ -45,7 +45,7 @@ pub fn prologue_room(desc: &GemmDesc, tokens: usize, target: &Target) -> Option<
 
 pub fn select(&GemvDesc { gemm: ref desc, tokens, prologue_bytes }: &GemvDesc, target: &Target) -> Selected {
     if target.shaders().is_some() {
-        return products::gemv(desc, tokens, target);
+        return shaders::gemv(desc, tokens, target);
     }
     let (partition, has_pipeline) = (Partition::new(desc, tokens, target), target.capabilities.async_copy);
     let taken = partition.reduction_bytes + partition.input_bytes(desc, tokens, prologue_bytes);

@@ -3,6 +3,7 @@
 mod desc;
 pub mod gemv;
 pub mod moe;
+pub(super) mod shaders;
 pub mod tiled;
 
 pub use desc::{GemmDesc, SegmentDesc};

@@ -2,9 +2,9 @@
 //! along K (Stream-K).
 
 use super::desc::{GemmDesc, SegmentDesc};
+use super::shaders;
 use crate::select::config::{GemmConfig, GemmKernel, KernelConfig, Pipeline, SegmentConfig};
 use crate::select::selected::Selected;
-use crate::select::shaders::products;
 use crate::select::target::{Cycles, MatrixUnit, Target};
 use crate::select::tiles::{K_TILE, MatrixShape, ROW_TILE};
 
@@ -27,13 +27,6 @@ pub struct Tiling {
     pub max_splits: usize,
 }
 
-impl Tiling {
-    /// With no tile split among blocks.
-    pub fn whole(tokens: usize) -> Self {
-        Self { kernel: GemmKernel::WarpSpecialized, tokens, max_splits: 1 }
-    }
-}
-
 /// The input as it lies in memory.
 #[derive(Clone, Copy)]
 pub struct InputLayout {
@@ -47,7 +40,8 @@ pub struct InputLayout {
 /// The tiling with the shortest estimated time for a full bucket, with at most `max_tokens` in a tile.
 pub fn tiling(desc: &GemmDesc, max_tokens: usize, target: &Target) -> Tiling {
     if target.shaders().is_some() {
-        return products::tiling(desc, target);
+        let tokens = shaders::tile_tokens(desc, target);
+        return Tiling { kernel: GemmKernel::WarpSpecialized, tokens, max_splits: 1 };
     }
     let largest =
         desc.tokens.next_power_of_two().clamp(target.capabilities.matrix_unit.min_tokens(), max_tokens);
@@ -136,7 +130,7 @@ fn tiles(desc: &GemmDesc, segments: &[SegmentConfig], tokens: usize) -> usize {
 pub fn select(desc: &GemmDesc, tiling: Tiling, input: InputLayout, target: &Target) -> Selected {
     let Tiling { kernel, tokens, max_splits } = tiling;
     if target.shaders().is_some() {
-        return products::gemm(desc, tokens, input.rows, target);
+        return shaders::gemm(desc, tokens, input.rows, target);
     }
     let segments = segments(desc, kernel, target);
     let [weight_pipeline, input_pipeline] = match kernel {

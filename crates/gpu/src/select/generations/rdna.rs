@@ -8,7 +8,7 @@ use crate::select::target::{
 /// The LDS that one workgroup can address.
 const SHARED_BYTES: usize = 64 << 10;
 
-const CAPABILITIES: Capabilities = Capabilities {
+pub(super) const CAPABILITIES: Capabilities = Capabilities {
     matrix_unit: MatrixUnit::Wmma,
     fast_f16_sums: false,
     async_copy: false,

@@ -1,6 +1,6 @@
 //! Sizes the shaders in `vulkan/attention`.
 
-use crate::select::attention::AttentionDesc;
+use super::desc::AttentionDesc;
 use crate::select::config::{AttentionKernel, AttentionShape};
 use crate::select::selected::Selected;
 use crate::select::target::{Shaders, Target};

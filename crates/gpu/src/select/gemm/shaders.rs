@@ -1,8 +1,7 @@
 //! Sizes the shaders in `vulkan/gemm`. Each segment is a dispatch of its own, with its own blocks.
 
+use super::desc::{GemmDesc, SegmentDesc};
 use crate::select::config::{Epilogue, KernelConfig, ProductConfig, ProductSegment, ProductShader};
-use crate::select::gemm::tiled::Tiling;
-use crate::select::gemm::{GemmDesc, SegmentDesc};
 use crate::select::selected::Selected;
 use crate::select::target::Target;
 use crate::select::tiles::K_TILE;
@@ -34,10 +33,10 @@ pub fn gemv(desc: &GemmDesc, tokens: usize, target: &Target) -> Selected {
 }
 
 /// The largest tile of tokens that still gives every multiprocessor a block.
-pub fn tiling(desc: &GemmDesc, target: &Target) -> Tiling {
+pub fn tile_tokens(desc: &GemmDesc, target: &Target) -> usize {
     let largest = desc.tokens.next_power_of_two().clamp(MIN_GEMM_TOKENS, target.tuning.max_gemm_tokens);
     let fills = blocks(desc, desc.tokens.div_ceil(largest), MAX_GEMM_ROWS) >= target.size.multiprocessors;
-    Tiling::whole(if fills { largest } else { largest.min(64) })
+    if fills { largest } else { largest.min(64) }
 }
 
 /// `rows` are the input's: the bucket's tokens, or the sorted slots of a grouped GEMM.
