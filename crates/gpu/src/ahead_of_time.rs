@@ -142,7 +142,7 @@ mod tests {
             let is_wanted = |case: &ops::Case| case.params.starts_with(&format!("type_a={stored},m=333,"));
             ops::tests().into_iter().find(is_wanted).expect("every block type has a GEMM").graph().unwrap()
         };
-        let odd_heads = ops::tests().into_iter().find(|case| case.params.starts_with("hsk=96,hsv=96"));
+        let odd_heads = ops::tests().into_iter().find(|case| case.params.starts_with("hsk=160,hsv=160"));
         let models = ["qwen35moe", "deepseek2", "gemma3n"]
             .map(|name| dacapo_models::build(&Fixture::load(name).file).unwrap().graph);
         let wide_heads =
