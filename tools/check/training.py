@@ -11,11 +11,15 @@ Needs torch, transformers, peft and gguf.
 import argparse
 import json
 import math
+import os
 import sys
 import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
+
+# PyTorch's vector kernels differ among processors, by enough to change a router's choice within the 20 steps.
+os.environ["ATEN_CPU_CAPABILITY"] = "default"
 
 import gguf
 import numpy as np
