@@ -10,7 +10,8 @@ using u64 = unsigned long long;
 #define DEV __attribute__((device, always_inline)) inline
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
-#define KERNEL(name, blocks_per_sm)                                                                      \
+#define KERNEL ENTRY_POINT  // except in the phases of batch.cu
+#define ENTRY_POINT(name, blocks_per_sm)                                                                 \
   extern "C" __attribute__((                                                                             \
       global, amdgpu_flat_work_group_size(THREADS + PRODUCER_THREADS, THREADS + PRODUCER_THREADS))) void \
   name(const Args args)

@@ -9,7 +9,8 @@
 #include "launch.h"
 
 constexpr int WARPS = THREADS / 32, PADDED_RANK = ceil_div(RANK, 16) * 16, ROWS = ADAPTERS * PADDED_RANK;
-constexpr int BATCH = ROWS == 16 ? 4 : ROWS < 64 ? 2 : 1;
+// RDNA needs more registers for a product's operands.
+constexpr int BATCH = RDNA ? 1 : ROWS == 16 ? 4 : ROWS < 64 ? 2 : 1;
 // A warp's shared memory holds a K tile of the input, and in the end its sums.
 constexpr int WARP_BYTES = 16 * 64 * 4;
 static_assert(ROWS <= 64 && WARPS * WARP_BYTES <= SHARED_BYTES);
