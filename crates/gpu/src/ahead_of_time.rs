@@ -255,7 +255,17 @@ mod tests {
         let mut sources = BTreeSet::new();
         for (index, (subgroup, matrix, shared_kib, push_constant_bytes)) in devices.into_iter().enumerate() {
             let (rounds_to_even, unrolls) = (index % 2 == 0, index > 0);
-            let shaders = Shaders { subgroup, matrix, rounds_to_even, unrolls, push_constant_bytes };
+            let (packed_halves, integer_dots) = (matrix.is_none() && rounds_to_even, matrix.is_some());
+            let shaders = Shaders {
+                subgroup,
+                matrix,
+                packed_halves,
+                integer_dots,
+                rounds_to_even,
+                samples: true,
+                unrolls,
+                push_constant_bytes,
+            };
             let size = Size { multiprocessors: 40, shared_bytes: shared_kib << 10, ..Size::default() };
             let stored = Vec::from_iter(BlockType::ALL.into_iter().skip(index).step_by(devices.len()));
             let launches = sample_launches(&Target::vulkan(shaders, size), &stored);

@@ -16,7 +16,7 @@ use crate::generation;
 use crate::plan::memory::MemorySizes;
 use crate::plan::program::Program;
 use crate::runtime::{GpuTrainer, LoadedModel, Options, Rank, StandaloneOutProd, copy_bandwidth};
-use crate::select::{Size, Target};
+use crate::select::{Arithmetic, Size, Target};
 
 pub struct Gpu {
     device: Arc<Device>,
@@ -51,14 +51,13 @@ impl Gpu {
     }
 
     /// One of the Vulkan devices, of which discrete GPUs come first and software last. `DACAPO_PORTABLE=1` keeps it
-    /// from using cooperative matrices.
+    /// from using cooperative matrices, and `DACAPO_GENERATION=f32` from packed arithmetic too.
     pub fn vulkan(number: usize, options: Options) -> Result<Self> {
-        Self::vulkan_with(number, !generation::is_portable_vulkan()?, options)
+        Self::vulkan_with(number, generation::vulkan_arithmetic()?, options)
     }
 
-    /// Unless `cooperative`, it leaves cooperative matrices unused.
-    pub fn vulkan_with(number: usize, cooperative: bool, options: Options) -> Result<Self> {
-        Ok(Self::new(Arc::new(Vulkan::open(number, cooperative)?), options))
+    pub fn vulkan_with(number: usize, arithmetic: Arithmetic, options: Options) -> Result<Self> {
+        Ok(Self::new(Arc::new(Vulkan::open(number, arithmetic)?), options))
     }
 
     pub fn vulkan_count() -> usize {

@@ -1,8 +1,8 @@
-//! The variables that make an NVIDIA card run another generation's kernels.
+//! The variables that make a card run another generation's kernels.
 
 use dacapo_graph::{Error, Result};
 
-use crate::select::Target;
+use crate::select::{Arithmetic, Target};
 
 /// What `DACAPO_PORTABLE=1` stands for: a GeForce RTX 30 or 40.
 pub const PORTABLE: &str = "sm_89";
@@ -13,12 +13,13 @@ pub fn requested() -> Result<Option<String>> {
     from_values(&read("DACAPO_GENERATION"), &read("DACAPO_PORTABLE"))
 }
 
-/// A Vulkan device knows only `DACAPO_PORTABLE`.
-pub fn is_portable_vulkan() -> Result<bool> {
+/// What they leave to a Vulkan device.
+pub fn vulkan_arithmetic() -> Result<Arithmetic> {
     match requested()?.as_deref() {
-        None => Ok(false),
-        Some(PORTABLE) => Ok(true),
-        Some(_) => Err(Error::Unsupported("DACAPO_GENERATION is not for Vulkan; unset it".into())),
+        None => Ok(Arithmetic::Matrices),
+        Some(PORTABLE) => Ok(Arithmetic::Packed),
+        Some("f32") => Ok(Arithmetic::F32),
+        Some(_) => Err(Error::Unsupported("for Vulkan, DACAPO_GENERATION can only be f32; unset it".into())),
     }
 }
 

@@ -31,4 +31,4 @@ pub use driver::jit::{Usage, watch_compilation};
 pub use export::{ExportedKernel, ExportedLaunch, ExportedStep, ExportedSteps, export_steps};
 pub use generation::named_target;
 pub use runtime::Options;
-pub use select::Target;
+pub use select::{Arithmetic, Target};

@@ -19,4 +19,4 @@ pub mod training;
 pub mod weights;
 
 pub use selected::{Block, Selected};
-pub use target::{Hardware, Isa, MatrixUnit, Shaders, Size, Target};
+pub use target::{Arithmetic, Hardware, Isa, MatrixUnit, Shaders, Size, Target};

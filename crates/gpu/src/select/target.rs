@@ -66,11 +66,27 @@ pub struct Shaders {
     pub subgroup: usize,
     /// M, N and K of its cooperative matrices, if they are used.
     pub matrix: Option<[usize; 3]>,
+    /// Without cooperative matrices, the GEMM of quantized weights multiplies pairs of f16.
+    pub packed_halves: bool,
+    /// Dot products of four signed bytes are fast, and the GEMV uses them.
+    pub integer_dots: bool,
     /// A shader can ask that conversions to f16 round to the nearest value.
     pub rounds_to_even: bool,
+    /// Otherwise the host does.
+    pub samples: bool,
     /// A software device takes longer to compile unrolled loops than to run them.
     pub unrolls: bool,
     pub push_constant_bytes: usize,
+}
+
+/// The most that a Vulkan device's shaders use of what it has. The lesser paths are those of other devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Arithmetic {
+    F32,
+    /// Pairs of f16, and dot products of bytes.
+    Packed,
+    /// Cooperative matrices too.
+    Matrices,
 }
 
 impl Shaders {

@@ -2,8 +2,8 @@
 // arithmetic functions.
 //
 // A shader's constants are macros, of which booleans are 0 or 1. Besides those that its first lines list, it
-// has THREADS, SUBGROUP (the size of one), ROUNDS_TO_EVEN and UNROLLS. `args.h` is generated, and declares
-// `args`.
+// has THREADS, SUBGROUP (the size of one), COOPERATIVE, PACKED_HALVES, INTEGER_DOTS, ROUNDS_TO_EVEN and
+// UNROLLS. `args.h` is generated, and declares `args`.
 #pragma once
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
@@ -11,6 +11,16 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #extension GL_KHR_shader_subgroup_arithmetic : require
 #extension GL_KHR_shader_subgroup_shuffle : require
+#if COOPERATIVE
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#endif
+#if COOPERATIVE || PACKED_HALVES
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#endif
+#if INTEGER_DOTS
+#extension GL_EXT_integer_dot_product : require
+#endif
 
 #if ROUNDS_TO_EVEN
 // Otherwise some drivers round to f16 towards zero. The numbers are those of RoundingModeRTE.
@@ -124,6 +134,7 @@ vec4 bytes_plus_1024(uint bytes) {
   return unpack_half4(uvec2(bytes, bytes >> 8) & 0x00ff00ffu | 0x64006400u).xzyw;
 }
 
+float amax_of(vec4 x) { return max(max(abs(x.x), abs(x.y)), max(abs(x.z), abs(x.w))); }
 // The largest power of two that does not exceed x, and the reciprocal of such a power.
 float floor_power(float x) { return uintBitsToFloat(floatBitsToUint(x) & 0x7f800000u); }
 float inverse_power(float power) { return uintBitsToFloat(0x7f000000u - floatBitsToUint(power)); }

@@ -3,7 +3,7 @@
 // subgroup, and these are cooperative matrices. Otherwise it is 16 threads, each with two rows of four sums.
 //
 // The shader defines SHARED_VECTORS, the length of `tiles`. A matrix there starts at vector `at`, and its
-// rows are `pitch` vectors apart. Constants: COOPERATIVE, TEAM, TILE_M, TILE_N, TILE_K.
+// rows are `pitch` vectors apart. Constants: TEAM, TILE_M, TILE_N, TILE_K.
 #pragma once
 
 shared uvec4 tiles[SHARED_VECTORS];
@@ -52,8 +52,11 @@ Sums multiply_add(Left left, Right right, Sums sums) { return coopMatMulAdd(left
 Sums times_each(Sums a, Sums b) { return a * b; }
 
 #else
-// A member has rows member / 4 and member / 4 + 4, and the columns from member % 4 * 4 on. Each vec4 of these
-// types is part of a row.
+// A member has the rows member_row and member_row + 4, and the four columns from 4 member_quad on. Each vec4
+// of these types is part of a row. Either value is the same for pairs of nearby lanes, which then share a
+// load.
+#define member_row (thread >> 1 & 1u | thread >> 2 & 2u)
+#define member_quad (thread & 1u | thread >> 1 & 2u)
 #define Left mat2x4
 #define Right mat4
 #define Sums mat2x4
@@ -62,27 +65,27 @@ vec4 load_halves(uint at, uint column) {
   return unpack_half4(column % 8 == 0 ? tiles[at + column / 8].xy : tiles[at + column / 8].zw);
 }
 Left load_left(uint at, uint pitch, uint k) {
-  at += member / 4 * pitch;
+  at += member_row * pitch;
   return Left(load_halves(at, k), load_halves(at + 4 * pitch, k));
 }
 Right load_transposed(uint at, uint pitch, uint k) {
   Right right;
   UNROLL
-  for (uint i = 0; i < 4; i++) right[i] = load_halves(at + (member % 4 * 4 + i) * pitch, k);
+  for (uint i = 0; i < 4; i++) right[i] = load_halves(at + (member_quad * 4 + i) * pitch, k);
   return transpose(right);
 }
 Right load_right(uint at, uint pitch) {
   Right right;
   UNROLL
-  for (uint i = 0; i < 4; i++) right[i] = load_halves(at + i * pitch, member % 4 * 4);
+  for (uint i = 0; i < 4; i++) right[i] = load_halves(at + i * pitch, member_quad * 4);
   return right;
 }
 Sums load_sums(uint at, uint pitch) {
-  at += member / 4 * pitch + member % 4;
+  at += member_row * pitch + member_quad;
   return Sums(uintBitsToFloat(tiles[at]), uintBitsToFloat(tiles[at + 4 * pitch]));
 }
 void store_sums(Sums sums, uint at, uint pitch) {
-  at += member / 4 * pitch + member % 4;
+  at += member_row * pitch + member_quad;
   tiles[at] = floatBitsToUint(sums[0]), tiles[at + 4 * pitch] = floatBitsToUint(sums[1]);
 }
 Sums zero_sums() { return Sums(0.0); }

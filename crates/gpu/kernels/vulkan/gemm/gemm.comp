@@ -2,9 +2,8 @@
 // slots.
 //
 // Grid:  (tiles of TOKENS tokens, blocks of rows, heads).
-// Block: two threads dequantize each row into shared memory, K_STEP columns at a time. The next step is on
-// its
-//        way into registers while the teams multiply.
+// Block: two threads dequantize each row into shared memory, K_STEP columns at a time. The next step is
+//        on its way into registers while the teams multiply.
 // Constants: those of segment.glsl and matrix.glsl, and K_STEP.
 #include "common/common.glsl"
 #include "gemm/segment.glsl"
@@ -19,26 +18,26 @@ const uint TEAMS = THREADS / TEAM, SUMS_PITCH = TILE_N / 4 + 1;
 const uint TOKEN_TEAMS = MIN(TOKENS / TILE_M, TEAMS * 32 / BLOCK_ROWS), ROW_TEAMS = TEAMS / TOKEN_TEAMS;
 const uint TEAM_TOKENS = TOKENS / TOKEN_TEAMS, TEAM_ROWS = BLOCK_ROWS / ROW_TEAMS;
 const uint TOKEN_TILES = TEAM_TOKENS / TILE_M, ROW_TILES = TEAM_ROWS / TILE_N;
-// What a thread loads for a step.
-const uint GROUPS = K_STEP / 32, INPUTS = CEIL_DIV(TOKENS * STEP_VECTORS, THREADS);
+// The groups that a thread loads for a step.
+const uint GROUPS = K_STEP / 32;
+
+// Sums in f16 add far less error than any quantization, but more than weights in f16 have.
+#if PACKED_HALVES && !IS_FLOAT
+#include "gemm/packed_step.glsl"
+#else
+#include "gemm/matrix_step.glsl"
+#endif
 
 Group groups[GROUPS];
-uvec4 inputs[INPUTS];
 
 uint first_group(uint step) { return (2 * step + thread / BLOCK_ROWS) * GROUPS; }
-bool has_input(uint item) {
-  return INPUTS * THREADS == TOKENS * STEP_VECTORS || item < TOKENS * STEP_VECTORS;
-}
+GroupIndex group_index(uint step, uint i) { return GroupIndex(first_group(step) % TILE_GROUPS, i, GROUPS); }
 
 void fetch_step(uint step, Tile first, ConstWord4s rows) {
   const Tile tile = later_tile(first, first_group(step) / TILE_GROUPS);
   UNROLL
-  for (uint i = 0; i < GROUPS; i++) groups[i] = fetch(tile, first_group(step) % TILE_GROUPS | i);
-  UNROLL
-  for (uint i = 0, item = thread; i < INPUTS; i++, item += THREADS)
-    if (has_input(item))
-      inputs[i] = rows.at[item / STEP_VECTORS * (INPUT_HEADS * COLUMNS / 8) + step * STEP_VECTORS +
-                          item % STEP_VECTORS];
+  for (uint i = 0; i < GROUPS; i++) groups[i] = fetch(tile, group_index(step, i));
+  fetch_inputs(rows, step);
 }
 
 void store_step(uint step, float gain) {
@@ -48,7 +47,7 @@ void store_step(uint step, float gain) {
 #if IS_FLOAT
     tiles[at] = groups[i].quants, tiles[at + 1] = groups[i].high;
 #else
-    const mat4 weights = decode(groups[i], first_group(step) % TILE_GROUPS | i, gain);
+    const mat4 weights = decode(groups[i], group_index(step, i), gain * WEIGHT_GAIN);
     UNROLL
     for (uint side = 0; side < 2; side++) {
       const vec4 low = weights[2 * side], high = weights[2 * side + 1];
@@ -57,9 +56,7 @@ void store_step(uint step, float gain) {
     }
 #endif
   }
-  UNROLL
-  for (uint i = 0, item = thread; i < INPUTS; i++, item += THREADS)
-    if (has_input(item)) tiles[INPUT_AT + item / STEP_VECTORS * PITCH + item % STEP_VECTORS] = inputs[i];
+  store_inputs();
 }
 
 void main() {
@@ -67,11 +64,10 @@ void main() {
   if (first_token >= live_rows) return;
   prepare_format();
   const uint matrix = ROUTED != 0 ? Words(args.tile_experts).at[block.x] : head;
-  const uint own_row = block.y * BLOCK_ROWS + thread % BLOCK_ROWS;
+  const uint own_row = block.y * BLOCK_ROWS + row_in(thread % BLOCK_ROWS);
   const Tile first = first_tile(matrix, own_row);
   const float gain = row_gain(Words(args.segments.inverse_scales).at[weight_row(matrix, own_row)]);
-  ConstWord4s rows = ConstWord4s(row_of(args.input_, first_token, INPUT_HEADS * COLUMNS) +
-                                 (INPUT_HEADS == 1 ? 0 : 2 * head * COLUMNS));
+  ConstWord4s rows = ConstWord4s(first_input(first_token, head));
   const uint team_token = team / ROW_TEAMS * TEAM_TOKENS, team_row = team % ROW_TEAMS * TEAM_ROWS;
 
   // ---- Main loop ----
@@ -85,20 +81,7 @@ void main() {
     store_step(step, gain);
     barrier();
     fetch_step(min(step + 1, COLUMNS / K_STEP - 1), first, rows);
-    UNROLL
-    for (uint k = 0; k < K_STEP; k += TILE_K) {
-      Right weights[ROW_TILES];
-      UNROLL
-      for (uint n = 0; n < ROW_TILES; n++)
-        weights[n] = load_transposed((team_row + n * TILE_N) * PITCH, PITCH, k);
-      UNROLL
-      for (uint m = 0; m < TOKEN_TILES; m++) {
-        const Left x = load_left(INPUT_AT + (team_token + m * TILE_M) * PITCH, PITCH, k);
-        UNROLL
-        for (uint n = 0; n < ROW_TILES; n++)
-          sums[m * ROW_TILES + n] = multiply_add(x, weights[n], sums[m * ROW_TILES + n]);
-      }
-    }
+    multiply_step(team_token, team_row, sums);
     barrier();
   }
 

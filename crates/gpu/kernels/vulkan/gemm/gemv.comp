@@ -1,4 +1,4 @@
-// Multiplies a few tokens by a matrix, in f32. It is bound by reading the weights.
+// Multiplies a few tokens by a matrix. It is bound by reading the weights.
 //
 // Grid:  (batches of TOKENS tokens, blocks of rows, heads). With ROUTED, a head multiplies by its token's
 //        choice of expert.
@@ -8,9 +8,32 @@
 #include "common/common.glsl"
 #include "gemm/segment.glsl"
 
-const uint PARTS = THREADS / BLOCK_ROWS, STEP_GROUPS = K_STEP / 16;
+const uint PARTS = THREADS / BLOCK_ROWS, STEPS = COLUMNS / K_STEP, STEP_GROUPS = K_STEP / 16;
 
 shared float partial_sums[TOKENS][PARTS][BLOCK_ROWS];
+
+#if INTEGER_DOTS && HAS_LEVELS
+#include "gemm/integer_dots.glsl"
+#else
+void multiply_step(bool has_step, Group groups[STEP_GROUPS], uint first_group, ConstWord4s inputs,
+                   inout vec2 sums[TOKENS]) {
+  if (!has_step) return;
+  UNROLL
+  for (uint i = 0; i < STEP_GROUPS; i++) {
+    const mat4 weights = decode(groups[i], GroupIndex(first_group, i, STEP_GROUPS), 1);
+    UNROLL
+    for (uint item = 0; item < 2 * TOKENS; item++) {
+      const uint token = item / 2, side = item % 2;
+      const uvec4 x = inputs.at[token * INPUT_PITCH + 2 * i + side];
+      UNROLL
+      for (uint pair = 0; pair < 4; pair++) {
+        const vec4 own = weights[2 * side + pair / 2];
+        sums[token] = fma(pair % 2 == 0 ? own.xy : own.zw, unpackHalf2x16(x[pair]), sums[token]);
+      }
+    }
+  }
+}
+#endif
 
 void main() {
   const uint first_token = block.x * TOKENS, live_rows = Words(args.live_rows).at[0], head = block.z;
@@ -19,33 +42,22 @@ void main() {
   const uint matrix = ROUTED != 0 ? uint(Floats(row_of(args.experts, first_token)).at[head]) : head;
   const uint row = thread % BLOCK_ROWS, part = thread / BLOCK_ROWS;
   const Tile first = first_tile(matrix, block.y * BLOCK_ROWS + row);
-  ConstWord4s inputs = ConstWord4s(row_of(args.input_, first_token, INPUT_HEADS * COLUMNS) +
-                                   (INPUT_HEADS == 1 ? 0 : 2 * head * COLUMNS));
+  const u64 inputs = first_input(first_token, head);
 
   vec2 sums[TOKENS];
   UNROLL
   for (uint token = 0; token < TOKENS; token++) sums[token] = vec2(0);
+  // All threads take part in every round, as lavapipe makes a subgroup's barrier one of the block.
   NO_UNROLL
-  for (uint step = part; step < COLUMNS / K_STEP; step += PARTS) {
+  for (uint round = 0; round < CEIL_DIV(STEPS, PARTS); round++) {
+    const bool has_step = STEPS % PARTS == 0 || round * PARTS + part < STEPS;
+    const uint step = has_step ? round * PARTS + part : STEPS - 1;
     const Tile tile = later_tile(first, step * STEP_GROUPS / TILE_GROUPS);
     const uint first_group = step * STEP_GROUPS % TILE_GROUPS;
     Group groups[STEP_GROUPS];
     UNROLL
-    for (uint i = 0; i < STEP_GROUPS; i++) groups[i] = fetch(tile, first_group | i);
-    UNROLL
-    for (uint i = 0; i < STEP_GROUPS; i++) {
-      const mat4 weights = decode(groups[i], first_group | i, 1);
-      UNROLL
-      for (uint item = 0; item < 2 * TOKENS; item++) {
-        const uint token = item / 2, side = item % 2;
-        const uvec4 x = inputs.at[token * (INPUT_HEADS * COLUMNS / 8) + 2 * (step * STEP_GROUPS + i) + side];
-        UNROLL
-        for (uint pair = 0; pair < 4; pair++) {
-          const vec4 own = weights[2 * side + pair / 2];
-          sums[token] = fma(pair % 2 == 0 ? own.xy : own.zw, unpackHalf2x16(x[pair]), sums[token]);
-        }
-      }
-    }
+    for (uint i = 0; i < STEP_GROUPS; i++) groups[i] = fetch(tile, GroupIndex(first_group, i, STEP_GROUPS));
+    multiply_step(has_step, groups, first_group, ConstWord4s(inputs + 2 * K_STEP * step), sums);
   }
 
   UNROLL

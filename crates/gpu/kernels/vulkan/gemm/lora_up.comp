@@ -32,7 +32,7 @@ void main() {
   for (uint token = 0; token < TOKENS; token++) sums[token] = 0;
   NO_UNROLL
   for (uint group = 0; group < CEIL_DIV(RANK, 16); group++) {
-    const uint g = group % TILE_GROUPS;
+    const GroupIndex g = GroupIndex(group % TILE_GROUPS, 0, 1);
     const mat4 weights = decode(fetch(later_tile(first_tile(0, row), group / TILE_GROUPS), g), g, 1);
     UNROLL
     for (uint i = 0; i < 4 * TOKENS; i++)

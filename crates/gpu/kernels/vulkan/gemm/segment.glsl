@@ -14,6 +14,11 @@ Tile first_tile(uint matrix, uint row) {
   return first_tile(args.segments.tiles, weight_row(matrix, row), COLUMNS / TILE_LEN);
 }
 
+// The vectors from one token's input to the next.
+const uint INPUT_PITCH = INPUT_HEADS * COLUMNS / 8;
+#define first_input(token, head) \
+  (row_of(args.input_, token, INPUT_HEADS * COLUMNS) + (INPUT_HEADS == 1 ? 0 : 2 * (head) * COLUMNS))
+
 #if defined(EPILOGUE_Plain) || defined(EPILOGUE_Capped)
 #define TO_OPERAND 0
 #else

@@ -32,7 +32,7 @@ void main() {
   const float factor = row_factor(Words(args.inverse_scales).at[row]);
   Floats result = Floats(row_of(args.out_, block.x) + 4 * block.z * COLUMNS);
   for (uint group = block.y * THREADS + thread; 16 * group < COLUMNS; group += gl_NumWorkGroups.y * THREADS) {
-    const uint g = group % TILE_GROUPS;
+    const GroupIndex g = GroupIndex(group % TILE_GROUPS, 0, 1);
     const mat4 weights = decode(fetch(later_tile(first, group / TILE_GROUPS), g), g, 1);
     UNROLL
     for (uint i = 0; i < 16; i++)

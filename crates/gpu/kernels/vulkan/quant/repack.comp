@@ -79,10 +79,10 @@ void main() {
   NO_UNROLL
   for (uint group = thread / 16; group < tiles * TILE_GROUPS; group += THREADS / 16) {
     const Tile tile = file_tile(row, group / TILE_GROUPS);
-    const uint g = group % TILE_GROUPS;
 #if IS_FLOAT
-    for (uint i = 0; i < 16; i++) amax = max(amax, abs(file_value(tile, 16 * g + i)));
+    for (uint i = 0; i < 16; i++) amax = max(amax, abs(file_value(tile, group % TILE_GROUPS * 16 + i)));
 #else
+    const GroupIndex g = GroupIndex(group % TILE_GROUPS, 0, 1);
     const mat4 weights = decode(fetch(tile, g), g, 1);
     UNROLL
     for (uint i = 0; i < 16; i++) amax = max(amax, abs(weights[i / 4][i % 4]));

@@ -21,17 +21,15 @@ pub const FILES: Files = files! { "vulkan", ".comp":
     "attention/top_blocks.comp"
     "common/common.glsl" "common/last_block.glsl" "common/matrix.glsl" "common/prefix_sum.glsl"
     "common/timestamp.comp"
-    "gemm/gemm.comp" "gemm/gemv.comp" "gemm/lora_up.comp" "gemm/segment.glsl"
+    "gemm/gemm.comp" "gemm/gemv.comp" "gemm/integer_dots.glsl" "gemm/lora_up.comp" "gemm/matrix_step.glsl"
+    "gemm/packed_step.glsl" "gemm/segment.glsl"
     "moe/moe_gather.comp" "moe/moe_sort.comp"
     "quant/formats.glsl" "quant/layout.glsl" "quant/lookup.comp" "quant/repack.comp" "quant/resident.glsl"
     "recurrent/convolution.comp" "recurrent/delta_net.comp"
     "rowwise/row_ops.glsl" "rowwise/rowwise.comp"
+    "sampling/forward_tokens.comp" "sampling/job.glsl" "sampling/sample.comp" "sampling/sample_cut.comp"
+    "sampling/sample_draw.comp" "sampling/score.comp"
 };
-
-const COOPERATIVE_EXTENSIONS: &str = "#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-";
 
 /// One dispatch of a launch.
 pub struct Shader {
@@ -101,18 +99,19 @@ fn assemble(
     multiplies: bool,
 ) -> Shader {
     const ARGS: &str = "// args.h\n";
-    let is_cooperative = multiplies && device.matrix.is_some();
     let mut constants = constants
         .value("THREADS", threads)
         .value("SUBGROUP", device.subgroup)
+        .value("COOPERATIVE", multiplies && device.matrix.is_some())
+        .value("PACKED_HALVES", device.packed_halves)
+        .value("INTEGER_DOTS", device.integer_dots)
         .value("ROUNDS_TO_EVEN", device.rounds_to_even)
         .value("UNROLLS", device.unrolls);
     if multiplies {
         let (team, [m, n, k]) = device.team();
-        constants = constants.value("COOPERATIVE", is_cooperative).value("TEAM", team);
-        constants = constants.value("TILE_M", m).value("TILE_N", n).value("TILE_K", k);
+        constants = constants.value("TEAM", team).value("TILE_M", m).value("TILE_N", n).value("TILE_K", k);
     }
-    let mut text = format!("#version 460\n{}", if is_cooperative { COOPERATIVE_EXTENSIONS } else { "" });
+    let mut text = String::from("#version 460\n");
     text.extend(constants.0.iter().map(define));
 
     let read = |name: &str| match name {

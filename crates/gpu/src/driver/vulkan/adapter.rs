@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use ash::{Entry, Instance, amd, ext, khr, nv, vk};
 use dacapo_graph::{Error, Result};
 
-use crate::select::{Shaders, Size};
+use crate::select::{Arithmetic, Shaders, Size};
 
 /// What the largest shaders take.
 const MIN_THREADS: u32 = 512;
@@ -118,8 +118,7 @@ impl Adapter {
         has(&self.extensions, extension)
     }
 
-    /// Unless `cooperative`, it leaves cooperative matrices unused.
-    pub fn profile(&self, cooperative: bool) -> Result<Profile> {
+    pub fn profile(&self, most: Arithmetic) -> Result<Profile> {
         let lacks = |what: &str| unusable(&format!("{} lacks {what}; update its driver", self.name()));
         if self.properties.api_version < vk::API_VERSION_1_3 {
             return Err(lacks("Vulkan 1.3"));
@@ -162,17 +161,27 @@ impl Adapter {
             true => v13.min_subgroup_size..=v13.max_subgroup_size,
             false => v11.subgroup_size..=v11.subgroup_size,
         };
-        let tiles =
-            if cooperative && arithmetic.shader_float16 == vk::TRUE { self.tiles() } else { Vec::new() };
+        let has_halves = arithmetic.shader_float16 == vk::TRUE;
+        let tiles = if most == Arithmetic::Matrices && has_halves { self.tiles() } else { Vec::new() };
         // Intel's tiles have eight rows, and want a subgroup with a thread for each of their columns.
         let wanted =
             tiles.first().filter(|&&[rows, ..]| rows == 8).map_or(32, |&[_, columns, _]| columns as u32);
         let subgroup = [wanted, 32, 64, 16, 8].into_iter().find(|size| sizes.contains(size));
         let subgroup = subgroup.ok_or_else(|| lacks("subgroups of 8 to 64 threads"))? as usize;
+        let matrix = tiles.into_iter().find(|&tile| Shaders::takes(subgroup, tile));
+        let rounds_to_even = v12.shader_rounding_mode_rte_float16 == vk::TRUE;
+        // Software is there for tests, which should reach every shader.
+        let has_dots =
+            v13.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE || self.is_software();
         let shaders = Shaders {
             subgroup,
-            matrix: tiles.into_iter().find(|&tile| Shaders::takes(subgroup, tile)),
-            rounds_to_even: v12.shader_rounding_mode_rte_float16 == vk::TRUE,
+            matrix,
+            // Sums that are rounded towards zero would be biased.
+            packed_halves: most >= Arithmetic::Packed && matrix.is_none() && has_halves && rounds_to_even,
+            integer_dots: most >= Arithmetic::Packed && has_dots,
+            rounds_to_even,
+            // Its compiler has been seen to hang on the sampling shaders.
+            samples: v12.driver_id != vk::DriverId::NVIDIA_PROPRIETARY,
             unrolls: !self.is_software(),
             push_constant_bytes: limits.max_push_constants_size.min(256) as usize,
         };

@@ -45,10 +45,11 @@ impl Context {
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
             .buffer_device_address(true)
             .timeline_semaphore(true)
-            .shader_float16(is_cooperative)
+            .shader_float16(is_cooperative || profile.shaders.packed_halves)
             .vulkan_memory_model(is_cooperative)
             .vulkan_memory_model_device_scope(is_cooperative);
         let mut v13 = vk::PhysicalDeviceVulkan13Features::default()
+            .shader_integer_dot_product(true)
             .subgroup_size_control(true)
             .compute_full_subgroups(true);
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);

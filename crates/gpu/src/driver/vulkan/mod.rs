@@ -22,7 +22,7 @@ use crate::codegen::glsl;
 use crate::driver::interface::{Driver, Function, Queue, RESERVED_BYTES};
 use crate::driver::stream_queue::StreamQueue;
 use crate::plan::launch::Kernel;
-use crate::select::Target;
+use crate::select::{Arithmetic, Target};
 
 pub struct Vulkan {
     number: usize,
@@ -48,12 +48,11 @@ impl Vulkan {
         Adapter::all().map_or(0, |all| all.len())
     }
 
-    /// Unless `cooperative`, it leaves cooperative matrices unused.
-    pub fn open(number: usize, cooperative: bool) -> Result<Self> {
+    pub fn open(number: usize, arithmetic: Arithmetic) -> Result<Self> {
         let adapter = Adapter::all()?.into_iter().nth(number);
         let adapter =
             adapter.ok_or_else(|| unusable("Vulkan finds no such GPU; install your graphics driver"))?;
-        let profile = adapter.profile(cooperative)?;
+        let profile = adapter.profile(arithmetic)?;
         let target = Target::vulkan(profile.shaders, profile.size);
         let memory = Memory::new(Arc::new(Context::new(adapter, profile)?));
         Ok(Self { number, target, shared: Arc::new(Shared { pipelines: RwLock::default(), memory }) })

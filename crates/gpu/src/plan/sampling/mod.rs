@@ -49,7 +49,7 @@ impl Sampler {
     /// Where the results are. A token for each row comes first.
     pub const RESULTS: Pointer = Pointer { region: Region::Samples, offset: 0 };
 
-    /// `None` if a row of logits is too long for the kernels, and on Vulkan, which has no such shaders.
+    /// `None` if a row of logits is too long for the kernels, or the device leaves sampling to the host.
     pub fn new(graph: &Graph, target: &Target, limits: &Limits) -> Option<Self> {
         let (vocabulary, columns) = (graph.vocabulary(), graph.logit_count());
         let stride = graph.output_width();
@@ -70,7 +70,8 @@ impl Sampler {
             workspaces,
             bytes: cursor.bytes,
         };
-        (columns <= sampling::MAX_COLUMNS && target.shaders().is_none()).then_some(sampler)
+        (columns <= sampling::MAX_COLUMNS && target.shaders().is_none_or(|shaders| shaders.samples))
+            .then_some(sampler)
     }
 
     /// The size of [`Region::Samples`].

@@ -4,7 +4,7 @@ use super::desc::{GemmDesc, SegmentDesc};
 use crate::select::config::{Epilogue, KernelConfig, ProductConfig, ProductSegment, ProductShader};
 use crate::select::selected::Selected;
 use crate::select::target::Target;
-use crate::select::tiles::K_TILE;
+use crate::select::tiles::{K_TILE, ROW_TILE};
 
 pub const MAX_GEMV_TOKENS: usize = 8;
 /// The largest subgroup. Every block is whole subgroups.
@@ -16,17 +16,17 @@ const MAX_GEMM_ROWS: usize = 128;
 pub fn gemv(desc: &GemmDesc, tokens: usize, target: &Target) -> Selected {
     /// What a multiprocessor holds at once, about.
     const RESIDENT_THREADS: usize = 2048;
-    const MAX_PARTS: usize = 32;
     let batches = desc.tokens.div_ceil(tokens);
     let rows = batches * desc.heads * desc.matrices().map(|matrix| matrix.rows).sum::<usize>();
-    let max_parts = (RESIDENT_THREADS * target.size.multiprocessors / rows).clamp(4, MAX_PARTS);
+    let max_parts =
+        (RESIDENT_THREADS * target.size.multiprocessors / rows).clamp(4, target.max_threads() / ROW_TILE);
     let segment = |segment: &SegmentDesc| {
         let k_step = K_TILE * segment.matrix.packed_k_tiles().min(2);
         let steps = K_TILE * desc.k_tiles / k_step;
         // The threads that share a row take equally many steps, as nearly as can be.
         let parts = steps.div_ceil(steps.div_ceil(max_parts));
         let parts = if parts > 2 { parts.next_multiple_of(4) } else { parts };
-        let threads = (16 * parts).max(MIN_THREADS);
+        let threads = (ROW_TILE * parts).max(MIN_THREADS);
         config(segment, threads, threads / parts, k_step)
     };
     select(ProductShader::Gemv, desc, desc.segments.iter().map(segment).collect(), tokens, batches)
@@ -49,7 +49,11 @@ pub fn gemm(desc: &GemmDesc, tokens: usize, rows: usize, target: &Target) -> Sel
     let mut sizes = [MAX_GEMM_ROWS, 64].into_iter().filter(|&size| size >= fewest);
     let block_rows =
         sizes.find(|&size| blocks(desc, tiles, size) >= target.size.multiprocessors).unwrap_or(fewest);
-    let fits = (block_rows + tokens) * (2 * K_TILE + 16) <= target.size.shared_bytes;
+    // Sums in f16 last for a step, so its length must not depend on the tile, or results would on the batch.
+    let is_packed = target.shaders().is_some_and(|shaders| shaders.packed_halves);
+    let staged_rows =
+        if is_packed { MAX_GEMM_ROWS + target.tuning.max_gemm_tokens } else { block_rows + tokens };
+    let fits = staged_rows * (2 * K_TILE + 16) <= target.size.shared_bytes;
     let k_step = if fits { K_TILE } else { K_TILE / 2 };
     let segments = desc.segments.iter().map(|segment| config(segment, 2 * block_rows, block_rows, k_step));
     select(ProductShader::Gemm, desc, segments.collect(), tokens, tiles)
