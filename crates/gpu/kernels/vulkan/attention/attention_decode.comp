@@ -1,12 +1,10 @@
 // Decode attention over the paged KV cache, with split-KV. It also runs all sparse attention.
 //
-// Grid:  (KV splits, KV heads x head blocks x column blocks, rows). The last split to finish merges them all,
-// in
-//        a fixed order. Given `spans`, the last axis counts those, and only the spans of one row are
-//        computed.
+// Grid:  (KV splits, KV heads x head blocks x column blocks, rows). The last split to finish merges them
+//        all, in a fixed order. Given `spans`, the last axis counts those, and only the spans of one row
+//        are computed.
 // Block: it takes KEYS keys at a time. Eight lanes compute a key's scores. Then 16 threads take every
-// PARTS-th
-//        value, eight columns each, and keep an online softmax of their own.
+//        PARTS-th value, eight columns each, and keep an online softmax of their own.
 // Constants: those of attention.glsl, and HEADS (query heads per block).
 #include "common/common.glsl"
 #include "attention/attention.glsl"

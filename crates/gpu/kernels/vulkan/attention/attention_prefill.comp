@@ -5,8 +5,7 @@
 // Block: each team multiplies TILE_M queries. Their scores pass through shared memory, where LANES threads
 //        compute each query's softmax.
 // Constants: those of attention.glsl and matrix.glsl; KEY_STEP, the keys' columns that are staged at once;
-// and
-//   KEEPS_QUERIES, whether all of the queries' columns stay in shared memory.
+//   and KEEPS_QUERIES, whether all of the queries' columns stay in shared memory.
 #include "common/common.glsl"
 #include "attention/attention.glsl"
 

@@ -29,7 +29,6 @@ void convert_inputs(ConstWord4s inputs, uint first_vector, uint first_slot) {
     const float scale = operand_scale(lanes_max(max(amax_of(left), amax_of(right)), 2)) / 8;
     const uvec2 first = bytes_of(left, inverse_power(scale)), second = bytes_of(right, inverse_power(scale));
     input_bytes[first_slot + at] = uvec4(first.x, second.x, first.y, second.y);
-    // The sum also passes a NaN on.
     const float sum = lanes_sum(dot(left + right, vec4(1)), 2);
     if (at % 2 == 0) input_groups[(first_slot + at) / 2] = vec2(scale, sum);
   }

@@ -1,6 +1,6 @@
 // The block types. `fetch` loads what a group of a packed tile needs, and `decode` turns that into its 16
 // weights times `gain`. The two are apart so that other work can hide the loads. dacapo_gguf describes each
-// type's bytes, and layout.glsl where they are.
+// type's bytes, and layout.glsl where they are. Most types decode through `levels_of`.
 //
 // The includer defines Tile, vector_at and half_at, and the whole block calls prepare_format first.
 #pragma once
@@ -16,7 +16,7 @@ struct Group {
 struct GroupIndex {
   uint first, offset, run;
 };
-// index / unit % count, and index / unit. Both are powers of two.
+// index / unit % count, and index / unit. The unit and the count are powers of two.
 uint digit(GroupIndex g, const uint unit, const uint count) {
   return (unit * count <= g.run ? 0 : g.first / unit % count) + g.offset / unit % count;
 }

@@ -2,7 +2,8 @@
 //
 // Grid:  (blocks of channels, groups of ROWS_PER_THREAD rows).
 // Block: a thread for each channel. It computes every tile of TILE_ROWS rows of a span that starts in its
-// group. Constants: CHANNELS, TAPS, ROWS_PER_THREAD.
+//        group.
+// Constants: CHANNELS, TAPS, ROWS_PER_THREAD.
 //
 // A slot of state is [earlier input][channel]. A span's first tile covers all rows that read the state, so
 // its thread can replace the state in place.
