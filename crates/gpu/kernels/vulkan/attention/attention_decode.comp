@@ -3,21 +3,32 @@
 // Grid:  (KV splits, KV heads x head blocks x column blocks, rows). The last split to finish merges them
 //        all, in a fixed order. Given `spans`, the last axis counts those, and only the spans of one row
 //        are computed.
-// Block: it takes KEYS keys at a time. Eight lanes compute a key's scores. Then 16 threads take every
-//        PARTS-th value, eight columns each, and keep an online softmax of their own.
+// Block: eight lanes take one head and every PARTS-th key, and keep an online softmax of their own.
+//        Neighbours have other heads of the same key, and so share its loads.
 // Constants: those of attention.glsl, and HEADS (query heads per block).
 #include "common/common.glsl"
 #include "attention/attention.glsl"
 #include "common/last_block.glsl"
 
-const uint KEYS = 64, PARTS = THREADS / 16, HEAD_BLOCKS = CEIL_DIV(GROUP, HEADS), QUADS = COLUMNS / 4;
+const uint PARTS = THREADS / 8 / HEADS, HEAD_BLOCKS = CEIL_DIV(GROUP, HEADS), QUADS = COLUMNS / 4;
+// A lane's vectors of a key and of a value, and the keys that it loads at once.
+const uint KEY_VECTORS = CEIL_DIV(KEY_DIM, 64), VALUE_VECTORS = CEIL_DIV(COLUMNS, 64);
+const uint OWN_KEYS = clamp(16 / (KEY_VECTORS + VALUE_VECTORS), 1, 4), KEYS = OWN_KEYS * PARTS;
 // Short contexts are not split, since merging takes longer than a few more keys.
-const uint MAX_UNSPLIT_KEYS = 2 * KEYS;
+const uint MAX_UNSPLIT_KEYS = MAX(2 * KEYS, 128);
 
-shared uvec4 queries[HEADS][KEY_DIM / 8];
-shared float scores[2][HEADS][KEYS];
-// A partial result is a head's unnormalized outputs, and then its largest score and its sum of exponentials.
-shared vec4 partials[PARTS][HEADS][QUADS + 1];
+#define lane (thread % 8)
+#define own_head (thread / 8 % HEADS)
+#define part (thread / 8 / HEADS)
+
+// A partial result is a head's unnormalized outputs, its largest score and its sum of exponentials. A lane
+// has some of the outputs' quads.
+vec4 sums[2 * VALUE_VECTORS];
+vec2 statistics;
+uint quad_of(uint i) { return i / 2 * 16 + 2 * lane + i % 2; }
+
+shared vec4 part_sums[2 * VALUE_VECTORS][THREADS];
+shared vec2 part_statistics[HEADS][PARTS];
 
 uint row;
 RowInfo info;
@@ -38,12 +49,43 @@ Entry visible_entry(uint kv_head, int position) {
   return entry_at(info.table, kv_head, position < 0 ? info.position : position);
 }
 
-// Adds a partial result's four columns and its statistics to others.
-void merge(inout vec4 values, inout vec2 statistics, vec4 other_values, vec2 other) {
-  const float row_max = max(statistics.x, other.x);
-  const vec2 weights = exp2(vec2(statistics.x, other.x) - row_max);
-  values = values * weights.x + other_values * weights.y;
-  statistics = vec2(row_max, statistics.y * weights.x + other.y * weights.y);
+void clear() {
+  UNROLL
+  for (uint i = 0; i < sums.length(); i++) sums[i] = vec4(0);
+  statistics = vec2(INITIAL_MAX, 0);
+}
+
+// Makes the partial result relative to a score that is at least its largest.
+void rebase(float row_max) {
+  const float factor = exp2(statistics.x - row_max);
+  UNROLL
+  for (uint i = 0; i < sums.length(); i++) sums[i] *= factor;
+  statistics = vec2(row_max, statistics.y * factor);
+}
+
+// All get their head's statistics. The first parts each return the quad of their number.
+vec4 merge_parts() {
+  if (lane == 0) part_statistics[own_head][part] = statistics;
+  barrier();
+  float row_max = INITIAL_MAX, row_sum = 0;
+  UNROLL
+  for (uint i = 0; i < PARTS; i += 8) row_max = max(row_max, part_statistics[own_head][i + lane].x);
+  rebase(lanes_max(row_max, 8));
+  UNROLL
+  for (uint i = 0; i < PARTS; i += 8) {
+    const vec2 other = part_statistics[own_head][i + lane];
+    row_sum += other.y * exp2(other.x - statistics.x);
+  }
+  statistics.y = lanes_sum(row_sum, 8);
+  UNROLL
+  for (uint i = 0; i < sums.length(); i++) part_sums[i][thread] = sums[i];
+  barrier();
+  vec4 total = vec4(0);
+  if (part < sums.length()) {
+    UNROLL
+    for (uint i = 0; i < PARTS; i++) total += part_sums[part][8 * (i * HEADS + own_head) + lane];
+  }
+  return total;
 }
 
 void main() {
@@ -68,109 +110,80 @@ void main() {
 
   const uint kv_head = block.y / (COLUMN_BLOCKS * HEAD_BLOCKS),
              first_column = block.y % COLUMN_BLOCKS * COLUMNS;
-  const uint first_head = kv_head * GROUP + block.y / COLUMN_BLOCKS % HEAD_BLOCKS * HEADS;
-  const uint last_head = kv_head * GROUP + GROUP - 1;
-  for (uint item = thread; item < HEADS * KEY_DIM / 8; item += THREADS) {
-    const uint head = item / (KEY_DIM / 8), at = item % (KEY_DIM / 8);
-    queries[head][at] = load_query(row, min(first_head + head, last_head), 8 * at);
-  }
-  barrier();
+  const uint in_group = block.y / COLUMN_BLOCKS % HEAD_BLOCKS * HEADS + own_head;
+  const uint head = kv_head * GROUP + min(in_group, GROUP - 1);
+  uvec4 query[KEY_VECTORS];
+  UNROLL
+  for (uint i = 0, at = 8 * lane; i < KEY_VECTORS; i++, at += 64)
+    query[i] = KEY_DIM % 64 == 0 || at < KEY_DIM ? load_query(row, head, at) : uvec4(0);
 
   // ---- Main loop ----
 
-  const uint part = thread / 16, vector = min(thread % 16, COLUMNS / 8 - 1);
-  mat2x4 sums[HEADS];
-  vec2 statistics[HEADS];
-  UNROLL
-  for (uint head = 0; head < HEADS; head++) sums[head] = mat2x4(0), statistics[head] = vec2(INITIAL_MAX, 0);
-  uint stage = 0;
+  clear();
   NO_UNROLL
   for (int start = first_key + int(block.x * KEYS); start <= last_key; start += int(splits * KEYS)) {
-    uvec4 values[KEYS / PARTS];
+    int positions[OWN_KEYS];
+    uvec4 keys[OWN_KEYS][KEY_VECTORS], values[OWN_KEYS][VALUE_VECTORS];
     UNROLL
-    for (uint i = 0; i < KEYS / PARTS; i++) {
-      const Entry entry = visible_entry(kv_head, position_of(start + int(i * PARTS + part)));
-      values[i] = load_cached(entry, true, first_column + 8 * vector);
+    for (uint key = 0; key < OWN_KEYS; key++) {
+      positions[key] = position_of(start + int(key * PARTS + part));
+      const Entry entry = visible_entry(kv_head, positions[key]);
+      UNROLL
+      for (uint i = 0; i < KEY_VECTORS; i++)
+        keys[key][i] = load_cached(entry, false, min(64 * i + 8 * lane, KEY_DIM - 8));
+      UNROLL
+      for (uint i = 0; i < VALUE_VECTORS; i++)
+        values[key][i] = load_cached(entry, true, first_column + min(64 * i + 8 * lane, COLUMNS - 8));
     }
 
+    float scores[OWN_KEYS], row_max = statistics.x;
     UNROLL
-    for (uint i = 0; i < 8 * KEYS / THREADS; i++) {
-      const uint key = (i * THREADS + thread) / 8;
-      const int position = position_of(start + int(key));
-      const Entry entry = visible_entry(kv_head, position);
-      vec4 products[HEADS];
+    for (uint key = 0; key < OWN_KEYS; key++) {
+      vec2 products = vec2(0);
       UNROLL
-      for (uint head = 0; head < HEADS; head++) products[head] = vec4(0);
-      UNROLL
-      for (uint first = 0; first < KEY_DIM / 8; first += 8) {
-        const uint at = first + thread % 8;
-        if (first + 8 > KEY_DIM / 8 && at >= KEY_DIM / 8) continue;
-        const uvec4 halves = load_cached(entry, false, 8 * at);
-        UNROLL
-        for (uint head = 0; head < HEADS; head++) {
-          products[head] += unpack_half4(halves.xy) * unpack_half4(queries[head][at].xy);
-          products[head] += unpack_half4(halves.zw) * unpack_half4(queries[head][at].zw);
-        }
-      }
-      UNROLL
-      for (uint head = 0; head < HEADS; head++) {
-        const float product = lanes_sum(dot(products[head], vec4(1)), 8);
-        if (thread % 8 == head)
-          scores[stage][head][key] =
-              position < 0 ? MASKED
-                           : score_of(product, row, min(first_head + head, last_head), last - position);
-      }
+      for (uint i = 0; i < 4 * KEY_VECTORS; i++)
+        products += unpackHalf2x16(keys[key][i / 4][i % 4]) * unpackHalf2x16(query[i / 4][i % 4]);
+      const float product = lanes_sum(products.x + products.y, 8);
+      scores[key] = positions[key] < 0 ? MASKED : score_of(product, row, head, last - positions[key]);
+      row_max = max(row_max, scores[key]);
     }
-    barrier();
-
+    rebase(row_max);
     UNROLL
-    for (uint head = 0; head < HEADS; head++) {
-      float row_max = statistics[head].x;
+    for (uint key = 0; key < OWN_KEYS; key++) {
+      const float weight = exp2(scores[key] - row_max);
       UNROLL
-      for (uint i = 0; i < KEYS / PARTS; i++) row_max = max(row_max, scores[stage][head][i * PARTS + part]);
-      const float rescale = exp2(statistics[head].x - row_max);
-      sums[head] *= rescale, statistics[head] = vec2(row_max, statistics[head].y * rescale);
-      UNROLL
-      for (uint i = 0; i < KEYS / PARTS; i++) {
-        const float weight = exp2(scores[stage][head][i * PARTS + part] - row_max);
-        sums[head] += weight * mat2x4(unpack_half4(values[i].xy), unpack_half4(values[i].zw));
-        statistics[head].y += weight;
+      for (uint i = 0; i < VALUE_VECTORS; i++) {
+        sums[2 * i] += weight * unpack_half4(values[key][i].xy);
+        sums[2 * i + 1] += weight * unpack_half4(values[key][i].zw);
       }
-    }
-    stage ^= 1;
-  }
-
-  // ---- Merge the parts. A thread has four columns of one head. ----
-
-  if (thread % 16 < COLUMNS / 8) {
-    UNROLL
-    for (uint head = 0; head < HEADS; head++) {
-      partials[part][head][2 * vector] = sums[head][0], partials[part][head][2 * vector + 1] = sums[head][1];
-      if (vector == 0) partials[part][head][QUADS] = statistics[head].xyxy;
+      statistics.y += weight;
     }
   }
-  barrier();
-  const uint head = min(thread / QUADS, HEADS - 1), quad = thread % QUADS;
-  const bool has_output = thread < HEADS * QUADS && first_head + head <= last_head;
-  vec4 total = vec4(0);
-  vec2 merged = vec2(INITIAL_MAX, 0);
-  UNROLL
-  for (uint i = 0; i < PARTS; i++) merge(total, merged, partials[i][head][quad], partials[i][head][QUADS].xy);
+  vec4 total = merge_parts();
+  const bool has_quad = part < sums.length() && quad_of(part) < QUADS;
 
-  // ---- Merge the splits, in the block that finishes last ----
+  // ---- Merge the splits, in the block that finishes last. A part takes every PARTS-th. ----
 
   if (splits > 1) {
     const uint item = block.z * gl_NumWorkGroups.y + block.y, STRIDE = HEADS * (QUADS + 1);
     CoherentFloat4s stored =
-        CoherentFloat4s(args.partials + 16 * (item * gl_NumWorkGroups.x * STRIDE + head * (QUADS + 1)));
-    if (has_output) stored.at[block.x * STRIDE + quad] = total;
-    if (has_output && quad == 0) stored.at[block.x * STRIDE + QUADS] = merged.xyxy;
-    if (!is_last_block(item, splits) || !has_output) return;
-    total = vec4(0), merged = vec2(INITIAL_MAX, 0);
-    for (uint i = 0; i < splits; i++)
-      merge(total, merged, stored.at[i * STRIDE + quad], stored.at[i * STRIDE + QUADS].xy);
+        CoherentFloat4s(args.partials + 16 * (item * gl_NumWorkGroups.x * STRIDE + own_head * (QUADS + 1)));
+    if (has_quad) stored.at[block.x * STRIDE + quad_of(part)] = total;
+    if (part == 0 && lane == 0) stored.at[block.x * STRIDE + QUADS] = statistics.xyxy;
+    if (!is_last_block(item, splits)) return;
+    clear();
+    for (uint split = part; split < splits; split += PARTS) {
+      const vec2 other = stored.at[split * STRIDE + QUADS].xy;
+      rebase(max(statistics.x, other.x));
+      const float weight = exp2(other.x - statistics.x);
+      UNROLL
+      for (uint i = 0; i < sums.length(); i++)
+        sums[i] += weight * stored.at[split * STRIDE + min(quad_of(i), QUADS - 1)];
+      statistics.y += weight * other.y;
+    }
+    total = merge_parts();
   }
-  if (has_output)
-    store_output(total * inverse_sum(row, first_head + head, merged.x, merged.y), row, first_head + head,
-                 first_column + 4 * quad);
+  if (has_quad && in_group < GROUP)
+    store_output(total * inverse_sum(row, head, statistics.x, statistics.y), row, head,
+                 first_column + 4 * quad_of(part));
 }

@@ -21,6 +21,14 @@ const uint WEIGHTS_AT = SCORES_AT + QUERIES * SCORE_PITCH;
 
 // A key is loaded by this many neighbouring threads.
 const uint KEY_THREADS = THREADS / KEYS;
+#define own_key (thread / KEY_THREADS)
+#define key_lane (thread % KEY_THREADS)
+// The next step's keys are on their way into registers while the teams multiply.
+uvec4 keys[CEIL_DIV(KEY_STEP / 8, KEY_THREADS)];
+
+// A query's scores may exceed the one that they are relative to by this much, so its sums are seldom
+// rescaled. The idea is FlashAttention-4's.
+const float MAX_EXCESS = 8;
 
 SpanInfo span;
 uint first_query, kv_head;
@@ -59,6 +67,12 @@ void stage_queries(uint first_column) {
   }
 }
 
+void fetch_keys(Entry entry, uint column) {
+  UNROLL
+  for (uint i = 0, at = key_lane; i < keys.length(); i++, at += KEY_THREADS)
+    keys[i] = load_cached(entry, false, column + 8 * min(at, KEY_STEP / 8 - 1));
+}
+
 void main() {
   if (!find_tile(block.y)) return;
   kv_head = block.x / COLUMN_BLOCKS;
@@ -74,11 +88,19 @@ void main() {
   UNROLL
   for (uint n = 0; n < COLUMNS / TILE_N; n++) sums[n] = zero_sums();
   float row_max = INITIAL_MAX, row_sum = 0;
+  // A masked entry may hold anything, including NaN, so the nearest visible one is read instead.
+#define OWN_ENTRY(start) entry_at(span.table, kv_head, clamp(start + int(own_key), first_key, last_key))
+  const int first_start = first_key / int(KEYS) * int(KEYS);
+  Entry next = OWN_ENTRY(first_start);
+  fetch_keys(next, 0);
   NO_UNROLL
-  for (int start = first_key / int(KEYS) * int(KEYS); start <= last_key; start += int(KEYS)) {
-    // A masked entry may hold anything, including NaN, so the nearest visible one is read instead.
-    const uint key = thread / KEY_THREADS, key_lane = thread % KEY_THREADS;
-    const Entry entry = entry_at(span.table, kv_head, clamp(start + int(key), first_key, last_key));
+  for (int start = first_start; start <= last_key; start += int(KEYS)) {
+    const Entry entry = next;
+    next = OWN_ENTRY(start + int(KEYS));
+    uvec4 values[CEIL_DIV(COLUMNS / 8, KEY_THREADS)];
+    UNROLL
+    for (uint i = 0, at = key_lane; i < values.length(); i++, at += KEY_THREADS)
+      values[i] = load_cached(entry, true, first_column + 8 * min(at, COLUMNS / 8 - 1));
 
     // ---- S = Q K^T ----
     Sums products[KEYS / TILE_N];
@@ -86,18 +108,15 @@ void main() {
     for (uint n = 0; n < KEYS / TILE_N; n++) products[n] = zero_sums();
     NO_UNROLL
     for (uint column = 0; column < KEY_DIM; column += KEY_STEP) {
-      uvec4 keys[CEIL_DIV(KEY_STEP / 8, KEY_THREADS)];
-      UNROLL
-      for (uint i = 0, at = key_lane; i < keys.length(); i++, at += KEY_THREADS)
-        keys[i] = load_cached(entry, false, column + 8 * min(at, KEY_STEP / 8 - 1));
       barrier();
       if (KEEPS_QUERIES == 0) stage_queries(column);
       UNROLL
       for (uint i = 0, at = key_lane; i < keys.length(); i++, at += KEY_THREADS)
-        if (at < KEY_STEP / 8) tiles[KV_AT + key * KEY_PITCH + at] = keys[i];
+        if (at < KEY_STEP / 8) tiles[KV_AT + own_key * KEY_PITCH + at] = keys[i];
       barrier();
-      UNROLL
-      for (uint k = 0; k < KEY_STEP; k += TILE_K) {
+      const bool is_last = column + KEY_STEP == KEY_DIM;
+      fetch_keys(is_last ? next : entry, is_last ? 0 : column + KEY_STEP);
+      EACH_K(KEY_STEP) {
         const Left left =
             load_left(team_query * QUERY_PITCH + (KEEPS_QUERIES != 0 ? column / 8 : 0), QUERY_PITCH, k);
         UNROLL
@@ -106,10 +125,6 @@ void main() {
               multiply_add(left, load_transposed(KV_AT + n * TILE_N * KEY_PITCH, KEY_PITCH, k), products[n]);
       }
     }
-    uvec4 values[CEIL_DIV(COLUMNS / 8, KEY_THREADS)];
-    UNROLL
-    for (uint i = 0, at = key_lane; i < values.length(); i++, at += KEY_THREADS)
-      values[i] = load_cached(entry, true, first_column + 8 * min(at, COLUMNS / 8 - 1));
     UNROLL
     for (uint n = 0; n < KEYS / TILE_N; n++)
       store_sums(products[n], team_scores + n * TILE_N / 4, SCORE_PITCH);
@@ -117,21 +132,27 @@ void main() {
 
     // ---- The online softmax. A query's scores give way to the factor for its sums. ----
     vec4 scores[OWN_QUADS];
-    float new_max = row_max;
+    const int own_start = start + int(4 * (thread % LANES * OWN_QUADS));
     UNROLL
     for (uint quad = 0; quad < OWN_QUADS; quad++) {
       scores[quad] = uintBitsToFloat(tiles[own_scores + quad]);
       UNROLL
-      for (uint i = 0; i < 4; i++) {
-        const int seen = start + int(4 * (thread % LANES * OWN_QUADS + quad) + i);
-        scores[quad][i] = seen >= own_first && seen <= own_last
-                              ? score_of(scores[quad][i], row, head, position - seen)
-                              : MASKED;
-        new_max = max(new_max, scores[quad][i]);
-      }
+      for (uint i = 0; i < 4; i++)
+        scores[quad][i] = score_of(scores[quad][i], row, head, position - own_start - int(4 * quad + i));
     }
+    if (start < own_first || start + int(KEYS) - 1 > own_last) {
+      UNROLL
+      for (int i = 0; i < 4 * OWN_QUADS; i++)
+        if (own_start + i < own_first || own_start + i > own_last) scores[i / 4][i % 4] = MASKED;
+    }
+    float new_max = row_max;
+    UNROLL
+    for (uint i = 0; i < 4 * OWN_QUADS; i++) new_max = max(new_max, scores[i / 4][i % 4]);
     new_max = lanes_max(new_max, LANES);
+    if (new_max <= row_max + MAX_EXCESS) new_max = row_max;
     const float rescale = new_max == row_max ? 1 : exp2(row_max - new_max);
+    // A team of several subgroups cannot vote.
+    const bool rescales = TEAM > SUBGROUP || subgroupAny(rescale != 1);
     row_max = new_max, row_sum *= rescale;
     UNROLL
     for (uint quad = 0; quad < OWN_QUADS; quad += 2) {
@@ -139,19 +160,20 @@ void main() {
       row_sum += dot(low + high, vec4(1));
       tiles[WEIGHTS_AT + query * WEIGHT_PITCH + (thread % LANES * OWN_QUADS + quad) / 2] =
           uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
-      tiles[own_scores + quad] = tiles[own_scores + quad + 1] = uvec4(floatBitsToUint(rescale));
+      if (rescales) tiles[own_scores + quad] = tiles[own_scores + quad + 1] = uvec4(floatBitsToUint(rescale));
     }
     UNROLL
     for (uint i = 0, at = key_lane; i < values.length(); i++, at += KEY_THREADS)
-      if (at < COLUMNS / 8) tiles[KV_AT + key * VALUE_PITCH + at] = values[i];
+      if (at < COLUMNS / 8) tiles[KV_AT + own_key * VALUE_PITCH + at] = values[i];
     barrier();
 
     // ---- O = O * factor + P V ----
-    const Sums factors = load_sums(team_scores, SCORE_PITCH);
-    UNROLL
-    for (uint n = 0; n < COLUMNS / TILE_N; n++) sums[n] = times_each(sums[n], factors);
-    UNROLL
-    for (uint k = 0; k < KEYS; k += TILE_K) {
+    if (rescales) {
+      const Sums factors = load_sums(team_scores, SCORE_PITCH);
+      UNROLL
+      for (uint n = 0; n < COLUMNS / TILE_N; n++) sums[n] = times_each(sums[n], factors);
+    }
+    EACH_K(KEYS) {
       const Left left = load_left(WEIGHTS_AT + team_query * WEIGHT_PITCH, WEIGHT_PITCH, k);
       UNROLL
       for (uint n = 0; n < COLUMNS / TILE_N; n++)
@@ -163,12 +185,14 @@ void main() {
   // ---- Normalize and store, KEYS columns at a time ----
 
   const float factor = inverse_sum(row, head, row_max, lanes_sum(row_sum, LANES));
-  UNROLL
+  NO_UNROLL
   for (uint column = 0; column < COLUMNS; column += KEYS) {
     team_barrier();
+    // NVIDIA's compiler does not unroll the outer loop, and a variable index would move the sums to memory.
     UNROLL
-    for (uint n = 0; n < KEYS / TILE_N; n++)
-      store_sums(sums[column / TILE_N + n], team_scores + n * TILE_N / 4, SCORE_PITCH);
+    for (uint n = 0; n < COLUMNS / TILE_N; n++)
+      if (n * TILE_N / KEYS * KEYS == column)
+        store_sums(sums[n], team_scores + n * TILE_N % KEYS / 4, SCORE_PITCH);
     team_barrier();
     if (first_query + query < span.rows * GROUP) {
       UNROLL

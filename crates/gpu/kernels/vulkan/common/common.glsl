@@ -11,6 +11,7 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #extension GL_KHR_shader_subgroup_arithmetic : require
 #extension GL_KHR_shader_subgroup_shuffle : require
+#extension GL_KHR_shader_subgroup_vote : require
 #if COOPERATIVE
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
@@ -102,7 +103,9 @@ struct Operand {
 };
 u64 row_of(Operand operand, uint row, uint width) { return operand.values + u64(row) * (2 * width); }
 float scale_of(Operand operand, uint row) {
-  return operand.scales != 0 ? Floats(operand.scales).at[row] : OPERAND_SCALE;
+  // lavapipe makes a uniform load even in a branch that is not taken, so the address is never null.
+  const float stored = Floats(operand.scales != 0 ? operand.scales : operand.values).at[row];
+  return operand.scales != 0 ? stored : OPERAND_SCALE;
 }
 
 // The f32 `values` if they are not null, or else the next GEMM's operand.

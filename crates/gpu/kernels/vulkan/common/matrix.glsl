@@ -22,6 +22,11 @@ void team_barrier() {
 #define Right coopmat<float16_t, gl_ScopeSubgroup, TILE_K, TILE_N, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, TILE_M, TILE_N, gl_MatrixUseAccumulator>
 
+// A loop with `k` at the first column of each tile.
+#define EACH_K(columns) \
+  UNROLL                \
+  for (uint k = 0; k < (columns); k += TILE_K)
+
 // The columns from `k` on.
 Left load_left(uint at, uint pitch, uint k) {
   Left left;
@@ -60,6 +65,12 @@ Sums times_each(Sums a, Sums b) { return a * b; }
 #define Left mat2x4
 #define Right mat4
 #define Sums mat2x4
+
+// Unrolled whole, this would take seconds to compile.
+#define EACH_K(columns)                                          \
+  NO_UNROLL                                                      \
+  for (uint vector = 0; vector < (columns) / 8; vector++) UNROLL \
+  for (uint side = 0, k = 8 * vector; side < 2; side++, k += 4)
 
 vec4 load_halves(uint at, uint column) {
   return unpack_half4(column % 8 == 0 ? tiles[at + column / 8].xy : tiles[at + column / 8].zw);

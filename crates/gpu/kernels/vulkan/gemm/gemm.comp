@@ -18,8 +18,8 @@ const uint TEAMS = THREADS / TEAM, SUMS_PITCH = TILE_N / 4 + 1;
 const uint TOKEN_TEAMS = MIN(TOKENS / TILE_M, TEAMS * 32 / BLOCK_ROWS), ROW_TEAMS = TEAMS / TOKEN_TEAMS;
 const uint TEAM_TOKENS = TOKENS / TOKEN_TEAMS, TEAM_ROWS = BLOCK_ROWS / ROW_TEAMS;
 const uint TOKEN_TILES = TEAM_TOKENS / TILE_M, ROW_TILES = TEAM_ROWS / TILE_N;
-// The groups that a thread loads for a step.
-const uint GROUPS = K_STEP / 32;
+// What a thread loads for a step: groups of weights, and vectors of the input.
+const uint GROUPS = K_STEP / 32, INPUTS = CEIL_DIV(TOKENS * STEP_VECTORS, THREADS);
 
 // Sums in f16 add far less error than any quantization, but more than weights in f16 have.
 #if PACKED_HALVES && !IS_FLOAT
@@ -29,7 +29,11 @@ const uint GROUPS = K_STEP / 32;
 #endif
 
 Group groups[GROUPS];
+uvec4 inputs[INPUTS];
 
+bool has_input(uint item) {
+  return INPUTS * THREADS == TOKENS * STEP_VECTORS || item < TOKENS * STEP_VECTORS;
+}
 uint first_group(uint step) { return (2 * step + thread / BLOCK_ROWS) * GROUPS; }
 GroupIndex group_index(uint step, uint i) { return GroupIndex(first_group(step) % TILE_GROUPS, i, GROUPS); }
 
@@ -37,7 +41,10 @@ void fetch_step(uint step, Tile first, ConstWord4s rows) {
   const Tile tile = later_tile(first, first_group(step) / TILE_GROUPS);
   UNROLL
   for (uint i = 0; i < GROUPS; i++) groups[i] = fetch(tile, group_index(step, i));
-  fetch_inputs(rows, step);
+  UNROLL
+  for (uint i = 0, item = thread; i < INPUTS; i++, item += THREADS)
+    if (has_input(item))
+      inputs[i] = rows.at[item / STEP_VECTORS * INPUT_PITCH + step * STEP_VECTORS + item % STEP_VECTORS];
 }
 
 void store_step(uint step, float gain) {
@@ -56,7 +63,18 @@ void store_step(uint step, float gain) {
     }
 #endif
   }
-  store_inputs();
+  UNROLL
+  for (uint i = 0, item = thread; i < INPUTS; i++, item += THREADS)
+    if (has_input(item)) store_input(inputs[i], INPUT_AT + item / STEP_VECTORS * PITCH, item % STEP_VECTORS);
+}
+
+// What the sums of the four rows from `row` on must be multiplied by. Floats have a gain of 1.
+vec4 row_factors(uint matrix, uint row) {
+  const uvec4 entries = ConstWord4s(args.segments.inverse_scales).at[weight_row(matrix, row) / 4];
+  vec4 factors;
+  UNROLL
+  for (uint i = 0; i < 4; i++) factors[i] = row_factor(entries[i]) * inverse_power(row_gain(entries[i]));
+  return factors;
 }
 
 void main() {
@@ -69,6 +87,8 @@ void main() {
   const float gain = row_gain(Words(args.segments.inverse_scales).at[weight_row(matrix, own_row)]);
   ConstWord4s rows = ConstWord4s(first_input(first_token, head));
   const uint team_token = team / ROW_TEAMS * TEAM_TOKENS, team_row = team % ROW_TEAMS * TEAM_ROWS;
+  // An expert's last tile ends in padding.
+  const bool has_tokens = ROUTED == 0 || Ints(args.scatter).at[first_token + team_token] >= 0;
 
   // ---- Main loop ----
 
@@ -81,7 +101,7 @@ void main() {
     store_step(step, gain);
     barrier();
     fetch_step(min(step + 1, COLUMNS / K_STEP - 1), first, rows);
-    multiply_step(team_token, team_row, sums);
+    if (has_tokens) multiply_step(team_token, team_row, sums);
     barrier();
   }
 
@@ -101,8 +121,8 @@ void main() {
       const vec4 total = uintBitsToFloat(tiles[sums_at + item / QUADS * SUMS_PITCH + item % QUADS]);
       // The next grouped GEMM reads the same slots.
       if (pair >= 0)
-        store_result(total * scale_of(args.input_, token), TO_OPERAND != 0 ? token : pair, head, matrix, row,
-                     IS_FLOAT == 0);
+        store_result(total * scale_of(args.input_, token) * row_factors(matrix, row),
+                     TO_OPERAND != 0 ? token : pair, head, matrix, row);
     }
     team_barrier();
   }

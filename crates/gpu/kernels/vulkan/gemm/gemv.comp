@@ -10,7 +10,7 @@
 
 const uint PARTS = THREADS / BLOCK_ROWS, STEPS = COLUMNS / K_STEP, STEP_GROUPS = K_STEP / 16;
 
-shared float partial_sums[TOKENS][PARTS][BLOCK_ROWS];
+shared float partial_sums[TOKENS][PARTS][BLOCK_ROWS], scales[TOKENS];
 
 #if INTEGER_DOTS && HAS_LEVELS
 #include "gemm/integer_dots.glsl"
@@ -36,13 +36,18 @@ void multiply_step(bool has_step, Group groups[STEP_GROUPS], uint first_group, C
 #endif
 
 void main() {
+  // A small matrix takes as long as its chain of loads, so all are issued early. The first batch does not
+  // wait to learn whether it is live, unless its experts might be anything.
   const uint first_token = block.x * TOKENS, live_rows = Words(args.live_rows).at[0], head = block.z;
-  if (first_token >= live_rows) return;
-  prepare_format();
   const uint matrix = ROUTED != 0 ? uint(Floats(row_of(args.experts, first_token)).at[head]) : head;
-  const uint row = thread % BLOCK_ROWS, part = thread / BLOCK_ROWS;
-  const Tile first = first_tile(matrix, block.y * BLOCK_ROWS + row);
+  if (ROUTED != 0 || block.x > 0)
+    if (first_token >= live_rows) return;
+  prepare_format();
+  const uint row = thread % BLOCK_ROWS, part = thread / BLOCK_ROWS, own_row = block.y * BLOCK_ROWS + row;
+  const Tile first = first_tile(matrix, own_row);
   const u64 inputs = first_input(first_token, head);
+  const uint entry = Words(args.segments.inverse_scales).at[weight_row(matrix, own_row)];
+  const float scale = scale_of(args.input_, first_token + thread % TOKENS);
 
   vec2 sums[TOKENS];
   UNROLL
@@ -62,7 +67,8 @@ void main() {
 
   UNROLL
   for (uint token = 0; token < TOKENS; token++)
-    partial_sums[token][part][row] = sums[token].x + sums[token].y;
+    partial_sums[token][part][row] = (sums[token].x + sums[token].y) * row_factor(entry);
+  if (thread < TOKENS) scales[thread] = scale;
   barrier();
   for (uint item = thread; item < TOKENS * BLOCK_ROWS / 4; item += THREADS) {
     const uint token = item / (BLOCK_ROWS / 4), at = item % (BLOCK_ROWS / 4) * 4;
@@ -70,7 +76,6 @@ void main() {
     vec4 total = vec4(0);
     UNROLL
     for (uint i = 0; i < 4 * PARTS; i++) total[i % 4] += partial_sums[token][i / 4][at + i % 4];
-    store_result(total * scale_of(args.input_, first_token + token), first_token + token, head, matrix,
-                 block.y * BLOCK_ROWS + at, false);
+    store_result(total * scales[token], first_token + token, head, matrix, block.y * BLOCK_ROWS + at);
   }
 }

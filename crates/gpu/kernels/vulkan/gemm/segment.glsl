@@ -46,13 +46,9 @@ vec4 gated(vec4 gate, vec4 up, uint pair) {
 #endif
 }
 
-// Stores one token's sums for the four rows from `row` on. `are_gained` if the weights had their rows' gains.
-void store_result(vec4 sums, uint token, uint head, uint matrix, uint row, const bool are_gained) {
+// Stores one token's results for the four rows from `row` on.
+void store_result(vec4 sums, uint token, uint head, uint matrix, uint row) {
   const uint index = weight_row(matrix, row) & ~3u;
-  const uvec4 entries = Word4s(args.segments.inverse_scales).at[index / 4];
-  UNROLL
-  for (uint i = 0; i < 4; i++)
-    sums[i] *= row_factor(entries[i]) * (are_gained ? inverse_power(row_gain(entries[i])) : 1);
   const Output result = args.segments.result;
 
 #if !TO_OPERAND

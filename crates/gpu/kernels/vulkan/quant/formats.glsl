@@ -226,12 +226,18 @@ Levels signed_levels(Group group, GroupIndex g) {
 #endif
 }
 
+// Without `precise`, compilers take out the common factor of a centred type, which costs an instruction.
+vec4 fused(vec4 x, float scale, float offset) {
+  precise const vec4 result = fma(x, vec4(scale), vec4(offset));
+  return result;
+}
+
 mat4 decode(Group group, GroupIndex g, float gain) {
   const Levels levels = levels_of(group, g, gain);
   mat4 weights;
   UNROLL
   for (uint i = 0; i < 4; i++)
-    weights[i] = bytes_plus_1024(levels.bytes[i]) * levels.scale + (levels.offset - 1024 * levels.scale);
+    weights[i] = fused(bytes_plus_1024(levels.bytes[i]), levels.scale, levels.offset - 1024 * levels.scale);
   return weights;
 }
 #endif

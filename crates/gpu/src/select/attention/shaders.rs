@@ -11,16 +11,21 @@ fn part_of(dim: usize) -> usize {
 }
 
 pub fn decode(desc: &AttentionDesc, target: &Target) -> Selected {
-    const THREADS: usize = 128;
+    const MAX_THREADS: usize = 512;
     const MAX_HEADS: usize = 4;
     const MAX_SPLITS: usize = 32;
-    let AttentionShape { kv_heads, group, value_dim, .. } = desc.shape;
+    /// Of shared memory, for its sums and statistics.
+    const THREAD_BYTES: usize = 65;
+    let AttentionShape { kv_heads, group, key_dim, value_dim, .. } = desc.shape;
     let (columns, heads) = (part_of(value_dim), group.div_ceil(group.div_ceil(MAX_HEADS)));
+    // A long query leaves registers for only half of the threads.
+    let room = (target.size.shared_bytes / THREAD_BYTES).min(MAX_THREADS >> usize::from(key_dim > 256));
+    let threads = room.min(target.max_threads()) / (64 * heads) * (64 * heads);
     let blocks_per_token = kv_heads * group.div_ceil(heads) * (value_dim / columns);
     let blocks = desc.tokens * blocks_per_token;
     let max_splits = if desc.deterministic { 1 } else { MAX_SPLITS };
-    let splits = (4 * target.size.multiprocessors / blocks).clamp(1, max_splits);
-    desc.on(AttentionKernel::Decode { heads, pages_ahead: 0, has_prologue: false }, columns, THREADS)
+    let splits = (MAX_THREADS / threads * target.size.multiprocessors / blocks).clamp(1, max_splits);
+    desc.on(AttentionKernel::Decode { heads, pages_ahead: 0, has_prologue: false }, columns, threads)
         .grid([splits, blocks_per_token, desc.tokens])
         .workspace_bytes(if splits > 1 { blocks * splits * 4 * heads * (columns + 4) } else { 0 })
 }

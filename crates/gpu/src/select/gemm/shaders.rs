@@ -15,7 +15,7 @@ const MAX_GEMM_ROWS: usize = 128;
 /// `tokens` are those of a block.
 pub fn gemv(desc: &GemmDesc, tokens: usize, target: &Target) -> Selected {
     /// What a multiprocessor holds at once, about.
-    const RESIDENT_THREADS: usize = 2048;
+    const RESIDENT_THREADS: usize = 1024;
     let batches = desc.tokens.div_ceil(tokens);
     let rows = batches * desc.heads * desc.matrices().map(|matrix| matrix.rows).sum::<usize>();
     let max_parts =
