@@ -89,7 +89,7 @@ fn launches_of(
     let fused = Fused::new(graph);
     let pieces = fused.weights.matrices.iter().flat_map(|matrix| repack::pieces(&fused.graph, matrix));
     let mut launches: Vec<Launch> = pieces.map(|piece| piece.launch).collect();
-    if let Some(sampler) = Sampler::new(&fused.graph, target, limits) {
+    if let Some(sampler) = Sampler::new(&fused.graph, limits) {
         launches.extend(sampler.plan(&[Readout::everything()])?.0.into_iter().flat_map(|pass| pass.launches));
         let layout = StepLayout::new(buckets[0], limits);
         launches.push(forward_tokens(Step { spans: &[] }, &[], layout, &mut Vec::new()));
@@ -262,7 +262,6 @@ mod tests {
                 packed_halves,
                 integer_dots,
                 rounds_to_even,
-                samples: true,
                 unrolls,
                 push_constant_bytes,
             };

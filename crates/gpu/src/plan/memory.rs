@@ -26,7 +26,7 @@ pub struct MemorySizes {
 impl MemorySizes {
     pub fn new(program: &Program, target: &Target, limits: &Limits) -> Result<Self> {
         let graph = &program.plain.graph;
-        let (mut arena, sampler) = (0, Sampler::new(graph, target, limits));
+        let (mut arena, sampler) = (0, Sampler::new(graph, limits));
         let largest @ [prefill, decode, _] = Bucket::largest(limits);
         let buckets = largest.into_iter().chain(Bucket::largest_rewindable(limits));
         let blocks = graph.drafting().filter(|drafting| drafting.is_block()).map(|_| prefill);

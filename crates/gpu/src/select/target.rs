@@ -72,8 +72,6 @@ pub struct Shaders {
     pub integer_dots: bool,
     /// A shader can ask that conversions to f16 round to the nearest value.
     pub rounds_to_even: bool,
-    /// Otherwise the host does.
-    pub samples: bool,
     /// A software device takes longer to compile unrolled loops than to run them.
     pub unrolls: bool,
     pub push_constant_bytes: usize,

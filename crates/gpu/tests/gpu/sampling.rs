@@ -61,10 +61,6 @@ impl Head {
     }
 }
 
-pub fn is_on_the_device(gpu: &Gpu) -> bool {
-    Head::new(gpu, 64, 64, 1).executor.asynchronous().is_some()
-}
-
 fn sampling(params: SampleParams) -> Readout {
     Readout { sample: Some(params), ..Readout::default() }
 }

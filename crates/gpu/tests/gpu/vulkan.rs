@@ -104,9 +104,11 @@ fn all_that_a_session_needs_works_on_the_card() {
 #[ignore = "needs a GPU with Vulkan"]
 fn sampling_works_on_the_card() {
     let gpu = &vulkan(Arithmetic::Matrices);
-    if !sampling::is_on_the_device(gpu) {
-        return println!("skipped: the host samples for this driver");
-    }
-    sampling::check_run_ahead(gpu, "llama", 50);
-    sampling::check_against_the_host(gpu, 128_256, 8, 4);
+    std::thread::scope(|scope| {
+        for (vocabulary, rows, rounds) in [(50, 8, 20), (128_256, 8, 8), (262_144, 3, 10)] {
+            scope.spawn(move || sampling::check_against_the_host(gpu, vocabulary, rows, rounds));
+        }
+        scope.spawn(|| sampling::check_scores(gpu, "llama"));
+        scope.spawn(|| sampling::check_run_ahead(gpu, "qwen35", 50));
+    });
 }

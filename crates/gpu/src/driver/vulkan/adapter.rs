@@ -110,7 +110,7 @@ impl Adapter {
         self.properties.device_type == vk::PhysicalDeviceType::DISCRETE_GPU
     }
 
-    fn is_software(&self) -> bool {
+    pub fn is_software(&self) -> bool {
         self.properties.device_type == vk::PhysicalDeviceType::CPU
     }
 
@@ -141,7 +141,9 @@ impl Adapter {
         // SAFETY: the device is the instance's.
         let families = unsafe { instance.get_physical_device_queue_family_properties(self.handle) };
 
-        let operations = vk::SubgroupFeatureFlags::ARITHMETIC | vk::SubgroupFeatureFlags::SHUFFLE;
+        let operations = vk::SubgroupFeatureFlags::ARITHMETIC
+            | vk::SubgroupFeatureFlags::SHUFFLE
+            | vk::SubgroupFeatureFlags::VOTE;
         let needs = [
             (base.shader_int64 == vk::TRUE, "integers of 64 bits"),
             (storage.storage_buffer16_bit_access == vk::TRUE, "storage of 16 bits"),
@@ -180,8 +182,6 @@ impl Adapter {
             packed_halves: most >= Arithmetic::Packed && matrix.is_none() && has_halves && rounds_to_even,
             integer_dots: most >= Arithmetic::Packed && has_dots,
             rounds_to_even,
-            // Its compiler has been seen to hang on the sampling shaders.
-            samples: v12.driver_id != vk::DriverId::NVIDIA_PROPRIETARY,
             unrolls: !self.is_software(),
             push_constant_bytes: limits.max_push_constants_size.min(256) as usize,
         };

@@ -16,7 +16,7 @@ use super::argument::{Element, F32Rows};
 use super::launch::Launch;
 use super::region::{Cursor, Pointer, Region};
 use crate::select::config::SamplingKernel;
-use crate::select::{Target, sampling};
+use crate::select::sampling;
 
 /// The most jobs in a launch. Each has a workspace of up to 81 KiB.
 const MAX_JOBS: usize = 256;
@@ -49,8 +49,8 @@ impl Sampler {
     /// Where the results are. A token for each row comes first.
     pub const RESULTS: Pointer = Pointer { region: Region::Samples, offset: 0 };
 
-    /// `None` if a row of logits is too long for the kernels, or the device leaves sampling to the host.
-    pub fn new(graph: &Graph, target: &Target, limits: &Limits) -> Option<Self> {
+    /// `None` if a row of logits is too long for the kernels.
+    pub fn new(graph: &Graph, limits: &Limits) -> Option<Self> {
         let (vocabulary, columns) = (graph.vocabulary(), graph.logit_count());
         let stride = graph.output_width();
         let max_jobs = (2 * limits.outputs).min(MAX_JOBS);
@@ -70,8 +70,7 @@ impl Sampler {
             workspaces,
             bytes: cursor.bytes,
         };
-        (columns <= sampling::MAX_COLUMNS && target.shaders().is_none_or(|shaders| shaders.samples))
-            .then_some(sampler)
+        (columns <= sampling::MAX_COLUMNS).then_some(sampler)
     }
 
     /// The size of [`Region::Samples`].

@@ -82,7 +82,7 @@ impl GpuExecutor {
             streamed: model.program.streaming(limits.tokens, &limits).map(stream).transpose()?,
             host: model.host.as_ref().map(|host| host.executor(&limits)).transpose()?,
             queue,
-            sampler: Sampler::new(model.graph(), device.target(), &limits),
+            sampler: Sampler::new(model.graph(), &limits),
             caches: device
                 .allocate_in_parts(sizes.caches, &CacheLayout::new(model.graph(), &limits).starts())?,
             arena: device.allocate(sizes.arena)?,
