@@ -64,6 +64,11 @@ impl Gpu {
         Vulkan::count()
     }
 
+    /// Whether the first of them is a GPU, and not software such as lavapipe.
+    pub fn has_vulkan_hardware() -> bool {
+        Vulkan::has_hardware()
+    }
+
     /// Whether an NVIDIA driver is installed, so that a failure to open it is worth a word.
     pub fn has_cuda_driver() -> bool {
         Cuda::is_installed()

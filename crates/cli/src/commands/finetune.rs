@@ -108,8 +108,8 @@ pub fn run(args: Args) -> Result<()> {
     let changes = template.into_iter().flat_map(|source| {
         [format!("tokenizer.chat_template=str:{source}"), "tokenizer.chat_template.tool_use=".into()]
     });
-    let model =
-        args.model.open_unadapted(&path, changes.fold(ModelOptions::new(), ModelOptions::override_kv))?;
+    let for_training = ModelOptions::new().internal_for_training();
+    let model = args.model.open_unadapted(&path, changes.fold(for_training, ModelOptions::override_kv))?;
     if args.dry_run {
         let plan = model.plan_finetune(data, &options)?;
         options::print_notes(&plan.notes);

@@ -28,6 +28,7 @@ mod sources;
 mod training_data;
 mod tune;
 mod variables;
+mod vulkan;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};

@@ -78,6 +78,10 @@ impl Model {
         data: impl Into<TrainingSet<'a>>,
         options: &FinetuneOptions,
     ) -> Result<Finetune> {
+        if let Some(moved) = self.for_training()? {
+            let run = moved.finetune(data, options)?;
+            return Ok(Finetune { notes: [moved.notes(), &run.notes].concat(), ..run });
+        }
         let (data, (adapted, parameters)) = (data.into(), self.adapted_for_training(options)?);
         let data::Samples { groups, held_out, has_pairs, context, notes } =
             data::samples(self, &data, options.context)?;
@@ -101,6 +105,10 @@ impl Model {
         data: impl Into<TrainingSet<'a>>,
         options: &FinetuneOptions,
     ) -> Result<FinetunePlan> {
+        if let Some(moved) = self.for_training()? {
+            let plan = moved.plan_finetune(data, options)?;
+            return Ok(FinetunePlan { notes: [moved.notes(), &plan.notes].concat(), ..plan });
+        }
         let (adapted, parameters) = self.adapted_for_training(options)?;
         let samples = data::samples(self, &data.into(), options.context)?;
         let options = &options.for_data(samples.has_pairs)?;
@@ -127,7 +135,7 @@ impl Model {
 }
 
 impl Finetune {
-    /// What a user should be told about the data, a line each.
+    /// What a user should be told about the data and the device, a line each.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }

@@ -31,7 +31,7 @@ pub struct FinetunePlan {
     pub bytes: u64,
     /// How many layers a step runs once more, as there is no room for their activations. One may count twice.
     pub recomputed_layers: usize,
-    /// What a user should be told about the data, a line each.
+    /// What a user should be told about the data and the device, a line each.
     pub notes: Vec<String>,
 }
 

@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// An NVIDIA GPU if one can be used, or else an AMD GPU, and otherwise the CPU.
+    /// The first of CUDA, Vulkan, HIP and the CPU that can be used. It passes over Vulkan for fine-tuning, if its only
+    /// device is software, and if a variable such as `CUDA_VISIBLE_DEVICES` restricts the GPUs.
     #[default]
     Auto,
     /// The CPU, with vector kernels on several threads.
@@ -22,7 +23,7 @@ pub enum Device {
     Hip,
     /// The plain definition of every operation, on the CPU. It is slow, and meant for checks.
     Reference,
-    /// A GPU of any make, through its Vulkan driver. This is experimental, and [`Device::Auto`] never chooses it.
+    /// A GPU of any make, through its Vulkan driver. This is experimental: only NVIDIA's have run it.
     Vulkan,
 }
 
@@ -59,7 +60,7 @@ impl Device {
 
     /// Opens the device to describe it, or says why it cannot be used.
     pub fn probe(self) -> Result<DeviceInfo> {
-        Ok(open(self, None, true)?.info)
+        self.probe_numbered(0)
     }
 
     /// How many of this kind can be [named by number](crate::ModelOptions::devices). Only NVIDIA's and Vulkan's can be several.
@@ -73,13 +74,17 @@ impl Device {
 
     /// Like [`probe`](Self::probe), for one of those.
     pub fn probe_numbered(self, number: usize) -> Result<DeviceInfo> {
-        Ok(open_numbered(self, number, None, true)?.info)
+        Ok(open_numbered(self, number, Use::default())?.info)
     }
 
     /// The back end itself, for `dacapo ops`. This is not part of the public API.
     #[doc(hidden)]
-    pub fn internal_backend(self) -> Result<(Arc<dyn OutProdBackend>, DeviceInfo, Vec<String>)> {
-        open(self, None, true).map(|Opened { backend, info, notes, .. }| (backend, info, notes))
+    pub fn internal_backend(
+        self,
+        trains: bool,
+    ) -> Result<(Arc<dyn OutProdBackend>, DeviceInfo, Vec<String>)> {
+        let Opened { backend, info, notes, .. } = open_numbered(self, 0, Use { trains, ..Use::default() })?;
+        Ok((backend, info, notes))
     }
 
     /// Whether it is a GPU, of any make.
@@ -129,24 +134,35 @@ pub(crate) struct Opened {
     pub notes: Vec<String>,
 }
 
-/// `threads` are the CPU's, and `graphs` lets a GPU replay its plans as command graphs.
-pub(crate) fn open(device: Device, threads: Option<usize>, graphs: bool) -> Result<Opened> {
-    open_numbered(device, 0, threads, graphs)
+/// How a device is to be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Use {
+    /// The CPU's.
+    pub threads: Option<usize>,
+    /// A GPU replays its plans as command graphs.
+    pub graphs: bool,
+    pub trains: bool,
 }
 
-pub(crate) fn open_numbered(
-    device: Device,
-    number: usize,
-    threads: Option<usize>,
-    graphs: bool,
-) -> Result<Opened> {
+impl Default for Use {
+    fn default() -> Self {
+        Self { threads: None, graphs: true, trains: false }
+    }
+}
+
+pub(crate) fn open_cpu(usage: Use) -> Result<Opened> {
+    open_numbered(Device::Cpu, 0, usage)
+}
+
+pub(crate) fn open_numbered(device: Device, number: usize, usage: Use) -> Result<Opened> {
+    let Use { threads, graphs, .. } = usage;
     if number > 0 && number >= device.count() {
         return Err(Error::Invalid(format!(
             "there is no device {device}{number}; `dacapo devices` lists them"
         )));
     }
     let (backend, threads): (Arc<dyn OutProdBackend>, _) = match device {
-        Device::Auto => return open_best(threads, graphs),
+        Device::Auto => return open_best(usage),
         Device::Cuda => {
             (Arc::new(Gpu::cuda_numbered(number, Options { graphs }).map_err(Error::backend)?), 1)
         }
@@ -165,22 +181,47 @@ pub(crate) fn open_numbered(
 }
 
 /// A GPU that the machine has is never passed over without the reason.
-fn open_best(threads: Option<usize>, graphs: bool) -> Result<Opened> {
-    let with = |device| open(device, threads, graphs);
-    with(Device::Cuda).or_else(|no_cuda| {
-        let no_cuda = (Gpu::has_cuda_driver() || Gpu::has_nvidia_card()).then_some(no_cuda);
-        match with(Device::Hip) {
-            Ok(opened) => {
-                let caveat =
-                    "the AMD back end is experimental; `dacapo ops test` checks it, and --device cpu avoids it";
-                let notes = no_cuda.map(|reason| format!("running on the AMD GPU: {reason}"));
-                Ok(Opened { notes: notes.into_iter().chain([caveat.into()]).collect(), ..opened })
-            }
-            Err(no_hip) => {
-                let reasons = no_cuda.into_iter().chain(Gpu::has_hip_runtime().then_some(no_hip));
-                let notes = reasons.map(|reason| format!("running on the CPU: {reason}")).collect();
-                Ok(Opened { notes, ..with(Device::Cpu)? })
-            }
+fn open_best(usage: Use) -> Result<Opened> {
+    let has_nvidia = || Gpu::has_cuda_driver() || Gpu::has_nvidia_card();
+    let mut reasons = Vec::new();
+    for device in [Device::Cuda, Device::Vulkan, Device::Hip] {
+        let opened = match device {
+            Device::Vulkan if !Gpu::has_vulkan_hardware() => continue,
+            Device::Vulkan => check_vulkan_suits(usage).and_then(|()| open_numbered(device, 0, usage)),
+            _ => open_numbered(device, 0, usage),
+        };
+        match opened {
+            Ok(opened) => return Ok(with_notes(opened, &reasons)),
+            Err(_) if device == Device::Cuda && !has_nvidia() => {}
+            Err(_) if device == Device::Hip && !Gpu::has_hip_runtime() => {}
+            Err(reason) => reasons.push(reason),
         }
-    })
+    }
+    Ok(with_notes(open_cpu(usage)?, &reasons))
+}
+
+fn check_vulkan_suits(usage: Use) -> Result<()> {
+    // Vulkan numbers GPUs in its own way, so it might take one that these hide.
+    let restrictions = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+    let cause = match restrictions.into_iter().find(|name| std::env::var_os(name).is_some()) {
+        _ if usage.trains => "the Vulkan back end cannot train".into(),
+        Some(name) => format!("Vulkan cannot obey {name}; unset that, or pass --device vulkan"),
+        None => return Ok(()),
+    };
+    Err(Error::Invalid(cause))
+}
+
+fn with_notes(opened: Opened, reasons: &[Error]) -> Opened {
+    let (place, experimental) = match opened.info.device {
+        Device::Vulkan => ("Vulkan", Some("Vulkan")),
+        Device::Hip => ("the AMD GPU", Some("AMD")),
+        _ => ("the CPU", None),
+    };
+    let caveat = experimental.map(|name| {
+        format!(
+            "the {name} back end is experimental; `dacapo ops test` checks it, and --device cpu avoids it"
+        )
+    });
+    let notes = reasons.iter().map(|reason| format!("running on {place}: {reason}")).chain(caveat).collect();
+    Opened { notes, ..opened }
 }

@@ -230,6 +230,16 @@ impl Model {
         self.0.group.as_ref().map_or(&*self.0.device.backend, |(group, _)| group)
     }
 
+    /// If [`Device::Auto`] has chosen a device that cannot train, the same model on one that can.
+    pub(crate) fn for_training(&self) -> Result<Option<Self>> {
+        if self.0.options.device != Device::Auto || self.internal_backend().trains() || self.has_group() {
+            return Ok(None);
+        }
+        let options = self.0.options.clone().internal_for_training();
+        let built = dacapo_models::build_for(&self.0.file, options.output()).map_err(Error::model)?;
+        Self::new(self.0.file.clone(), None, built, None, &options).map(Some)
+    }
+
     /// Whether the options ask for several devices.
     pub(crate) fn has_group(&self) -> bool {
         self.0.group.is_some()
@@ -264,7 +274,7 @@ impl Model {
         let weights = match offload {
             None => device.load(graph.clone()),
             Some(offload) => {
-                let host = device::open(Device::Cpu, self.0.options.threads, false)?;
+                let host = device::open_cpu(self.0.options.usage)?;
                 device.load_beside(&graph, offload, &*host.backend)
             }
         };

@@ -106,7 +106,7 @@ fn open_main(chosen: &Chosen, options: &ModelOptions) -> Result<Opened> {
 }
 
 fn open_one((device, number): (Device, usize), options: &ModelOptions) -> Result<Opened> {
-    device::open_numbered(device, number, options.threads, options.graphs)
+    device::open_numbered(device, number, options.usage)
 }
 
 /// This process's devices in the order of their ranks, and the user's shares for them.

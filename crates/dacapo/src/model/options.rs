@@ -6,7 +6,7 @@ use dacapo_gguf::BlockType;
 use dacapo_models::Output;
 use dacapo_models::towers::TokenLimits;
 
-use super::device::Device;
+use super::device::{Device, Use};
 use super::pooling::Pooling;
 use super::split_options::{SplitMode, SplitOptions, World};
 
@@ -50,8 +50,7 @@ pub(crate) struct OffloadOptions {
 pub struct ModelOptions {
     pub(crate) device: Device,
     pub(super) split: SplitOptions,
-    pub(crate) threads: Option<usize>,
-    pub(crate) graphs: bool,
+    pub(crate) usage: Use,
     pub(super) chat_template: Option<String>,
     embeddings: bool,
     pooling: Option<Pooling>,
@@ -72,8 +71,7 @@ impl Default for ModelOptions {
         Self {
             device: Device::Auto,
             split: SplitOptions::default(),
-            threads: None,
-            graphs: true,
+            usage: Use::default(),
             chat_template: None,
             embeddings: false,
             pooling: None,
@@ -134,7 +132,7 @@ impl ModelOptions {
 
     /// The threads of the CPU back end, up to 1,024. Unset, it picks for the machine.
     pub fn threads(self, threads: impl Into<Option<usize>>) -> Self {
-        Self { threads: threads.into(), ..self }
+        Self { usage: Use { threads: threads.into(), ..self.usage }, ..self }
     }
 
     /// Keeps the weights of only this many last layers on the GPU, and leaves the others to the CPU.
@@ -162,7 +160,13 @@ impl ModelOptions {
     /// Whether a GPU replays each step as one graph, as it does by default, or launches kernel by
     /// kernel. The results are the same.
     pub fn graphs(self, graphs: bool) -> Self {
-        Self { graphs, ..self }
+        Self { usage: Use { graphs, ..self.usage }, ..self }
+    }
+
+    /// [`Device::Auto`] takes a device that can train at once. This is not part of the public API.
+    #[doc(hidden)]
+    pub fn internal_for_training(self) -> Self {
+        Self { usage: Use { trains: true, ..self.usage }, ..self }
     }
 
     /// How every session stores keys and values. A model whose values are part of its keys uses `keys` alone.

@@ -56,7 +56,7 @@ impl Vision {
             tower,
             inputs: ImageInputs::new(file, graph).map_err(Error::model)?,
             bidirectional: graph.nodes.iter().any(|node| node.op.extras().mask == Mask::BySpan),
-            host: is_apart.then(|| device::open(Device::Cpu, options.threads, false)).transpose()?,
+            host: is_apart.then(|| device::open_cpu(options.usage)).transpose()?,
             checked: Mutex::default(),
         })
     }

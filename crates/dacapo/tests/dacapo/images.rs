@@ -116,6 +116,12 @@ fn every_family_has_the_tokens_and_logits_of_transformers_on_the_card() {
 }
 
 #[test]
+#[ignore = "needs a GPU with Vulkan"]
+fn vulkan_has_them_too_on_the_card() {
+    check_against_transformers(|options| options.device(Device::Vulkan), LIMIT);
+}
+
+#[test]
 fn a_tower_changes_nothing_for_text() {
     for name in NAMES {
         let [blind, seeing] = [crate::open(files(name).0), open(name)].map(|model| {

@@ -13,6 +13,7 @@ mod reasoning;
 mod requests;
 mod slots;
 mod speculation;
+mod vulkan;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -61,7 +61,8 @@ pub fn run(args: Args) -> Result<()> {
         let names: BTreeSet<_> = cases.iter().map(|case| case.op()).collect();
         return Ok(names.iter().try_for_each(|name| writeln!(std::io::stdout(), "{name}"))?);
     }
-    let (backend, device, notes) = args.device.internal_backend()?;
+    let (backend, device, notes) =
+        args.device.internal_backend(cases.iter().all(|case| case.is_training()))?;
     options::print_notes(&notes);
     let skipped = cases.extract_if(.., |case| case.is_training() && !backend.trains()).count();
     ensure!(

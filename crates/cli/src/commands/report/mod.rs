@@ -49,7 +49,7 @@ struct Section {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (backend, device, notes) = args.device.internal_backend()?;
+    let (backend, device, notes) = args.device.internal_backend(false)?;
     ensure!(
         device.device != Device::Reference,
         "the reference is what devices are checked against; choose another --device"

@@ -48,6 +48,10 @@ impl Vulkan {
         Adapter::all().map_or(0, |all| all.len())
     }
 
+    pub fn has_hardware() -> bool {
+        Adapter::all().is_ok_and(|all| all.iter().any(|adapter| !adapter.is_software()))
+    }
+
     pub fn open(number: usize, arithmetic: Arithmetic) -> Result<Self> {
         let adapter = Adapter::all()?.into_iter().nth(number);
         let adapter =
