@@ -85,7 +85,7 @@ fn chat_asks_for_reasoning_unless_that_is_off() {
 
 #[test]
 fn chat_reuses_its_cache_between_turns_and_ends_with_its_input() {
-    let (_, timings) = chat("a first question\r\n\r\nand a second\r\n", "-sys be");
+    let (_, timings) = chat("a first question\r\n\r\nand a second\r\n", "-sys be --device cpu");
     let cached: Vec<_> = timings.lines().map(|line| line.contains(" cached)")).collect();
     assert_eq!(cached, [false, true], "{timings}");
 

@@ -8,7 +8,7 @@ const RUN: &str = "run -m m.gguf -p hello -n 40 --ignore-eos -s 1";
 fn flags_that_only_tune_share_one_note_and_stay_out_of_the_help() {
     let folder = Folder::new();
     let tuning = "--no-mmap --mlock --prio 2 -nkvo --log-file log.txt --color";
-    let (text, notes) = folder.run(&format!("{RUN} {tuning} -mg 0 -e -no-cnv"));
+    let (text, notes) = folder.run(&format!("{RUN} {tuning} -mg 0 -e -no-cnv --device cpu"));
     assert_eq!(text, folder.run(RUN).0);
     let notes = Vec::from_iter(notes.lines().filter(|line| line.starts_with("note: ")));
     assert!(notes.len() == 1 && !notes[0].contains("-mg"), "{notes:?}");
