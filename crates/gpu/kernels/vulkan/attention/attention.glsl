@@ -42,24 +42,35 @@ Entry entry_at(int table, uint kv_head, uint position) {
   return Entry(args.cache + page * (2 * PAGE_TOKENS * (ENTRY + SCALES)), position % PAGE_TOKENS);
 }
 
-// The eight elements of a key or a value from `column` on, in f16.
-uvec4 load_cached(Entry entry, const bool is_value, uint column) {
-  const uint bits = is_value ? VALUE_BITS : KEY_BITS;
+#define bits_of(is_value) (is_value ? VALUE_BITS : KEY_BITS)
+
+// The eight elements of a key or a value from `column` on, as they are stored. Quantized ones have their
+// scale in w. Nothing here waits for a load.
+uvec4 fetch_cached(Entry entry, const bool is_value, uint column) {
+  const uint bits = bits_of(is_value);
   const uint at = entry.slot * ENTRY + (is_value ? VALUE_OFFSET : 0) + column * bits / 16;
   if (bits == 16) return ConstWord4s(entry.page).at[at / 8];
   const uint scale_at =
       PAGE_TOKENS * (ENTRY + (is_value ? VALUE_SCALES_OFFSET : 0) + column / 32) + entry.slot;
-  const float scale = unpack_half(uint(ConstHalves(entry.page).at[scale_at]));
-  if (bits == 8) {
-    const uvec2 bytes = ConstWord2s(entry.page).at[at / 4];
-    return uvec4(pack_half4((bytes_plus_1024(bytes.x) - 1152) * scale),
-                 pack_half4((bytes_plus_1024(bytes.y) - 1152) * scale));
-  }
-  const uint nibbles = Words(entry.page).at[at / 2];
-  const vec4 even = (bytes_plus_1024(nibbles & 0x0f0f0f0fu) - 1032) * scale;
-  const vec4 odd = (bytes_plus_1024(nibbles >> 4 & 0x0f0f0f0fu) - 1032) * scale;
-  return uvec4(pack_half4(vec4(even.x, odd.x, even.y, odd.y)),
-               pack_half4(vec4(even.z, odd.z, even.w, odd.w)));
+  const uvec2 quants = bits == 8 ? ConstWord2s(entry.page).at[at / 4] : uvec2(Words(entry.page).at[at / 2]);
+  return uvec4(quants, 0, uint(ConstHalves(entry.page).at[scale_at]));
+}
+
+// Those elements are their levels times their scale.
+mat2x4 cached_levels(uvec4 stored, const bool is_value) {
+  if (bits_of(is_value) == 16) return mat2x4(unpack_half4(stored.xy), unpack_half4(stored.zw));
+  if (bits_of(is_value) == 8) return mat2x4(bytes_plus_1024(stored.x), bytes_plus_1024(stored.y)) - 1152;
+  const vec4 even = bytes_plus_1024(stored.x & 0x0f0f0f0fu),
+             odd = bytes_plus_1024(stored.x >> 4 & 0x0f0f0f0fu);
+  return mat2x4(even.x, odd.x, even.y, odd.y, even.z, odd.z, even.w, odd.w) - 1032;
+}
+float cached_scale(uvec4 stored, const bool is_value) {
+  return bits_of(is_value) == 16 ? 1 : unpack_half(stored.w);
+}
+uvec4 cached_halves(uvec4 stored, const bool is_value) {
+  if (bits_of(is_value) == 16) return stored;
+  const mat2x4 elements = cached_levels(stored, is_value) * cached_scale(stored, is_value);
+  return uvec4(pack_half4(elements[0]), pack_half4(elements[1]));
 }
 
 uvec4 load_query(uint row, uint head, uint column) {

@@ -130,20 +130,23 @@ void main() {
       const Entry entry = visible_entry(kv_head, positions[key]);
       UNROLL
       for (uint i = 0; i < KEY_VECTORS; i++)
-        keys[key][i] = load_cached(entry, false, min(64 * i + 8 * lane, KEY_DIM - 8));
+        keys[key][i] = fetch_cached(entry, false, min(64 * i + 8 * lane, KEY_DIM - 8));
       UNROLL
       for (uint i = 0; i < VALUE_VECTORS; i++)
-        values[key][i] = load_cached(entry, true, first_column + min(64 * i + 8 * lane, COLUMNS - 8));
+        values[key][i] = fetch_cached(entry, true, first_column + min(64 * i + 8 * lane, COLUMNS - 8));
     }
 
     float scores[OWN_KEYS], row_max = statistics.x;
     UNROLL
     for (uint key = 0; key < OWN_KEYS; key++) {
-      vec2 products = vec2(0);
+      float product = 0;
       UNROLL
-      for (uint i = 0; i < 4 * KEY_VECTORS; i++)
-        products += unpackHalf2x16(keys[key][i / 4][i % 4]) * unpackHalf2x16(query[i / 4][i % 4]);
-      const float product = lanes_sum(products.x + products.y, 8);
+      for (uint i = 0; i < KEY_VECTORS; i++) {
+        const mat2x4 levels = cached_levels(keys[key][i], false);
+        product += cached_scale(keys[key][i], false) *
+                   (dot(levels[0], unpack_half4(query[i].xy)) + dot(levels[1], unpack_half4(query[i].zw)));
+      }
+      product = lanes_sum(product, 8);
       scores[key] = positions[key] < 0 ? MASKED : score_of(product, row, head, last - positions[key]);
       row_max = max(row_max, scores[key]);
     }
@@ -153,8 +156,9 @@ void main() {
       const float weight = exp2(scores[key] - row_max);
       UNROLL
       for (uint i = 0; i < VALUE_VECTORS; i++) {
-        sums[2 * i] += weight * unpack_half4(values[key][i].xy);
-        sums[2 * i + 1] += weight * unpack_half4(values[key][i].zw);
+        const mat2x4 levels = cached_levels(values[key][i], true);
+        const float factor = weight * cached_scale(values[key][i], true);
+        sums[2 * i] += factor * levels[0], sums[2 * i + 1] += factor * levels[1];
       }
       statistics.y += weight;
     }

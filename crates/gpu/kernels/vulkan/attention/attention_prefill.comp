@@ -70,7 +70,7 @@ void stage_queries(uint first_column) {
 void fetch_keys(Entry entry, uint column) {
   UNROLL
   for (uint i = 0, at = key_lane; i < keys.length(); i++, at += KEY_THREADS)
-    keys[i] = load_cached(entry, false, column + 8 * min(at, KEY_STEP / 8 - 1));
+    keys[i] = fetch_cached(entry, false, column + 8 * min(at, KEY_STEP / 8 - 1));
 }
 
 void main() {
@@ -100,7 +100,7 @@ void main() {
     uvec4 values[CEIL_DIV(COLUMNS / 8, KEY_THREADS)];
     UNROLL
     for (uint i = 0, at = key_lane; i < values.length(); i++, at += KEY_THREADS)
-      values[i] = load_cached(entry, true, first_column + 8 * min(at, COLUMNS / 8 - 1));
+      values[i] = fetch_cached(entry, true, first_column + 8 * min(at, COLUMNS / 8 - 1));
 
     // ---- S = Q K^T ----
     Sums products[KEYS / TILE_N];
@@ -112,7 +112,7 @@ void main() {
       if (KEEPS_QUERIES == 0) stage_queries(column);
       UNROLL
       for (uint i = 0, at = key_lane; i < keys.length(); i++, at += KEY_THREADS)
-        if (at < KEY_STEP / 8) tiles[KV_AT + own_key * KEY_PITCH + at] = keys[i];
+        if (at < KEY_STEP / 8) tiles[KV_AT + own_key * KEY_PITCH + at] = cached_halves(keys[i], false);
       barrier();
       const bool is_last = column + KEY_STEP == KEY_DIM;
       fetch_keys(is_last ? next : entry, is_last ? 0 : column + KEY_STEP);
@@ -164,7 +164,7 @@ void main() {
     }
     UNROLL
     for (uint i = 0, at = key_lane; i < values.length(); i++, at += KEY_THREADS)
-      if (at < COLUMNS / 8) tiles[KV_AT + own_key * VALUE_PITCH + at] = values[i];
+      if (at < COLUMNS / 8) tiles[KV_AT + own_key * VALUE_PITCH + at] = cached_halves(values[i], true);
     barrier();
 
     // ---- O = O * factor + P V ----
