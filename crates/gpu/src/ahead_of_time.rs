@@ -267,7 +267,12 @@ mod tests {
             };
             let size = Size { multiprocessors: 40, shared_bytes: shared_kib << 10, ..Size::default() };
             let stored = Vec::from_iter(BlockType::ALL.into_iter().skip(index).step_by(devices.len()));
-            let launches = sample_launches(&Target::vulkan(shaders, size), &stored);
+            let target = Target::vulkan(shaders, size);
+            let mut launches = sample_launches(&target, &stored);
+            // A few tokens have a GEMM of another shape.
+            let graph = Arc::new(dacapo_models::build(&Fixture::load("llama").file).unwrap().graph);
+            let (limits, few) = (limits_for(&graph, 16, 1), Bucket { tokens: 16, outputs: 1, decode: false });
+            launches.extend(launches_of(graph, &target, &limits, &[few]).unwrap());
             let covered = BTreeSet::from_iter(launches.iter().map(|launch| launch.kernel.name()));
             assert_eq!(covered, BTreeSet::from_iter(glsl::FILES.kernels().map(|(name, _)| name)));
             for Launch { kernel, .. } in &launches {

@@ -2,15 +2,15 @@
 // slots.
 //
 // Grid:  (tiles of TOKENS tokens, blocks of rows, heads).
-// Block: two threads dequantize each row into shared memory, K_STEP columns at a time. The next step is
-//        on its way into registers while the teams multiply.
+// Block: LOADERS threads dequantize each row into shared memory, K_STEP columns at a time. The next step
+//        is on its way into registers while the teams multiply. Those have two threads for each row.
 // Constants: those of segment.glsl and matrix.glsl, and K_STEP.
 #include "common/common.glsl"
 #include "gemm/segment.glsl"
 
 // The padding avoids bank conflicts.
 const uint STEP_VECTORS = K_STEP / 8, PITCH = STEP_VECTORS + 1, INPUT_AT = BLOCK_ROWS * PITCH;
-const uint TEAMS = THREADS / TEAM, SUMS_PITCH = TILE_N / 4 + 1;
+const uint LOADERS = THREADS / BLOCK_ROWS, TEAMS = 2 * BLOCK_ROWS / TEAM, SUMS_PITCH = TILE_N / 4 + 1;
 #define SHARED_VECTORS MAX((BLOCK_ROWS + TOKENS) * PITCH, TEAMS * TILE_M * SUMS_PITCH)
 #include "common/matrix.glsl"
 
@@ -19,7 +19,7 @@ const uint TOKEN_TEAMS = MIN(TOKENS / TILE_M, TEAMS * 32 / BLOCK_ROWS), ROW_TEAM
 const uint TEAM_TOKENS = TOKENS / TOKEN_TEAMS, TEAM_ROWS = BLOCK_ROWS / ROW_TEAMS;
 const uint TOKEN_TILES = TEAM_TOKENS / TILE_M, ROW_TILES = TEAM_ROWS / TILE_N;
 // What a thread loads for a step: groups of weights, and vectors of the input.
-const uint GROUPS = K_STEP / 32, INPUTS = CEIL_DIV(TOKENS * STEP_VECTORS, THREADS);
+const uint GROUPS = K_STEP / 16 / LOADERS, INPUTS = CEIL_DIV(TOKENS * STEP_VECTORS, THREADS);
 
 // Sums in f16 add far less error than any quantization, but more than weights in f16 have.
 #if PACKED_HALVES && !IS_FLOAT
@@ -34,7 +34,7 @@ uvec4 inputs[INPUTS];
 bool has_input(uint item) {
   return INPUTS * THREADS == TOKENS * STEP_VECTORS || item < TOKENS * STEP_VECTORS;
 }
-uint first_group(uint step) { return (2 * step + thread / BLOCK_ROWS) * GROUPS; }
+uint first_group(uint step) { return (LOADERS * step + thread / BLOCK_ROWS) * GROUPS; }
 GroupIndex group_index(uint step, uint i) { return GroupIndex(first_group(step) % TILE_GROUPS, i, GROUPS); }
 
 void fetch_step(uint step, Tile first, ConstWord4s rows) {
@@ -87,8 +87,9 @@ void main() {
   const float gain = row_gain(Words(args.segments.inverse_scales).at[weight_row(matrix, own_row)]);
   ConstWord4s rows = ConstWord4s(first_input(first_token, head));
   const uint team_token = team / ROW_TEAMS * TEAM_TOKENS, team_row = team % ROW_TEAMS * TEAM_ROWS;
+  const bool has_sums = LOADERS == 2 || team < TEAMS;
   // An expert's last tile ends in padding.
-  const bool has_tokens = ROUTED == 0 || Ints(args.scatter).at[first_token + team_token] >= 0;
+  const bool has_tokens = has_sums && (ROUTED == 0 || Ints(args.scatter).at[first_token + team_token] >= 0);
 
   // ---- Main loop ----
 
@@ -110,13 +111,13 @@ void main() {
   const uint sums_at = team * TILE_M * SUMS_PITCH, QUADS = TILE_N / 4;
   UNROLL
   for (uint i = 0; i < TOKEN_TILES * ROW_TILES; i++) {
-    store_sums(sums[i], sums_at, SUMS_PITCH);
+    if (has_sums) store_sums(sums[i], sums_at, SUMS_PITCH);
     team_barrier();
     UNROLL
     for (uint j = 0, item = member; j < CEIL_DIV(TILE_M * QUADS, TEAM); j++, item += TEAM) {
       const uint token = first_token + team_token + i / ROW_TILES * TILE_M + item / QUADS;
       const uint row = block.y * BLOCK_ROWS + team_row + i % ROW_TILES * TILE_N + item % QUADS * 4;
-      if (item >= TILE_M * QUADS || token >= live_rows) continue;
+      if (!has_sums || item >= TILE_M * QUADS || token >= live_rows) continue;
       const int pair = ROUTED != 0 ? Ints(args.scatter).at[token] : int(token);
       const vec4 total = uintBitsToFloat(tiles[sums_at + item / QUADS * SUMS_PITCH + item % QUADS]);
       // The next grouped GEMM reads the same slots.

@@ -28,8 +28,8 @@ pub struct GemvDesc {
 
 /// Whether the input of `tokens` fits into shared memory beside the weights' pipeline, whole or in pieces.
 pub(super) fn fits(desc: &GemmDesc, tokens: usize, target: &Target) -> bool {
-    if target.shaders().is_some() {
-        return tokens <= shaders::MAX_GEMV_TOKENS;
+    if let Some(shaders) = target.shaders() {
+        return tokens <= shaders::max_gemv_tokens(shaders);
     }
     tokens <= MAX_TOKENS && Partition::new(desc, tokens, target).holds(desc, tokens, None, target)
 }

@@ -3,14 +3,19 @@
 use super::desc::{GemmDesc, SegmentDesc};
 use crate::select::config::{Epilogue, KernelConfig, ProductConfig, ProductSegment, ProductShader};
 use crate::select::selected::Selected;
-use crate::select::target::Target;
+use crate::select::target::{Shaders, Target};
 use crate::select::tiles::{K_TILE, ROW_TILE};
 
-pub const MAX_GEMV_TOKENS: usize = 8;
 /// The largest subgroup. Every block is whole subgroups.
 const MIN_THREADS: usize = 64;
 const MIN_GEMM_TOKENS: usize = 16;
+const MIN_GEMM_ROWS: usize = MIN_THREADS / 2;
 const MAX_GEMM_ROWS: usize = 128;
+
+/// Beyond these, the GEMM is faster.
+pub fn max_gemv_tokens(shaders: Shaders) -> usize {
+    if shaders.matrix.is_some() { 4 } else { 8 }
+}
 
 /// `tokens` are those of a block.
 pub fn gemv(desc: &GemmDesc, tokens: usize, target: &Target) -> Selected {
@@ -40,23 +45,40 @@ pub fn tile_tokens(desc: &GemmDesc, target: &Target) -> usize {
 }
 
 /// `rows` are the input's: the bucket's tokens, or the sorted slots of a grouped GEMM.
-pub fn gemm(desc: &GemmDesc, tokens: usize, rows: usize, target: &Target) -> Selected {
+pub fn gemm(desc: &GemmDesc, tokens: usize, rows: usize, shaders: Shaders, target: &Target) -> Selected {
     // Sorting has turned a token's experts into rows of their own.
     let desc =
         &if desc.routed { GemmDesc { heads: 1, input_heads: 1, ..desc.clone() } } else { desc.clone() };
     let tiles = rows.div_ceil(tokens);
-    let fewest = tokens.clamp(MIN_THREADS / 2, MAX_GEMM_ROWS);
-    let mut sizes = [MAX_GEMM_ROWS, 64].into_iter().filter(|&size| size >= fewest);
-    let block_rows =
-        sizes.find(|&size| blocks(desc, tiles, size) >= target.size.multiprocessors).unwrap_or(fewest);
+    // With matrices, small tiles mostly wait for their loads. Long steps keep more of those in flight.
+    let has_long_steps = shaders.matrix.is_some() && !desc.routed;
+    let (block_rows, loaders) = match has_long_steps && tokens <= MIN_GEMM_ROWS {
+        true => (MIN_GEMM_ROWS, 4),
+        false => (filling_rows(desc, tokens, tiles, target), 2),
+    };
     // Sums in f16 last for a step, so its length must not depend on the tile, or results would on the batch.
-    let is_packed = target.shaders().is_some_and(|shaders| shaders.packed_halves);
-    let staged_rows =
-        if is_packed { MAX_GEMM_ROWS + target.tuning.max_gemm_tokens } else { block_rows + tokens };
-    let fits = staged_rows * (2 * K_TILE + 16) <= target.size.shared_bytes;
-    let k_step = if fits { K_TILE } else { K_TILE / 2 };
-    let segments = desc.segments.iter().map(|segment| config(segment, 2 * block_rows, block_rows, k_step));
+    let staged_rows = if shaders.packed_halves {
+        MAX_GEMM_ROWS + target.tuning.max_gemm_tokens
+    } else {
+        block_rows + tokens
+    };
+    let fits = |k_tiles: &usize| {
+        desc.k_tiles.is_multiple_of(*k_tiles)
+            && staged_rows * (2 * K_TILE * k_tiles + 16) <= target.size.shared_bytes
+    };
+    let most_k_tiles = if has_long_steps { loaders } else { 1 };
+    let k_tiles = [4, 2, 1].into_iter().filter(|&count| count <= most_k_tiles).find(fits);
+    let k_step = k_tiles.map_or(K_TILE / 2, |count| count * K_TILE);
+    let segments =
+        desc.segments.iter().map(|segment| config(segment, loaders * block_rows, block_rows, k_step));
     select(ProductShader::Gemm, desc, segments.collect(), tokens, tiles)
+}
+
+/// The largest block of rows that still gives every multiprocessor one.
+fn filling_rows(desc: &GemmDesc, tokens: usize, token_tiles: usize, target: &Target) -> usize {
+    let fewest = tokens.clamp(MIN_GEMM_ROWS, MAX_GEMM_ROWS);
+    let mut sizes = [MAX_GEMM_ROWS, 64].into_iter().filter(|&size| size >= fewest);
+    sizes.find(|&size| blocks(desc, token_tiles, size) >= target.size.multiprocessors).unwrap_or(fewest)
 }
 
 /// For a bucket of `capacity` tokens.

@@ -129,8 +129,8 @@ fn tiles(desc: &GemmDesc, segments: &[SegmentConfig], tokens: usize) -> usize {
 /// A routed `desc` gives the grouped GEMM.
 pub fn select(desc: &GemmDesc, tiling: Tiling, input: InputLayout, target: &Target) -> Selected {
     let Tiling { kernel, tokens, max_splits } = tiling;
-    if target.shaders().is_some() {
-        return shaders::gemm(desc, tokens, input.rows, target);
+    if let Some(shaders) = target.shaders() {
+        return shaders::gemm(desc, tokens, input.rows, shaders, target);
     }
     let segments = segments(desc, kernel, target);
     let [weight_pipeline, input_pipeline] = match kernel {
