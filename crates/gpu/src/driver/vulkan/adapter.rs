@@ -232,7 +232,7 @@ impl Adapter {
 
     /// Only two makers tell. The count sizes blocks, and no result depends on it being right.
     fn multiprocessors(&self) -> usize {
-        if self.has(nv::shader_sm_builtins::NAME) {
+        let told = if self.has(nv::shader_sm_builtins::NAME) {
             let mut cores = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
             self.ask(vk::PhysicalDeviceProperties2::default().push_next(&mut cores));
             cores.shader_sm_count as usize
@@ -240,10 +240,13 @@ impl Adapter {
             let mut cores = vk::PhysicalDeviceShaderCoreProperties2AMD::default();
             self.ask(vk::PhysicalDeviceProperties2::default().push_next(&mut cores));
             cores.active_compute_unit_count as usize
-        } else if self.is_discrete() {
-            32
         } else {
-            8
+            0
+        };
+        match told {
+            0 if self.is_discrete() => 32,
+            0 => 8,
+            _ => told,
         }
     }
 
