@@ -4,8 +4,10 @@ use crate::{Folder, succeeded};
 
 /// The back end that a model runs on, and the notes.
 fn chosen(folder: &Folder, variables: &[(&str, &str)]) -> (String, String) {
-    let (row, notes) = run(folder, "bench -m m.gguf -p 0 -n 1 -r 1 -o jsonl", variables);
-    (serde_json::from_str::<serde_json::Value>(&row).unwrap()["backends"].as_str().unwrap().into(), notes)
+    let (output, notes) = run(folder, "bench -m m.gguf -p 0 -n 1 -r 1 -o jsonl", variables);
+    // The validation layers also write to standard output.
+    let row = output.lines().find(|line| line.starts_with('{')).expect(&output);
+    (serde_json::from_str::<serde_json::Value>(row).unwrap()["backends"].as_str().unwrap().into(), notes)
 }
 
 fn run(folder: &Folder, arguments: &str, variables: &[(&str, &str)]) -> (String, String) {
